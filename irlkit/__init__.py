@@ -1,0 +1,54 @@
+"""Imitation learning and inverse reinforcement learning."""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from irlkit.errors import IrlkitError, IrlkitWarning
+
+if TYPE_CHECKING:
+    from irlkit.api.fit import fit as fit
+    from irlkit.api.record import record as record
+    from irlkit.api.recorder import Recorder as Recorder
+    from irlkit.data.demos import Demos as Demos
+    from irlkit.data.episode import Episode as Episode
+    from irlkit.data.schema import Schema as Schema
+    from irlkit.data.store import load_demos as load_demos
+    from irlkit.envs.task import Task as Task
+    from irlkit.evaluation.returns import evaluate as evaluate
+    from irlkit.models.policy import Policy as Policy
+    from irlkit.models.reward import Reward as Reward
+    from irlkit.runs.run import Run as Run
+    from irlkit.runs.run import load_run as load_run
+
+__version__ = version("irlkit")
+
+# Each is imported on first use, so that looking at a file does not wait for torch.
+_HOMES = {
+    "Demos": "data.demos",
+    "Episode": "data.episode",
+    "Policy": "models.policy",
+    "Recorder": "api.recorder",
+    "Reward": "models.reward",
+    "Run": "runs.run",
+    "Schema": "data.schema",
+    "Task": "envs.task",
+    "evaluate": "evaluation.returns",
+    "fit": "api.fit",
+    "load_demos": "data.store",
+    "load_run": "runs.run",
+    "record": "api.record",
+}
+
+__all__ = ["IrlkitError", "IrlkitWarning"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'irlkit' has no attribute {name!r}")
+    return getattr(import_module(f"irlkit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

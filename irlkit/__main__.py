@@ -1,0 +1,5 @@
+import sys
+
+from irlkit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""The methods, one file each, and the catalogue that describes them without importing them."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from irlkit.algorithms.base import Config, Problem, Result
+from irlkit.algorithms.needs import Need
+from irlkit.data.demos import Demos
+from irlkit.errors import unknown
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    """Also its module, which defines `Options` and `fit`."""
+    summary: str
+    needs: tuple[Need, ...] = ()
+
+    @property
+    def options(self) -> type[Config]:
+        return self._module.Options
+
+    def fit(self, problem: Problem, options: Config) -> Result:
+        return self._module.fit(problem, options)
+
+    def lacks(self, demos: Demos, given: set[str]) -> list[str]:
+        """What is missing, if the options named in `given` are supplied."""
+        return [lack for need in self.needs if (lack := need(demos, given))]
+
+    @property
+    def _module(self) -> Any:
+        return import_module(f"{__name__}.{self.name}")
+
+
+ALGORITHMS = {
+    algorithm.name: algorithm
+    for algorithm in (
+        Algorithm("bc", "Behaviour cloning: a policy by supervised learning, with no simulator."),
+    )
+}
+
+
+def find_algorithm(name: str) -> Algorithm:
+    if name not in ALGORITHMS:
+        raise unknown("algorithm", name, ALGORITHMS)
+    return ALGORITHMS[name]

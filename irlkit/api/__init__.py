@@ -1,0 +1,1 @@
+"""The verbs: the checks before work, seeding, progress and saving."""

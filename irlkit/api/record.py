@@ -1,0 +1,134 @@
+"""record: an expert's episodes, into memory or a file."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from irlkit.data.demos import Demos
+from irlkit.data.episode import Episode
+from irlkit.data.schema import Schema
+from irlkit.data.store import Writer, load_demos
+from irlkit.envs.task import EnvLike, as_task
+from irlkit.errors import IrlkitError, warn
+from irlkit.experts import ExpertLike, expert_name, open_expert
+from irlkit.experts.noise import action_noise
+from irlkit.experts.signals import DiscardEpisode, StopRecording
+from irlkit.files import PathLike
+from irlkit.models.policy import Policy
+from irlkit.progress import progress_bar
+from irlkit.rollout import episode_seeds, run_episodes
+
+MAX_REJECTIONS = 200
+"""Episodes in a row below the minimum return before giving up."""
+
+
+def record(
+    env: EnvLike,
+    expert: ExpertLike = "builtin",
+    episodes: int = 10,
+    *,
+    out: PathLike | None = None,
+    seed: int | None = None,
+    append: bool = False,
+    force: bool = False,
+    noise: float = 0.0,
+    min_return: float | None = None,
+    deterministic: bool = True,
+    vecnormalize: PathLike | None = None,
+    trust: bool = False,
+    keys: Mapping[str, Any] | None = None,
+    speed: float = 1.0,
+) -> Demos:
+    """Record an expert. With `out`, each episode is safe on disk as it ends, and the whole file is returned.
+
+    Args:
+        env: A Gymnasium id, a `Task` or an environment.
+        expert: builtin, random, keyboard, a run folder, an SB3 .zip, module:function or file.py:function.
+            From Python also a function, a run, or anything with SB3's `predict`.
+        episodes: How many to record; with append, how many more.
+        out: The demonstrations file.
+        seed: Decides the episodes' seeds. By default 0, or a new one when appending.
+        append: Add to the file if it exists.
+        force: Replace the file if it exists.
+        noise: Disturb actions: Gaussian noise of this share of half their range or, where they are
+            discrete, a random one with this probability. The expert's own choice is stored too.
+        min_return: Record again any episode whose return is lower.
+        deterministic: Take a network's likeliest action rather than sampling.
+        vecnormalize: An SB3 expert's VecNormalize file, or "none".
+        trust: Let SB3 unpickle a zip that cannot be read otherwise. This runs code from the file.
+        keys: The keyboard's key map.
+        speed: The keyboard's starting speed, as a multiple of real time.
+    """
+    if episodes < 1:
+        raise IrlkitError(f"The number of episodes must be at least 1, not {episodes}.")
+    if append and out is None:
+        raise IrlkitError("There is no file to append to. Give `out`.")
+    if seed is None:
+        seed = secrets.randbits(32) if append else 0
+    task, name = as_task(env), expert_name(expert)
+    with ExitStack() as stack:
+        simulator = stack.enter_context(task.make("rgb_array" if name == "keyboard" else None))
+        schema = Schema(simulator.observation_space, simulator.action_space, task.to_json())
+        kept: list[Demos] = []
+        keep = (
+            stack.enter_context(Writer(out, schema, append=append, force=force)).add if out else kept.append
+        )
+        used = _seeds_in(out) if append and out else set()
+        seeds = (candidate for candidate in episode_seeds(seed, "record") if candidate not in used)
+        policy = stack.enter_context(
+            open_expert(expert, simulator, vecnormalize=vecnormalize, trust=trust, keys=keys, speed=speed)
+        )
+        attempts = _attempts(simulator, policy, seeds, noise, deterministic)
+        advance = stack.enter_context(progress_bar("Recording", episodes))
+        count = 0
+        for count, episode in enumerate(_good_enough(attempts, min_return), start=1):
+            demos = Demos.from_episodes([replace(episode, expert=name)], schema)
+            keep(demos)
+            advance(1, f"return {demos.mean_return:.1f}")
+            if count == episodes:
+                break
+    if not count:
+        raise IrlkitError("The recording stopped before an episode was finished, so nothing was written.")
+    return load_demos(out) if out else Demos.concatenate(kept)
+
+
+def _attempts(
+    env: gym.Env, policy: Policy, seeds: Iterator[int], noise: float, deterministic: bool
+) -> Iterator[Episode]:
+    for seed in seeds:
+        disturb = action_noise(env.action_space, noise, seed)
+        try:
+            yield run_episodes([env], policy, [seed], deterministic=deterministic, intervene=disturb)[0]
+        except DiscardEpisode:
+            continue
+        except StopRecording:
+            return
+
+
+def _good_enough(attempts: Iterator[Episode], min_return: float | None) -> Iterator[Episode]:
+    rejected: list[float] = []
+    for episode in attempts:
+        total = episode.total_reward
+        if min_return is None or total >= min_return:
+            rejected.clear()
+            yield episode
+            continue
+        warn(f"Episodes that return less than {min_return:g} are being recorded again.")
+        rejected.append(total)
+        if len(rejected) == MAX_REJECTIONS:
+            raise IrlkitError(
+                f"{MAX_REJECTIONS} episodes in a row returned less than {min_return:g}; the best was "
+                f"{max(rejected):g}. Lower --min-return."
+            )
+
+
+def _seeds_in(path: PathLike) -> set[int]:
+    if not Path(path).exists():
+        return set()
+    table = load_demos(path).table
+    return set(table["seed"][table["has_seed"]].tolist())

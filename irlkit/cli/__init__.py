@@ -1,0 +1,74 @@
+"""The command line. One file a command; each parses and prints, and nothing else."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+from irlkit import __version__
+from irlkit.errors import IrlkitError, IrlkitWarning, blame_of
+
+# Commands are imported when they are run.
+_COMMANDS = {
+    "record": ("record:record", "Record an expert's episodes."),
+    "info": ("info:info", "Describe demonstrations or a run."),
+    "fit": ("fit:app", "Learn a policy, or a reward, from demonstrations."),
+    "eval": ("evaluate:evaluate", "Play a run's policy and score it."),
+}
+
+app = App(
+    name="irlkit",
+    help="Imitation learning and inverse reinforcement learning.",
+    version=__version__,
+    default_parameter=Parameter(consume_multiple=True, negative=()),
+)
+for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):
+    app.command(f"irlkit.cli.{target}", name=name, help=summary, sort_key=position)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        warnings.filterwarnings("always", category=IrlkitWarning)
+        _shown.clear()
+        try:
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 130
+        except Exception as error:
+            if (message := _explain(error)) is None:
+                raise
+            print(f"error: {message}", file=sys.stderr)
+            return 2
+    return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """None for a fault in irlkit itself, whose traceback is worth having."""
+    if isinstance(error, CycloptsError) and isinstance(error.__cause__, ValidationError):
+        from irlkit.algorithms.base import describe_invalid
+
+        return describe_invalid(error.__cause__)
+    if isinstance(error, IrlkitError | CycloptsError):
+        return str(error)
+    if blame := blame_of(error):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno}). {blame}"
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    return None
+
+
+_shown: set[str] = set()
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if str(message) not in _shown:
+        _shown.add(str(message))
+        print(f"note: {message}", file=sys.stderr)

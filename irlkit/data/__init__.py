@@ -1,0 +1,1 @@
+"""Demonstrations: in memory, on disk, and in other tools' formats."""

@@ -1,0 +1,232 @@
+"""Demonstrations in memory: episodes over flat columns."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self, overload
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from irlkit.data.episode import Episode, episode_table
+from irlkit.data.frames import Column, concatenate_rows, select_rows
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import check_values, flatten, leaves, row_count, take, unflatten
+from irlkit.data.transitions import Transitions
+from irlkit.errors import IrlkitError
+from irlkit.files import PathLike
+from irlkit.versions import installed_versions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Demos:
+    """A sequence of episodes. An integer gives an `Episode`; a slice, list or mask gives `Demos`."""
+
+    schema: Schema
+    table: np.ndarray
+    """One row an episode; see `EPISODE_TABLE`."""
+    columns: dict[str, Column]
+    """All episodes end to end: "observations", "actions", and optionally "expert_actions" (each followed
+    by a leaf's path) and "rewards" (NaN in episodes that have none)."""
+    versions: dict[str, str] = field(default_factory=installed_versions)
+
+    @classmethod
+    def from_episodes(cls, episodes: Iterable[Episode], schema: Schema) -> "Demos":
+        parts = [_one_episode(episode, schema) for episode in episodes]
+        return cls.concatenate(parts)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Demos"]) -> "Demos":
+        if not parts:
+            raise IrlkitError("There are no episodes.")
+        schema = next((part.schema for part in parts if part.schema.task), parts[0].schema)
+        for part in parts:
+            if part.schema is not schema and (difference := schema.difference(part.schema)):
+                raise IrlkitError(f"These demonstrations cannot be joined: {difference}.")
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        columns = {name: concatenate_rows([part._column_or_filler(name) for part in parts]) for name in names}
+        return cls(schema, np.concatenate([part.table for part in parts]), columns, parts[0].versions)
+
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        from irlkit.data.store import save_demos
+
+        save_demos(self, path, force=force)
+
+    @property
+    def observation_space(self) -> Space:
+        return self.schema.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.schema.action_space
+
+    @property
+    def env(self) -> str | None:
+        return self.schema.env
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.table["length"]
+
+    @property
+    def steps(self) -> int:
+        return int(self.step_offsets[-1])
+
+    @cached_property
+    def step_offsets(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @cached_property
+    def observation_offsets(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(self.lengths + self.table["has_final_observation"])])
+
+    @property
+    def returns(self) -> np.ndarray:
+        """Each episode's undiscounted return; NaN where it has no rewards."""
+        if "rewards" not in self.columns or not len(self):
+            return np.full(len(self), np.nan)
+        return np.add.reduceat(self.columns["rewards"][:], self.step_offsets[:-1], dtype=np.float64)
+
+    @property
+    def mean_return(self) -> float | None:
+        """Over the whole episodes; over the partial ones only if there are no others."""
+        rewarded = self.table["has_rewards"]
+        whole = rewarded & ~self.table["partial"]
+        return float(self.returns[whole if whole.any() else rewarded].mean()) if rewarded.any() else None
+
+    def leaves(self, group: str) -> dict[str, Column]:
+        """The columns of "observations", "actions" or "expert_actions", by leaf path."""
+        return {
+            name.removeprefix(group): column
+            for name, column in self.columns.items()
+            if name.startswith(group)
+        }
+
+    def transitions(self) -> Transitions:
+        return Transitions(self, np.arange(self.steps), np.repeat(np.arange(len(self)), self.lengths))
+
+    def content_hash(self) -> str:
+        """SHA-256 of what a learner can see. It ignores ids, names and how the data is stored."""
+        schema = self.schema.to_json()
+        digest = hashlib.sha256(json.dumps([schema["observation_space"], schema["action_space"]]).encode())
+        for name in ("length", "terminated", "truncated", "partial", "has_final_observation"):
+            digest.update(self.table[name].tobytes())
+        for name, column in sorted(self.columns.items()):
+            digest.update(name.encode())
+            block = max(1, 2**22 // max(1, int(np.prod(column.shape[1:]))))
+            for start in range(0, len(column), block):
+                digest.update(column[start : start + block].tobytes())
+        return digest.hexdigest()
+
+    def validated(self) -> Self:
+        """Check that the table, the columns and the spaces agree."""
+        if (self.lengths < 1).any():
+            raise IrlkitError(f"Episode {np.argmax(self.lengths < 1)} has no steps.")
+        groups = {"observations": self.observation_space, "actions": self.action_space}
+        if self.leaves("expert_actions"):
+            groups["expert_actions"] = self.action_space
+        for group, space in groups.items():
+            rows = int(self.observation_offsets[-1]) if group == "observations" else self.steps
+            for path, leaf in leaves(space).items():
+                column = self.columns[group + path]
+                if len(column) != rows:
+                    raise IrlkitError(f"There are {len(column)} {group + path} where {rows} are expected.")
+                if column.dtype != leaf.dtype:
+                    raise IrlkitError(f"The {group + path} are {column.dtype}, but their space is {leaf}.")
+                check_values(leaf, column if isinstance(column, np.ndarray) else column[:0], group + path)
+        if self.table["has_rewards"].any():
+            if self.columns["rewards"].shape != (self.steps,):
+                raise IrlkitError(
+                    f"The rewards have shape {self.columns['rewards'].shape}, not ({self.steps},)."
+                )
+            if (bad := self.table["has_rewards"] & ~np.isfinite(self.returns)).any():
+                raise IrlkitError(f"Episode {np.argmax(bad)} has a reward that is not a finite number.")
+        return self
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (self[index] for index in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | np.ndarray) -> Self: ...
+    def __getitem__(self, index: Any) -> "Episode | Self":
+        if isinstance(index, int | np.integer):
+            return self._episode(range(len(self))[index])
+        chosen = np.arange(len(self))[index]
+        step_rows, observation_rows = (
+            _rows(self.step_offsets, chosen),
+            _rows(self.observation_offsets, chosen),
+        )
+        columns = {
+            name: select_rows(column, observation_rows if name.startswith("observations") else step_rows)
+            for name, column in self.columns.items()
+        }
+        return replace(self, table=self.table[chosen], columns=columns)
+
+    def __repr__(self) -> str:
+        return f"<Demos: {len(self):,} episodes, {self.steps:,} steps, {self.env or 'no environment'}>"
+
+    def _episode(self, index: int) -> Episode:
+        row, steps = self.table[index], slice(*self.step_offsets[index : index + 2])
+        observations = take(self.leaves("observations"), slice(*self.observation_offsets[index : index + 2]))
+        expert_actions = take(self.leaves("expert_actions"), steps)
+        return Episode(
+            observations=unflatten(self.observation_space, observations),
+            actions=unflatten(self.action_space, take(self.leaves("actions"), steps)),
+            rewards=self.columns["rewards"][steps] if row["has_rewards"] else None,
+            terminated=bool(row["terminated"]),
+            truncated=bool(row["truncated"]),
+            partial=bool(row["partial"]),
+            seed=int(row["seed"]) if row["has_seed"] else None,
+            expert=row["expert"],
+            name=row["name"],
+            expert_actions=unflatten(self.action_space, expert_actions) if expert_actions else None,
+        )
+
+    def _column_or_filler(self, name: str) -> Column:
+        if name in self.columns:
+            return self.columns[name]
+        if name == "rewards":
+            return np.full(self.steps, np.nan, np.float32)  # The narrower type promotes to the others'.
+        return self.columns[name.removeprefix("expert_")]
+
+
+def _rows(offsets: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    """The rows of the given episodes, end to end."""
+    sizes = offsets[episodes + 1] - offsets[episodes]
+    return np.arange(sizes.sum()) + np.repeat(offsets[episodes] - (np.cumsum(sizes) - sizes), sizes)
+
+
+def _one_episode(episode: Episode, schema: Schema) -> Demos:
+    groups = {
+        "observations": flatten(schema.observation_space, episode.observations),
+        "actions": flatten(schema.action_space, episode.actions),
+    }
+    if episode.expert_actions is not None:
+        groups["expert_actions"] = flatten(schema.action_space, episode.expert_actions)
+    columns: dict[str, Column] = {
+        group + path: array for group, arrays in groups.items() for path, array in arrays.items()
+    }
+    if episode.rewards is not None:
+        rewards = np.asarray(episode.rewards)
+        columns["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
+    length = row_count(groups["actions"])
+    table = episode_table(
+        [length],
+        terminated=episode.terminated,
+        truncated=episode.truncated,
+        partial=episode.partial,
+        has_final_observation=row_count(groups["observations"]) > length,
+        has_rewards=episode.rewards is not None,
+        has_seed=episode.seed is not None,
+        seed=episode.seed or 0,
+        expert=episode.expert,
+        name=episode.name,
+    )
+    return Demos(schema, table, columns).validated()

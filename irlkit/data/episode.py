@@ -1,0 +1,67 @@
+"""One episode as users see it, and the table that describes many."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+EPISODE_TABLE = np.dtype(
+    [
+        ("id", "S32"),
+        ("length", np.int64),
+        ("terminated", bool),
+        ("truncated", bool),
+        ("partial", bool),
+        ("has_final_observation", bool),
+        ("has_rewards", bool),
+        ("has_seed", bool),
+        ("seed", np.uint64),
+        ("expert", object),
+        ("name", object),
+    ]
+)
+
+
+def episode_table(length: Any, **fields: Any) -> np.ndarray:
+    """A table of new episodes. Fields that are not given are false or empty."""
+    table = np.zeros(len(length), EPISODE_TABLE)
+    table["id"] = np.frombuffer(os.urandom(16 * len(table)).hex().encode(), "S32")
+    for field, values in {"length": length, "expert": "", "name": "", **fields}.items():
+        table[field] = values
+    return table
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """T steps. Dict and Tuple spaces give a dict or tuple of arrays in place of an array."""
+
+    observations: Any
+    """T + 1 rows; T where the source lacks the last one."""
+    actions: Any
+    """T rows: what the environment was given."""
+    rewards: np.ndarray | None = None
+    terminated: bool = False
+    """The task itself ended. If neither this nor `truncated` is set, the ending is unknown."""
+    truncated: bool = False
+    """A limit from outside the task ended it."""
+    partial: bool = False
+    """The log holds only a part of the episode."""
+    seed: int | None = None
+    """What `reset` was given."""
+    expert: str = ""
+    name: str = ""
+    """The episode's id in the table or file that it came from."""
+    expert_actions: Any = None
+    """What the expert chose, where that is not always what was done (under action noise)."""
+
+    @property
+    def total_reward(self) -> float:
+        """The undiscounted return; NaN without rewards."""
+        return np.nan if self.rewards is None else float(np.sum(self.rewards))
+
+    def __len__(self) -> int:
+        actions = self.actions
+        while isinstance(actions, dict | tuple):
+            actions = next(iter(actions.values())) if isinstance(actions, dict) else actions[0]
+        return len(actions)

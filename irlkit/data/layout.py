@@ -1,0 +1,129 @@
+"""One demonstrations file: the HDF5 layout that docs/formats.md describes."""
+
+import json
+from pathlib import Path
+from typing import BinaryIO
+
+import h5py
+import numpy as np
+
+from irlkit.data.demos import Demos
+from irlkit.data.episode import EPISODE_TABLE
+from irlkit.data.frames import GZIP_LEVEL, Column, Frames, holds_frames
+from irlkit.data.hdf5 import member, open_hdf5, reporting_damage
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import leaves
+from irlkit.errors import IrlkitError
+
+FORMAT = "irlkit-demos"
+VERSION = 1
+
+
+def write_file(target: Path | BinaryIO, demos: Demos, file_id: str) -> None:
+    # With a chunk cache, h5py swallows a full-disk error when it frees a dataset.
+    with h5py.File(target, "w", rdcc_nbytes=0, locking=False) as file:
+        file.attrs.update(format=FORMAT, version=VERSION, file_id=file_id)
+        # Datasets, because the bounds of a large space overflow an attribute.
+        file["schema"] = np.bytes_(json.dumps(demos.schema.to_json(), allow_nan=False))
+        file["versions"] = np.bytes_(json.dumps(demos.versions))
+        for name in EPISODE_TABLE.names or ():
+            values = demos.table[name]
+            if values.dtype == object:
+                values = np.array([text.encode() for text in values], bytes)
+            file[f"episodes/{name}"] = values
+        for name, column in demos.columns.items():
+            if len(column) and holds_frames(column.shape[1:], column.dtype):
+                _write_frames(file, name, Frames.of(column))
+            else:
+                file[name] = column[:]
+
+
+def read_file(path: Path) -> tuple[Demos, str]:
+    """The episodes in the file itself, and its id. Frames keep the file open and are read on demand."""
+    with reporting_damage(path):
+        file = _open_ours(path)
+        schema = _read_schema(file)
+        names = [f"observations{leaf}" for leaf in leaves(schema.observation_space)]
+        for group in ("actions", "expert_actions") if "expert_actions" in file else ("actions",):
+            names += [group + leaf for leaf in leaves(schema.action_space)]
+        names += ["rewards"] if "rewards" in file else []
+        columns = {name: _read_column(member(file, name)) for name in names}
+        demos = Demos(schema, _read_table(file), columns, json.loads(member(file, "versions")[()]))
+        try:
+            return demos.validated(), str(file.attrs["file_id"])
+        except IrlkitError as error:
+            raise IrlkitError(f"{path} is damaged. {error}") from None
+
+
+def read_header(path: Path) -> tuple[Schema, str]:
+    with reporting_damage(path), _open_ours(path) as file:
+        return _read_schema(file), str(file.attrs["file_id"])
+
+
+def verify_file(path: Path, demos: Demos) -> None:
+    """Read a file back, before it replaces anything."""
+    written, _ = read_file(path)
+    same = np.array_equal(written.table, demos.table)
+    for name, column in demos.columns.items():
+        copy = written.columns[name]
+        if isinstance(copy, Frames):
+            same = same and all(
+                a == b for a, b in zip(copy.deflated(), Frames.of(column).deflated(), strict=True)
+            )
+        else:
+            same = same and np.array_equal(copy, column[:], equal_nan=name == "rewards")
+    if not same:
+        raise OSError(f"{path} does not read back as it was written")
+
+
+def _open_ours(path: Path) -> h5py.File:
+    with path.open("rb"):  # Missing and forbidden files get the system's own words.
+        pass
+    foreign = IrlkitError(
+        f"{path} is not an irlkit demonstrations file. If another tool wrote it, convert it with "
+        f"`irlkit import {path} --out demos.h5`."
+    )
+    if not h5py.is_hdf5(path):
+        raise foreign
+    file = open_hdf5(path)
+    if str(file.attrs.get("format")) != FORMAT:
+        raise foreign
+    if (version := file.attrs["version"]) > VERSION:
+        raise IrlkitError(
+            f"{path} was written by a newer irlkit (format version {version}; this one reads up to "
+            f"{VERSION}). Upgrade irlkit to open it."
+        )
+    return file
+
+
+def _read_schema(file: h5py.File) -> Schema:
+    return Schema.from_json(json.loads(member(file, "schema")[()]))
+
+
+def _read_table(file: h5py.File) -> np.ndarray:
+    group = member(file, "episodes")
+    fields = {name: member(group, name)[()] for name in EPISODE_TABLE.names or ()}
+    table = np.zeros(len(fields["id"]), EPISODE_TABLE)
+    for name, values in fields.items():
+        table[name] = [text.decode() for text in values.tolist()] if table[name].dtype == object else values
+    return table
+
+
+def _write_frames(file: h5py.File, name: str, frames: Frames) -> None:
+    chunk = (1, *frames.row_shape)
+    dataset = file.create_dataset(
+        name, frames.shape, frames.dtype, chunks=chunk, compression="gzip", compression_opts=GZIP_LEVEL
+    )
+    corner = (0,) * len(frames.row_shape)
+    for row, deflated in enumerate(frames.deflated()):
+        dataset.id.write_direct_chunk((row, *corner), deflated)
+
+
+def _read_column(dataset: h5py.Dataset) -> Column:
+    one_frame_a_chunk = dataset.chunks == (1, *dataset.shape[1:])
+    if not (one_frame_a_chunk and dataset.compression == "gzip" and not dataset.shuffle):
+        return dataset[()]
+    corner = (0,) * (dataset.ndim - 1)
+    return Frames.over(
+        lambda row: dataset.id.read_direct_chunk((row, *corner))[1], dataset.shape, dataset.dtype
+    )

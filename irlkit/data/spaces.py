@@ -1,0 +1,189 @@
+"""Spaces as flat sets of named arrays.
+
+Users see nested values and their own labels; storage and networks see one array of numbers for
+each leaf of the space. `flatten` and `unflatten` are the only crossing between the two.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from irlkit.errors import IrlkitError, listing
+
+Leaves = dict[str, np.ndarray]
+"""One array a leaf, by path: "" for a plain space, "/camera" or "/0" inside a Dict or Tuple."""
+
+
+class Categories(Discrete):
+    """A Discrete space whose values are the user's labels. It is stored as positions in `labels`."""
+
+    def __init__(self, labels: Sequence[str] | Sequence[int] | np.ndarray) -> None:
+        super().__init__(len(labels))
+        self.labels = np.asarray(labels)
+        self._order = np.argsort(self.labels)
+
+    def codes(self, values: Any) -> np.ndarray:
+        values = np.asarray(values)
+        if self.labels.dtype.kind == "U":
+            if values.dtype.kind in "iu":  # Among text labels, a number can only be a position.
+                return values.astype(np.int64)
+            values = values.astype(str)
+        positions = np.searchsorted(self.labels, values, sorter=self._order)
+        codes = self._order[np.minimum(positions, self.n - 1)]
+        if (strangers := values[self.labels[codes] != values]).size:
+            raise IrlkitError(f"{strangers[0].item()!r} is not one of the labels {listing(self.labels)}.")
+        return np.asarray(codes)
+
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        return self.labels[super().sample(*args, **kwargs)]
+
+    def contains(self, x: Any) -> bool:
+        return np.ndim(x) == 0 and np.asarray(x).item() in self.labels.tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Categories) and self.labels.tolist() == other.labels.tolist()
+
+    def __repr__(self) -> str:
+        return f"Categories({listing(map(repr, self.labels.tolist()))})"
+
+
+def discrete_values(space: Discrete) -> np.ndarray:
+    """Every value of the space as users see it, in stored order."""
+    return space.labels if isinstance(space, Categories) else np.arange(space.start, space.start + space.n)
+
+
+def shape_of(leaf: Space) -> tuple[int, ...]:
+    assert leaf.shape is not None
+    return leaf.shape
+
+
+def category_ranges(leaf: Space) -> tuple[np.ndarray, np.ndarray]:
+    """The first stored value and the number of values, for each scalar of a leaf that is not a Box."""
+    if isinstance(leaf, Discrete):
+        return np.array([leaf.start], np.int64), np.array([leaf.n], np.int64)
+    if isinstance(leaf, MultiDiscrete):
+        return leaf.start.astype(np.int64).ravel(), leaf.nvec.astype(np.int64).ravel()
+    size = int(np.prod(shape_of(leaf)))
+    return np.zeros(size, np.int64), np.full(size, 2)
+
+
+def leaves(space: Space) -> dict[str, Space]:
+    if isinstance(space, Dict | Tuple) and len(space):
+        return {step + path: leaf for _, step, part in _parts(space) for path, leaf in leaves(part).items()}
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        return {"": space}
+    raise IrlkitError(
+        f"irlkit cannot work with the space {space}. Wrap the environment so that it uses Box, Discrete, "
+        "MultiDiscrete or MultiBinary spaces, or a Dict or Tuple of those."
+    )
+
+
+def flatten(space: Space, value: Any) -> Leaves:
+    """Split a value, or a batch of values, into arrays of the leaves' dtypes."""
+    if isinstance(space, Dict | Tuple):
+        return {
+            step + path: array
+            for key, step, part in _parts(space)
+            for path, array in flatten(part, _part_of(value, key, space)).items()
+        }
+    if isinstance(space, Categories):
+        return {"": space.codes(value)}
+    given = np.asarray(value)
+    if given.dtype == space.dtype:
+        return {"": given}
+    if given.dtype.kind not in "biuf":
+        raise IrlkitError(f"Expected a value of {space}, not {value!r:.80}.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        array = given.astype(space.dtype)
+    if array.dtype.kind != "f" and (changed := given[array != given]).size:
+        raise IrlkitError(f"{changed[0]} is not a value of {space}.")
+    return {"": array}
+
+
+def unflatten(space: Space, arrays: Mapping[str, Any], path: str = "") -> Any:
+    if isinstance(space, Dict):
+        return {key: unflatten(part, arrays, path + step) for key, step, part in _parts(space)}
+    if isinstance(space, Tuple):
+        return tuple(unflatten(part, arrays, path + step) for _, step, part in _parts(space))
+    return space.labels[arrays[path]] if isinstance(space, Categories) else arrays[path]
+
+
+def as_batch(space: Space, value: Any) -> tuple[Leaves, bool]:
+    """Flatten one value or a batch into a batch, and say whether it was one value."""
+    arrays, spaces = flatten(space, value), leaves(space)
+    if all(arrays[path].shape == leaf.shape for path, leaf in spaces.items()):
+        return {path: array[None] for path, array in arrays.items()}, True
+    for path, leaf in spaces.items():
+        if arrays[path].shape[1:] != leaf.shape or not arrays[path].ndim:
+            raise IrlkitError(
+                f"Expected one value of {leaf} or a batch of them, not an array of shape "
+                f"{arrays[path].shape}{f' at {path}' if path else ''}."
+            )
+    return arrays, False
+
+
+def take(arrays: Mapping[str, Any], rows: Any) -> Leaves:
+    return {path: array[rows] for path, array in arrays.items()}
+
+
+def row_count(arrays: Mapping[str, Any]) -> int:
+    return len(next(iter(arrays.values())))
+
+
+def check_values(leaf: Space, array: np.ndarray, what: str) -> None:
+    """Refuse rows that no learner could use. A Box's bounds are not enforced: real data oversteps them."""
+    if array.shape[1:] != leaf.shape:
+        raise IrlkitError(f"The {what} have shape {array.shape[1:]}, but their space is {leaf}.")
+    if isinstance(leaf, Box):
+        bad = ~np.isfinite(array) if array.dtype.kind == "f" else np.zeros(0, bool)
+    else:
+        start, count = category_ranges(leaf)
+        scalars = array.reshape(len(array), len(start))
+        bad = ((scalars < start) | (scalars >= start + count)).reshape(array.shape)
+    if bad.any():
+        where = tuple(np.argwhere(bad)[0])
+        raise IrlkitError(f"The {what} hold {array[where]} in row {where[0]}, which is not in {leaf}.")
+
+
+def mismatch(ours: Space, theirs: Space) -> str | None:
+    """Why values of `ours` cannot stand in `theirs`; None if they can. Bounds and dtypes may differ."""
+    our_leaves, their_leaves = leaves(ours), leaves(theirs)
+    if our_leaves.keys() != their_leaves.keys():
+        return f"{ours} against {theirs}"
+    for path, leaf in our_leaves.items():
+        if not _fits(leaf, their_leaves[path]):
+            return f"{leaf} against {their_leaves[path]}" + (f" at {path}" if path else "")
+    return None
+
+
+def _fits(ours: Space, theirs: Space) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    if isinstance(ours, Box) or isinstance(theirs, Box):
+        return isinstance(ours, Box) and isinstance(theirs, Box)
+    if isinstance(ours, Discrete) and isinstance(theirs, Discrete):
+        return set(discrete_values(ours).tolist()) <= set(discrete_values(theirs).tolist())
+    (start, count), (their_start, their_count) = category_ranges(ours), category_ranges(theirs)
+    return bool(np.all(start >= their_start) and np.all(start + count <= their_start + their_count))
+
+
+def _parts(space: Dict | Tuple) -> Iterator[tuple[Any, str, Space]]:
+    """Each part's key, its step in a path, and its space."""
+    if isinstance(space, Tuple):
+        yield from ((index, f"/{index}", part) for index, part in enumerate(space.spaces))
+        return
+    for key, part in space.spaces.items():
+        if not isinstance(key, str) or not key:
+            raise IrlkitError(f"The keys of a Dict space must be non-empty text, not {key!r}.")
+        # Paths are HDF5 names too, where "/" and a lone "." mean something.
+        yield key, "/" + ("%2E" if key == "." else quote(key, safe=" ")), part
+
+
+def _part_of(value: Any, key: Any, space: Space) -> Any:
+    try:
+        return value[key]
+    except (KeyError, IndexError, TypeError):
+        raise IrlkitError(f"Expected a value of {space}, but this one has no part {key!r}.") from None

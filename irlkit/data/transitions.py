@@ -1,0 +1,88 @@
+"""The one batch format: steps of demonstrations, read on demand."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from irlkit.data.spaces import Leaves, take
+
+if TYPE_CHECKING:
+    from irlkit.data.demos import Demos
+
+
+@dataclass(frozen=True, eq=False)
+class Transitions:
+    """A view of some steps. Indexing narrows the view; only the properties copy data."""
+
+    demos: "Demos"
+    steps: np.ndarray
+    """Rows of the demonstrations' per-step columns."""
+    episode: np.ndarray
+    """The episode of each step."""
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return replace(self, steps=self.steps[rows], episode=self.episode[rows])
+
+    @property
+    def time(self) -> np.ndarray:
+        """Steps since the episode's start."""
+        return self.steps - self.demos.step_offsets[self.episode]
+
+    @property
+    def is_last(self) -> np.ndarray:
+        return self.steps + 1 == self.demos.step_offsets[self.episode + 1]
+
+    @property
+    def terminated(self) -> np.ndarray:
+        return self.is_last & self.demos.table["terminated"][self.episode]
+
+    @property
+    def has_next(self) -> np.ndarray:
+        return ~self.is_last | self.demos.table["has_final_observation"][self.episode]
+
+    @property
+    def observations(self) -> Leaves:
+        return take(self.demos.leaves("observations"), self._observation_rows)
+
+    @property
+    def next_observations(self) -> Leaves:
+        """Where `has_next` is false, the step's own observation stands in."""
+        return take(self.demos.leaves("observations"), self._observation_rows + self.has_next)
+
+    @property
+    def actions(self) -> Leaves:
+        return take(self.demos.leaves("actions"), self.steps)
+
+    @property
+    def expert_actions(self) -> Leaves:
+        """What to imitate: the expert's choices, whether or not they were carried out."""
+        return take(self.demos.leaves("expert_actions") or self.demos.leaves("actions"), self.steps)
+
+    @property
+    def _observation_rows(self) -> np.ndarray:
+        return self.demos.observation_offsets[self.episode] + self.time
+
+    def subsample(self, every: int, rng: np.random.Generator) -> Self:
+        """One step in `every`, from a random first one in each episode. No episode is left empty."""
+        if every == 1:
+            return self
+        first = rng.integers(np.minimum(self.demos.lengths, every))
+        return self[self.time % every == first[self.episode]]
+
+    def split(self, share: float, rng: np.random.Generator) -> tuple[Self, Self]:
+        """Hold out about `share` of the episodes; of a lone episode, its last steps.
+
+        Neighbouring steps are near copies, so a split by step would flatter the learner.
+        """
+        episodes = np.flatnonzero(np.bincount(self.episode))
+        units = len(episodes) if len(episodes) > 1 else len(self)
+        count = min(max(round(share * units), 1), units - 1) if share else 0
+        if len(episodes) > 1:
+            held_out = np.isin(self.episode, rng.choice(episodes, count, replace=False))
+        else:
+            held_out = np.arange(units) >= units - count
+        return self[~held_out], self[held_out]

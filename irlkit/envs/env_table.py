@@ -1,0 +1,84 @@
+"""The model of an environment that publishes one."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Discrete
+from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
+
+from irlkit.data.spaces import discrete_values
+from irlkit.envs.mdp import TabularMDP, from_edges
+from irlkit.errors import IrlkitError, warn
+
+
+def has_table(env: gym.Env) -> bool:
+    """Whether the environment has a `tabular_model` method, or a table `P` as Gymnasium's toy-text ones do."""
+    core = env.unwrapped
+    unchanged = env.observation_space == core.observation_space and env.action_space == core.action_space
+    discrete = isinstance(core.observation_space, Discrete) and isinstance(core.action_space, Discrete)
+    return unchanged and (hasattr(core, "tabular_model") or (discrete and hasattr(core, "P")))
+
+
+def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
+    """The dynamics and, apart from them so that learners need never see it, the true (S, A) reward."""
+    if not has_table(env):
+        raise IrlkitError(f"{env.unwrapped} has no transition table, or a wrapper has changed its spaces.")
+    core = env.unwrapped
+    if hasattr(core, "tabular_model"):
+        return core.tabular_model()
+    if getattr(core, "fickle_passenger", False):
+        warn("The environment's table leaves out the fickle passenger, so the model does too.")
+    assert isinstance(core.observation_space, Discrete)
+    assert isinstance(core.action_space, Discrete)
+    states, actions = discrete_values(core.observation_space), discrete_values(core.action_space)
+    rows = [
+        (s, a, next_value - states[0], probability, reward, done)
+        for s, state_value in enumerate(states.tolist())
+        for a, action_value in enumerate(actions.tolist())
+        for probability, next_value, reward, done in core.P[state_value][action_value]  # type: ignore[attr-defined]
+        if probability > 0
+    ]
+    state, action, next_state, probability, reward, done = (
+        np.array(column) for column in zip(*rows, strict=True)
+    )
+    done = done.astype(bool)
+    initial = getattr(core, "initial_state_distrib", None)
+    terminal = _states_that_always_end(state, next_state, done, initial, len(states))
+
+    # An edge that ends the episode in a state that is otherwise lived in goes to an added sink.
+    to_sink = done & ~terminal[next_state] & ~terminal[state]
+    if to_sink.any():
+        next_state, terminal = np.where(to_sink, len(states), next_state), np.append(terminal, True)
+        initial = None if initial is None else np.append(initial, 0)
+    shape = len(terminal), len(actions)
+    rewards = np.zeros(shape)
+    np.add.at(rewards, (state, action), probability * reward)
+    rewards[terminal] = 0
+    mdp = TabularMDP(
+        from_edges(state, action, next_state, probability, shape),
+        initial,
+        terminal,
+        states=states,
+        actions=actions,
+        coordinates=_map_positions(core, len(states), shape[0]),
+    )
+    return mdp, rewards
+
+
+def _states_that_always_end(
+    state: np.ndarray, next_state: np.ndarray, done: np.ndarray, initial: np.ndarray | None, count: int
+) -> np.ndarray:
+    """States that an episode enters only to end. Tables also hold edges that no episode can take."""
+    going_on = sparse.csr_array((np.ones((~done).sum()), (state[~done], next_state[~done])), (count, count))
+    entered_to_end = np.isin(np.arange(count), next_state[done])
+    starts = np.flatnonzero(~entered_to_end if initial is None else initial)
+    lived_in = np.isfinite(dijkstra(going_on, indices=starts, min_only=True))
+    return entered_to_end & ~lived_in
+
+
+def _map_positions(core: gym.Env, count: int, total: int) -> np.ndarray | None:
+    """Rows and columns, where the states are the cells of a map."""
+    shape = np.shape(getattr(core, "desc", ())) if hasattr(core, "desc") else getattr(core, "shape", ())
+    if len(shape) != 2 or np.prod(shape) != count:
+        return None
+    return np.stack(np.unravel_index(np.minimum(np.arange(total), count - 1), shape), 1)

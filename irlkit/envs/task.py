@@ -1,0 +1,160 @@
+"""Task: a JSON description of an environment."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import Any, Self
+
+import gymnasium as gym
+
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import mismatch
+from irlkit.envs.user_code import import_module
+from irlkit.envs.wrapping import WrapperSpec
+from irlkit.errors import IrlkitError, missing_extra
+
+_EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
+
+
+@dataclass(frozen=True)
+class Task:
+    """An environment's id, keyword arguments, time limit and wrappers."""
+
+    id: str
+    """A Gymnasium id, or `module:Id` to import the module that registers it."""
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    time_limit: int | None = None
+    """Steps in an episode at most; by default the environment's own limit."""
+    wrappers: Sequence[WrapperSpec | str] = ()
+    from_file: bool = field(default=False, compare=False, repr=False)
+    """Whether the id came out of a file, and so may not cause an import."""
+    instance: gym.Env | None = field(default=None, compare=False, repr=False)
+    """The user's own environment object, if they gave one. It is used as it is, and left open."""
+
+    def __post_init__(self) -> None:
+        if self.time_limit is not None and self.time_limit < 1:
+            raise IrlkitError(f"The time limit must be at least 1, not {self.time_limit}.")
+
+    def make(self, render_mode: str | None = None) -> gym.Env:
+        if self.instance is not None:
+            return _Borrowed(self.instance)
+        name = self._registered_name()
+        kwargs = dict(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
+        try:
+            env = gym.make(name, max_episode_steps=self.time_limit, disable_env_checker=True, **kwargs)
+            for wrapper in self._wrapper_specs:
+                env = wrapper.wrap(env)
+        except IrlkitError:
+            raise
+        except (gym.error.Error, ImportError, TypeError, ValueError, KeyError, AssertionError) as error:
+            raise IrlkitError(f"Cannot make the environment {self.id}: {error}") from error
+        return env
+
+    def to_json(self) -> dict[str, Any] | None:
+        """None for an environment object that no description could make again."""
+        wrappers = [{"name": wrapper.name, "kwargs": wrapper.kwargs} for wrapper in self._wrapper_specs]
+        spec = {
+            "id": self.id,
+            "kwargs": dict(self.kwargs),
+            "time_limit": self.time_limit,
+            "wrappers": wrappers,
+        }
+        try:
+            return json.loads(json.dumps(spec, allow_nan=False)) if self.id else None
+        except (TypeError, ValueError):
+            return None
+
+    @classmethod
+    def from_json(cls, spec: Mapping[str, Any]) -> Self:
+        wrappers = tuple(
+            WrapperSpec(each["name"], each["kwargs"], from_file=True) for each in spec["wrappers"]
+        )
+        return cls(spec["id"], spec["kwargs"], spec["time_limit"], wrappers, from_file=True)
+
+    @classmethod
+    def of(cls, env: gym.Env) -> Self:
+        """Describe an environment object, as far as its spec tells."""
+        spec = env.spec
+        if (
+            spec is None
+            or spec.id not in gym.registry
+            or any(w.kwargs is None for w in spec.additional_wrappers)
+        ):
+            return cls("", instance=env)
+        registered = gym.registry[spec.id]
+        kwargs = {
+            key: value
+            for key, value in spec.kwargs.items()
+            if key != "render_mode" and repr(value) != repr(registered.kwargs.get(key, ...))
+        }
+        wrappers = tuple(
+            WrapperSpec(w.name if w.entry_point.startswith("gymnasium.") else w.entry_point, w.kwargs or {})
+            for w in spec.additional_wrappers[len(registered.additional_wrappers) :]
+        )
+        limit = None if spec.max_episode_steps == registered.max_episode_steps else spec.max_episode_steps
+        return cls(spec.id, kwargs, limit, wrappers, instance=env)
+
+    @property
+    def _wrapper_specs(self) -> list[WrapperSpec]:
+        return [WrapperSpec.parse(each) if isinstance(each, str) else each for each in self.wrappers]
+
+    def _registered_name(self) -> str:
+        module, _, name = self.id.rpartition(":")
+        if module == "ale_py" or name.startswith("ALE/"):
+            if not find_spec("ale_py"):
+                raise missing_extra(self.id, "atari")
+            import_module("ale_py")
+        elif module and not self.from_file:
+            import_module(module)
+        # The compatibility ids import whatever their arguments name.
+        elif self.from_file and ((module and name not in gym.registry) or name.startswith("GymV2")):
+            raise IrlkitError(
+                f"The stored task is {self.id}, and irlkit imports no module that a file names. "
+                f"If you trust it, add --env {self.id}."
+            )
+        entry_point = str(getattr(gym.registry.get(name), "entry_point", ""))
+        for package, (simulator, extra) in _EXTRAS.items():
+            if entry_point.startswith(package) and not find_spec(simulator):
+                raise missing_extra(name, extra)
+        return name
+
+
+EnvLike = str | Task | gym.Env
+
+
+def as_task(env: EnvLike) -> Task:
+    if isinstance(env, gym.Env):
+        return Task.of(env)
+    if isinstance(env, str | Task):
+        return Task(env) if isinstance(env, str) else env
+    raise IrlkitError(f"Expected a Gymnasium id, a Task or one gymnasium.Env, not {type(env).__name__}.")
+
+
+def choose_task(env: EnvLike | None, schema: Schema) -> Task | None:
+    """The task that the user names, or else the stored one. Naming the stored id keeps its settings."""
+    stored = Task.from_json(schema.task) if schema.task else None
+    if stored and isinstance(env, str) and env.rpartition(":")[2] == stored.id.rpartition(":")[2]:
+        return replace(stored, id=env, from_file=False)
+    return stored if env is None else as_task(env)
+
+
+def check_fits(schema: Schema, env: gym.Env, what: str) -> None:
+    for kind in ("observation", "action"):
+        if problem := mismatch(getattr(schema, f"{kind}_space"), getattr(env, f"{kind}_space")):
+            raise IrlkitError(
+                f"The {kind} space of {what} does not fit the environment's: {problem}. Check --env."
+            )
+
+
+def time_limit_of(env: gym.Env) -> int | None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            return env._max_episode_steps
+        env = env.env
+    return None
+
+
+class _Borrowed(gym.Wrapper):
+    def close(self) -> None:
+        """Its owner closes it."""

@@ -1,0 +1,56 @@
+"""How irlkit tells users that something is wrong."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class IrlkitError(ValueError):
+    """A mistake that the user can put right. The message names the cause and the remedy."""
+
+
+class IrlkitWarning(UserWarning):
+    """Something that the user should know, although the work went on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, IrlkitWarning, stacklevel=3)
+
+
+def missing_extra(what: str, extra: str) -> IrlkitError:
+    return IrlkitError(
+        f'{what} needs the {extra} extra. In your copy of irlkit, run: pip install ".[{extra}]"'
+    )
+
+
+def unknown(kind: str, name: object, known: Iterable[object]) -> IrlkitError:
+    """The error for a name that is not on offer, with the nearest one that is."""
+    names = [str(item) for item in known]
+    nearest = get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return IrlkitError(f"There is no {kind} {name!r}.{hint} Choose from: {listing(names, most=30)}.")
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, for a message."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
+
+
+_BLAME = "This was raised by "
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Mark an exception as coming from the user's own code, so that it is not taken for a fault in irlkit."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"{_BLAME}{culprit}.")
+        raise
+
+
+def blame_of(error: BaseException) -> str | None:
+    return next((note for note in getattr(error, "__notes__", ()) if note.startswith(_BLAME)), None)

@@ -1,0 +1,35 @@
+"""The experts that come with irlkit: a controller for a classic task, or a plan from a transition table."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from irlkit.envs.env_table import has_table, read_table
+from irlkit.errors import IrlkitError
+from irlkit.experts.controllers import CONTROLLERS
+from irlkit.models.state_index import TabularIndex
+from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.solvers.planning import policy_iteration
+
+DISCOUNT = 0.99
+
+
+def builtin_expert(env: gym.Env) -> Any:
+    core = env.unwrapped
+    if has_table(env):
+        mdp, reward = read_table(env)
+        plan = policy_iteration(mdp, reward, getattr(core, "discount", DISCOUNT))
+        return TabularPolicy(TabularIndex.of(mdp, env.observation_space), plan.policy)
+    kinds = [kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.envs")]
+    controller = CONTROLLERS.get((kinds[0], type(core.action_space).__name__)) if kinds else None
+    if controller is None:
+        raise IrlkitError(
+            f"There is no built-in expert for {env.spec.id if env.spec else core}. There are ones for CartPole, "
+            "Pendulum, MountainCar, Acrobot, LunarLander and any environment with a transition table. "
+            "Give your own with --expert file.py:function, or use an SB3 .zip or the keyboard."
+        )
+    if env.observation_space != core.observation_space or env.action_space != core.action_space:
+        raise IrlkitError(
+            "The built-in expert needs the environment's own spaces, and a wrapper has changed them."
+        )
+    return controller

@@ -1,0 +1,1 @@
+"""Policies, rewards, feature maps and the networks inside them."""

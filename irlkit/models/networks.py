@@ -1,0 +1,71 @@
+"""Small pieces that every network shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Literal, TypeVar
+
+import torch
+from torch import nn
+
+from irlkit.errors import IrlkitError
+from irlkit.models.stored import Arrays
+
+Activation = Literal["relu", "tanh", "silu"]
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
+
+Module = TypeVar("Module", bound=nn.Module)
+
+# Multiplications in one batch. Below this, launching GPU kernels costs more than the arithmetic.
+_WORTH_A_GPU = 10**8
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: Activation) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for before, after in pairwise([inputs, *hidden, outputs]):
+        layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers[:-1])
+
+
+def weights_of(module: nn.Module) -> Arrays:
+    return {name: tensor.detach().cpu().numpy() for name, tensor in module.state_dict().items()}
+
+
+def with_weights(build: Callable[[], Module], weights: Arrays) -> Module:
+    # Built without storage, so that sizes are checked against the weights before any memory is spent.
+    with torch.device("meta"):
+        module = build()
+    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
+    return module
+
+
+def is_heavy(module: nn.Module, batch_size: int) -> bool:
+    convolves = any(isinstance(part, nn.Conv2d) for part in module.modules())
+    return convolves or batch_size * sum(weights.numel() for weights in module.parameters()) > _WORTH_A_GPU
+
+
+def choose_device(name: str, heavy: bool) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if heavy and torch.cuda.is_available() else "cpu")
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise IrlkitError("PyTorch finds no CUDA GPU here. Use --device cpu or --device auto.")
+    return torch.device(name)
+
+
+@contextmanager
+def reproducibly(seed: int) -> Iterator[None]:
+    """Seed torch, and leave the caller's random state as it was."""
+    with torch.random.fork_rng(devices=[]), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def threads_for(heavy: bool) -> Iterator[None]:
+    """Small networks are fastest on one thread."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(before if heavy else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,57 @@
+"""Policy: raw observations in, the environment's own actions out."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from irlkit.data.spaces import Leaves, as_batch, flatten, row_count, take, unflatten
+
+
+class Policy(ABC):
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.rng = np.random.default_rng()
+
+    def seed(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Any]:
+        """The action for one observation, or the actions for a batch, and the state to pass back in.
+
+        The signature is that of Stable-Baselines3. A `state` of None starts an episode.
+        """
+        observations, single = as_batch(self.observation_space, observation)
+        starts = np.zeros(row_count(observations), bool)
+        starts[:] = state is None if episode_start is None else episode_start
+        actions, state = self.act(observations, state, starts, deterministic)
+        return unflatten(self.action_space, take(actions, 0) if single else actions), state
+
+    @abstractmethod
+    def act(
+        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[Leaves, Any]:
+        """`predict` on a flattened batch."""
+
+
+class RandomPolicy(Policy):
+    """Samples the action space, whatever `deterministic` says."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        super().__init__(observation_space, copy.deepcopy(action_space))
+
+    def seed(self, seed: int) -> None:
+        self.action_space.seed(seed)
+
+    def act(
+        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[Leaves, Any]:
+        return stack([flatten(self.action_space, self.action_space.sample()) for _ in starts]), None
+
+
+def stack(rows: list[Leaves]) -> Leaves:
+    return {path: np.array([row[path] for row in rows]) for path in rows[0]}

@@ -1,0 +1,38 @@
+"""Reward: transitions in, one number each out."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from irlkit.data.spaces import Leaves, as_batch, row_count
+from irlkit.errors import IrlkitError
+
+Reads = Literal["s", "s,a", "s,a,s'"]
+
+
+class Reward(ABC):
+    """A state-only reward is paid for the state that the agent is in, not for the one it moves to."""
+
+    def __init__(self, observation_space: Space, action_space: Space, reads: Reads) -> None:
+        self.observation_space, self.action_space, self.reads = observation_space, action_space, reads
+
+    def __call__(self, obs: Any, action: Any = None, next_obs: Any = None) -> np.ndarray:
+        """Batches in, shape (N,) out. Arguments that the reward does not read may be left out."""
+        wanted = len(self.reads.split(","))
+        given = [
+            (self.observation_space, obs),
+            (self.action_space, action),
+            (self.observation_space, next_obs),
+        ]
+        if any(value is None for _, value in given[:wanted]):
+            raise IrlkitError(f"This reward reads ({self.reads}), so it needs {wanted} arguments.")
+        batches = [as_batch(space, value)[0] for space, value in given[:wanted]]
+        if len(sizes := {row_count(batch) for batch in batches}) > 1:
+            raise IrlkitError(f"The batches differ in length: {sorted(sizes)}.")
+        return self.evaluate(*batches, *[{}] * (3 - wanted))
+
+    @abstractmethod
+    def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
+        """The same on flattened batches."""

@@ -1,0 +1,47 @@
+"""Policies that are tables."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import Leaves
+from irlkit.models.policy import Policy
+from irlkit.models.state_index import TabularIndex
+from irlkit.models.stored import Arrays, Spec
+
+
+class TabularPolicy(Policy):
+    """`probabilities` is (S, A), or (T, S, A) over a finite horizon, when the state counts the steps."""
+
+    kind: ClassVar[str] = "table"
+
+    def __init__(self, index: TabularIndex, probabilities: np.ndarray) -> None:
+        super().__init__(index.observation_space, index.action_space)
+        self.index, self.probabilities = index, probabilities
+
+    def act(
+        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[Leaves, Any]:
+        states = self.index.states(observations)
+        if self.probabilities.ndim == 2:
+            rows = self.probabilities[states]
+        else:
+            time = np.where(starts, 0, 0 if state is None else state)
+            rows, state = self.probabilities[np.minimum(time, len(self.probabilities) - 1), states], time + 1
+        return self.index.actions(states, choose(rows, None if deterministic else self.rng)), state
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        return {}, {"probabilities": self.probabilities, **self.index.describe()}
+
+    @classmethod
+    def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
+        return cls(TabularIndex.restore(schema, arrays), arrays["probabilities"])
+
+
+def choose(probabilities: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+    """For each row the likeliest column or, given `rng`, a sampled one."""
+    if rng is None:
+        return probabilities.argmax(1)
+    totals = probabilities.cumsum(1)
+    return (totals > rng.random((len(totals), 1)) * totals[:, -1:]).argmax(1)

@@ -1,0 +1,142 @@
+"""The one episode loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Space
+
+from irlkit.data.episode import Episode
+from irlkit.data.spaces import Leaves, flatten, leaves, take, unflatten
+from irlkit.envs.task import Task, time_limit_of
+from irlkit.errors import IrlkitError, blaming, warn
+from irlkit.models.policy import Policy, stack
+
+FALLBACK_TIME_LIMIT = 10_000
+"""Where an episode is cut off if the environment has no limit of its own."""
+
+Purpose = Literal["record", "train", "evaluate"]
+Intervention = Callable[[Any], Any]
+"""Given the policy's action, returns the one to carry out."""
+
+
+def episode_seeds(seed: int, purpose: Purpose) -> Iterator[int]:
+    """Endless seeds for `reset`. Streams are separate, so no policy is judged on the starts it learned from."""
+    if seed < 0:
+        raise IrlkitError(f"The seed must be 0 or more, not {seed}.")
+    rng = np.random.default_rng([seed, *purpose.encode()])
+    return iter(lambda: int(rng.integers(2**31)), None)
+
+
+class EpisodeBuilder:
+    """Collects the steps of one episode. Values are copied, since environments reuse their buffers."""
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, observation: Any, seed: int | None
+    ) -> None:
+        self._observation_space, self._action_space, self._seed = observation_space, action_space, seed
+        self._observations = [_snapshot(observation_space, observation, "observation")]
+        self._actions: list[Leaves] = []
+        self._chosen: list[Leaves] = []
+        self._rewards: list[float] = []
+
+    def __len__(self) -> int:
+        return len(self._actions)
+
+    def act(self, action: Any, chosen: Any = None) -> None:
+        """Note an action, before the environment sees it."""
+        self._actions.append(_snapshot(self._action_space, action, "action"))
+        if chosen is not None:
+            self._chosen.append(_snapshot(self._action_space, chosen, "action"))
+
+    def observe(self, observation: Any, reward: Any) -> None:
+        self._observations.append(_snapshot(self._observation_space, observation, "observation"))
+        self._rewards.append(np.asarray(reward, np.float64).item())
+
+    def finish(self, terminated: bool, truncated: bool, **marks: Any) -> Episode:
+        return Episode(
+            unflatten(self._observation_space, stack(self._observations)),
+            unflatten(self._action_space, stack(self._actions)),
+            np.array(self._rewards),
+            terminated=bool(terminated),
+            truncated=bool(truncated),
+            seed=self._seed,
+            expert_actions=unflatten(self._action_space, stack(self._chosen)) if self._chosen else None,
+            **marks,
+        )
+
+
+def run_episodes(
+    envs: Sequence[gym.Env],
+    policy: Policy,
+    seeds: Sequence[int],
+    *,
+    deterministic: bool = True,
+    intervene: Intervention | None = None,
+    step_limit: int | None = None,
+) -> list[Episode]:
+    """One episode in each environment, in lockstep so that the policy acts on a batch."""
+    policy.seed(seeds[0])
+    with blaming("the environment"):
+        observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
+    builders = [
+        EpisodeBuilder(env.observation_space, env.action_space, observation, seed)
+        for env, observation, seed in zip(envs, observations, seeds, strict=True)
+    ]
+    limit = step_limit or (None if time_limit_of(envs[0]) else FALLBACK_TIME_LIMIT)
+    finished: dict[int, Episode] = {}
+    state, starts = None, np.ones(len(envs), bool)
+    while len(finished) < len(envs):
+        batch = stack([flatten(policy.observation_space, observation) for observation in observations])
+        actions, state = policy.act(batch, state, starts, deterministic)
+        starts = np.zeros(len(envs), bool)
+        for index, (env, builder) in enumerate(zip(envs, builders, strict=True)):
+            if index in finished:
+                continue
+            chosen = _for_env(env, unflatten(policy.action_space, take(actions, index)))
+            action = _for_env(env, intervene(chosen)) if intervene else chosen
+            builder.act(action, chosen if intervene else None)
+            with blaming("the environment"):
+                observations[index], reward, terminated, truncated, _ = env.step(action)
+            builder.observe(observations[index], reward)
+            if len(builder) == limit and not (terminated or truncated):
+                truncated = True
+                if step_limit is None:
+                    warn(
+                        f"The environment has no time limit, so episodes stop at {limit:,} steps. See --time-limit."
+                    )
+            if terminated or truncated:
+                finished[index] = builder.finish(terminated, truncated)
+    return [finished[index] for index in range(len(envs))]
+
+
+def run_in_waves(
+    envs: Sequence[gym.Env], policy: Policy, seeds: Sequence[int], *, deterministic: bool = True
+) -> Iterator[Episode]:
+    """One episode for each seed, however many environments there are."""
+    for start in range(0, len(seeds), len(envs)):
+        wave = seeds[start : start + len(envs)]
+        yield from run_episodes(envs[: len(wave)], policy, wave, deterministic=deterministic)
+
+
+@contextmanager
+def opened(task: Task, count: int) -> Iterator[list[gym.Env]]:
+    """Up to `count` environments. The user's own object is the only one of its kind."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(task.make()) for _ in range(count if task.instance is None else 1)]
+
+
+def _for_env(env: gym.Env, action: Any) -> Any:
+    """In the environment's dtypes, so that the stored action is exactly the one that it got."""
+    space = env.action_space
+    return unflatten(space, {path: array[()] for path, array in flatten(space, action).items()})
+
+
+def _snapshot(space: Space, value: Any, what: str) -> Leaves:
+    arrays = {path: np.array(array) for path, array in flatten(space, value).items()}
+    for path, leaf in leaves(space).items():
+        if arrays[path].shape != leaf.shape:
+            raise IrlkitError(f"An {what} has shape {arrays[path].shape}, but the {what} space is {leaf}.")
+    return arrays

@@ -1,0 +1,1 @@
+"""Runs: what a fit gives, and the folder that keeps it."""

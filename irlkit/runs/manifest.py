@@ -1,0 +1,65 @@
+"""run.json: everything about a run but its weights. Reading it needs no torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from irlkit.errors import IrlkitError
+
+FILE = "run.json"
+FORMAT = "irlkit-run"
+VERSION = 1
+
+
+class DemosRecord(BaseModel):
+    """The demonstrations that a run was fitted to."""
+
+    sha256: str
+    episodes: int
+    steps: int
+    mean_return: float | None
+    versions: dict[str, str]
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    algorithm: str
+    options: dict[str, Any]
+    """Every option, defaults included."""
+    env_steps: int
+    diagnostics: dict[str, Any]
+    demos: DemosRecord | None
+    versions: dict[str, str]
+    data: dict[str, Any]
+    """The `Schema`: spaces, column names and task."""
+    models: dict[str, dict[str, Any]] = {}
+    """For "policy" and "reward": its kind, and what that kind needs besides its arrays."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE
+    if not path.is_file():
+        problem = f"has no {FILE}, so it is not a run" if folder.exists() else "does not exist"
+        raise IrlkitError(f"{folder} {problem}. Give the folder that `irlkit fit --out` wrote.")
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise IrlkitError(f"{path} was not written by irlkit.")
+        if content["version"] > VERSION:
+            raise IrlkitError(
+                f"{folder} was written by a newer irlkit (format version {content['version']}; this one "
+                f"reads up to {VERSION}). Upgrade irlkit to open it."
+            )
+        return Manifest.model_validate(content)
+    except (
+        json.JSONDecodeError,
+        UnicodeError,
+        ValidationError,
+        KeyError,
+        TypeError,
+        RecursionError,
+    ) as error:
+        raise IrlkitError(f"{path} is damaged, or not irlkit's: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,97 @@
+"""Run: a policy, perhaps a reward, and how they came about."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from irlkit.data.schema import Schema
+from irlkit.errors import IrlkitError
+from irlkit.files import PathLike, refuse_replacing_folder, replacing
+from irlkit.models.policy import Policy
+from irlkit.models.reward import Reward
+from irlkit.models.stored import Storable
+from irlkit.runs.manifest import FILE, Manifest, read_manifest
+
+# A run's file chooses among these, and can name no other code.
+_KINDS = {
+    "neural": "irlkit.models.neural_policy:NeuralPolicy",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    manifest: Manifest
+    schema: Schema
+    policy: Policy
+    reward: Reward | None
+    metrics: pd.DataFrame
+
+    @property
+    def algorithm(self) -> str:
+        return self.manifest.algorithm
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.manifest.options
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        return self.manifest.diagnostics
+
+    @property
+    def env(self) -> str | None:
+        return self.schema.env
+
+    @property
+    def env_steps(self) -> int:
+        return self.manifest.env_steps
+
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the folder, whole or not at all."""
+        path = Path(path)
+        check_run_destination(path, force)
+        with replacing(path) as draft:
+            draft.mkdir()
+            models = {}
+            for role, model in {"policy": self.policy, "reward": self.reward}.items():
+                if model is not None:
+                    assert isinstance(model, Storable)
+                    spec, arrays = model.describe()
+                    models[role] = {"kind": model.kind, **spec}
+                    # safetensors writes an array's memory as it lies, whatever its strides.
+                    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+                    (draft / f"{role}.safetensors").write_bytes(save(contiguous))
+            self.metrics.to_csv(draft / "metrics.csv", index=False)
+            manifest = self.manifest.model_copy(update={"models": models})
+            (draft / FILE).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return f"<Run: {self.algorithm}, {self.env or 'no environment'}>"
+
+
+def check_run_destination(path: Path, force: bool) -> None:
+    refuse_replacing_folder(path, force, marker=FILE, kind="a run")
+
+
+def load_run(path: PathLike) -> Run:
+    folder = Path(path)
+    manifest = read_manifest(folder)
+    try:
+        schema = Schema.from_json(manifest.data)
+        models = {role: _restore(folder, role, spec, schema) for role, spec in manifest.models.items()}
+        metrics = pd.read_csv(folder / "metrics.csv", float_precision="round_trip")
+        return Run(manifest, schema, models["policy"], models.get("reward"), metrics)
+    except (OSError, SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
+        raise IrlkitError(f"The run {folder} is incomplete or damaged: {error}") from error
+
+
+def _restore(folder: Path, role: str, spec: dict[str, Any], schema: Schema) -> Any:
+    if role not in ("policy", "reward") or spec["kind"] not in _KINDS:
+        raise ValueError(f"this irlkit knows no {role} of the kind {spec['kind']!r}")
+    return resolve_name(_KINDS[spec["kind"]]).restore(schema, spec, load_file(folder / f"{role}.safetensors"))
