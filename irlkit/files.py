@@ -2,7 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
@@ -40,8 +42,11 @@ def refuse_unwritable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
-    """Yield a draft's path. If all goes well, the file or folder made there is synced and becomes `path`."""
+def replacing(path: Path, *, drafts: Path | None = None, ours: Collection[str] = ()) -> Iterator[Path]:
+    """Yield a draft's path. If all goes well, the file or folder made there is synced and becomes `path`.
+
+    Of a folder that is replaced, whatever is neither written anew nor named in `ours` is kept.
+    """
     path = path.resolve()  # Write through a symbolic link, not over it.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = (drafts or path.parent) / f".{uuid4().hex}.draft"
@@ -52,7 +57,7 @@ def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, draft)
         if path.is_dir():
-            _replace_folder(draft, path)
+            _replace_folder(draft, path, ours)
         else:
             draft.replace(path)
         _sync(path.parent)
@@ -62,7 +67,24 @@ def replacing(path: Path, *, drafts: Path | None = None) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _replace_folder(draft: Path, path: Path) -> None:
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends. Inside h5py's callbacks it would be lost."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    held: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if held:
+            signal.raise_signal(signal.SIGINT)
+
+
+def _replace_folder(draft: Path, path: Path, ours: Collection[str]) -> None:
     # No portable call swaps two folders, so the old one is set aside until the new one stands.
     previous = path.rename(path.with_name(f"{path.name}.previous-{uuid4().hex[:8]}"))
     try:
@@ -70,6 +92,9 @@ def _replace_folder(draft: Path, path: Path) -> None:
     except BaseException:
         previous.rename(path)
         raise
+    for leftover in previous.iterdir():
+        if not (path / leftover.name).exists() and leftover.name not in ours:
+            leftover.rename(path / leftover.name)  # Someone else put it there.
     shutil.rmtree(previous)
 
 

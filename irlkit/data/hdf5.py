@@ -1,13 +1,16 @@
-"""Opening HDF5 files from anywhere, safely."""
+"""Reading HDF5 files from anywhere, and writing them on any disk, safely."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from irlkit.data.limits import check_expansion
 from irlkit.errors import IrlkitError
+from irlkit.files import uninterrupted
 
 
 def open_hdf5(path: Path) -> h5py.File:
@@ -48,3 +51,40 @@ def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset:
             raise IrlkitError(f"In {filename}, {name} points into other files, which irlkit does not open.")
         check_expansion(f"In {filename}, {name}", node.nbytes, node.file.id.get_filesize())
     return node
+
+
+@contextmanager
+def new_hdf5(path: Path) -> Iterator[h5py.File]:
+    """A file to write. A full disk raises OSError once it is closed."""
+    with uninterrupted(), _Sink(path, "w+") as sink:
+        try:
+            with h5py.File(sink, "w") as file:
+                yield file
+        finally:
+            if sink.failure:
+                raise sink.failure
+
+
+class _Sink(io.FileIO):
+    """Hides write errors from HDF5, which swallows some and crashes the process on others."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        whole = rest = memoryview(data).cast("B")
+        with self._noting_failure():
+            while len(rest) and not self.failure:
+                rest = rest[super().write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting_failure():
+            super().truncate(size)
+        return size or 0
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error

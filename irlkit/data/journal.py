@@ -3,7 +3,6 @@
 Each entry is a demonstrations file of its own, so one that has lost its file is still usable.
 """
 
-import io
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,10 +35,8 @@ class Journal:
             yield
 
     def add(self, demos: Demos, file_id: str) -> None:
-        image = io.BytesIO()
-        write_file(image, demos, file_id)
         with replacing(self.folder / f"{file_id}-{time.time_ns():020d}-{uuid4().hex[:8]}.h5") as draft:
-            draft.write_bytes(image.getbuffer())
+            write_file(draft, demos, file_id)
 
     def entries(self, file_id: str = "") -> list[Path]:
         """Oldest first. The id keeps out entries of an earlier file that had the same name."""

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import BinaryIO
 
 import h5py
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from irlkit.data.demos import Demos
 from irlkit.data.episode import EPISODE_TABLE
 from irlkit.data.frames import GZIP_LEVEL, Column, Frames, holds_frames
-from irlkit.data.hdf5 import member, open_hdf5, reporting_damage
+from irlkit.data.hdf5 import member, new_hdf5, open_hdf5, reporting_damage
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import leaves
 from irlkit.errors import IrlkitError
@@ -19,9 +18,8 @@ FORMAT = "irlkit-demos"
 VERSION = 1
 
 
-def write_file(target: Path | BinaryIO, demos: Demos, file_id: str) -> None:
-    # With a chunk cache, h5py swallows a full-disk error when it frees a dataset.
-    with h5py.File(target, "w", rdcc_nbytes=0, locking=False) as file:
+def write_file(path: Path, demos: Demos, file_id: str) -> None:
+    with new_hdf5(path) as file:
         file.attrs.update(format=FORMAT, version=VERSION, file_id=file_id)
         # Datasets, because the bounds of a large space overflow an attribute.
         file["schema"] = np.bytes_(json.dumps(demos.schema.to_json(), allow_nan=False))

@@ -18,7 +18,7 @@ from irlkit.data.journal import Journal
 from irlkit.data.layout import read_file, read_header, verify_file, write_file
 from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError, warn
-from irlkit.files import PathLike, refuse_overwrite, refuse_unwritable, replacing
+from irlkit.files import PathLike, refuse_overwrite, refuse_unwritable, replacing, uninterrupted
 
 
 def load_demos(path: PathLike) -> Demos:
@@ -68,6 +68,7 @@ class Writer:
         else:
             refuse_overwrite(path, force)
 
+    @uninterrupted()
     def add(self, demos: Demos) -> None:
         journal = self._journal
         if self._presence is None:
@@ -79,6 +80,7 @@ class Writer:
                 return
         journal.add(demos, self._file_id)
 
+    @uninterrupted()
     def close(self) -> None:
         if self._presence is None:
             return
@@ -93,7 +95,7 @@ class Writer:
                 "keep the two together, and irlkit reads both and merges them when it can."
             )
         else:
-            if journal.entries(self._file_id):
+            if read_header(journal.file)[1] != self._file_id and journal.entries(self._file_id):
                 raise IrlkitError(
                     f"{journal.file} was replaced during the recording. The recorded episodes are the files "
                     f"in {journal.folder}; join them with `irlkit merge`."
@@ -159,8 +161,5 @@ def _start_afresh(journal: Journal, demos: Demos) -> str:
 
 def _write(path: Path, demos: Demos, file_id: str, drafts: Path | None = None) -> None:
     with replacing(path, drafts=drafts) as draft:
-        try:
-            write_file(draft, demos, file_id)
-        except RuntimeError as error:  # How h5py reports a failure while closing.
-            raise OSError(f"cannot write {path}: {error}") from error
+        write_file(draft, demos, file_id)
         verify_file(draft, demos)

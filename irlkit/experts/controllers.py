@@ -16,10 +16,10 @@ def cart_pole(observation: np.ndarray) -> int:
 def pendulum(observation: np.ndarray) -> list[float]:
     """Pump in the energy of the upright position; near the top, balance."""
     cos, sin, spin = observation.tolist()
-    if cos > 0.78:
-        return [_clip(-9.6 * math.atan2(sin, cos) - 2.4 * spin, 2)]
-    surplus_energy = spin**2 / 2 + 15 * (cos - 1)
-    return [_clip(-0.6 * spin * (surplus_energy + 0.1), 2)]
+    if cos > 0.3:
+        return [_clip(-6 * math.atan2(sin, cos) - 1.6 * spin, 2)]
+    missing_energy = 15 * (1 - cos) - spin**2 / 2
+    return [_clip(2 * spin * (missing_energy + 1), 2)]
 
 
 def mountain_car(observation: np.ndarray) -> int:

@@ -56,7 +56,7 @@ class Run:
         """Write the folder, whole or not at all."""
         path = Path(path)
         check_run_destination(path, force)
-        with replacing(path) as draft:
+        with replacing(path, ours=["reward.safetensors"]) as draft:
             draft.mkdir()
             models = {}
             for role, model in {"policy": self.policy, "reward": self.reward}.items():
@@ -85,7 +85,7 @@ def load_run(path: PathLike) -> Run:
     try:
         schema = Schema.from_json(manifest.data)
         models = {role: _restore(folder, role, spec, schema) for role, spec in manifest.models.items()}
-        metrics = pd.read_csv(folder / "metrics.csv", float_precision="round_trip")
+        metrics = pd.read_csv(folder / "metrics.csv")
         return Run(manifest, schema, models["policy"], models.get("reward"), metrics)
     except (OSError, SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise IrlkitError(f"The run {folder} is incomplete or damaged: {error}") from error

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,box2d,mujoco,video]"
+	touch $@
+
+demo: setup
+	$(BIN)/irlkit record Pendulum-v1 --expert builtin --episodes 10 --out out/pendulum.h5 --force
+	$(BIN)/irlkit fit bc out/pendulum.h5 --out out/bc --force
+	$(BIN)/irlkit eval out/bc
+
+test: setup
+	$(BIN)/pytest --numprocesses 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import irlkit
+from irlkit import Demos, Episode, Schema
+from irlkit.models.networks import choose_device
+from tests.helpers import awkward_quiz, picture_quiz
+
+
+def score(demos, env, **options):
+    return irlkit.evaluate(irlkit.fit("bc", demos, **options), env, 10).mean_return / env.length
+
+
+@pytest.mark.parametrize(
+    ("env", "updates"),
+    [(awkward_quiz(), 800), (picture_quiz(), 100), (picture_quiz(channels_first=True), 100)],
+    ids=["nested", "HWC", "CHW"],
+)
+def test_it_learns_every_kind_of_space_and_not_from_a_random_expert(env, updates):
+    assert score(irlkit.record(env, env.answer, 40, out="d.h5"), env, max_updates=updates) > 0.95
+    assert score(irlkit.record(env, "random", 40), env, max_updates=updates) < 0.75
+
+
+def test_the_main_job_on_defaults():
+    run = irlkit.fit("bc", irlkit.record("Pendulum-v1", episodes=10))
+    assert irlkit.evaluate(run, episodes=20).normalised_score > 0.9
+    assert run.diagnostics["converged"]
+
+
+def demos_of(observations, actions, action_space, episodes=1):
+    schema = Schema(spaces.Box(-np.inf, np.inf, observations.shape[1:], np.float64), action_space)
+    parts = zip(np.array_split(observations, episodes), np.array_split(actions, episodes), strict=True)
+    return Demos.from_episodes([Episode(*part) for part in parts], schema)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_handful_of_rows(rows):
+    x = np.random.default_rng(0).normal(size=(rows, 2))
+    actions = (x[:, 0] > 0).astype(int)
+    run = irlkit.fit("bc", demos_of(x, actions, spaces.Discrete(2)), max_updates=600)
+    assert run.policy.predict(x)[0].tolist() == actions.tolist()
+
+
+def test_it_stops_before_learning_a_demonstrators_noise():
+    rng = np.random.default_rng(0)
+    x, fresh = rng.normal(size=(2, 1000, 8))
+    demos = demos_of(x, (x[:, 0] > 0) ^ (rng.random(1000) < 0.25), spaces.Discrete(2), episodes=20)
+    stopped, unstopped = irlkit.fit("bc", demos), irlkit.fit("bc", demos, holdout=0, max_updates=1500)
+    accuracy = [np.mean(run.policy.predict(fresh)[0] == (fresh[:, 0] > 0)) for run in (stopped, unstopped)]
+    assert stopped.diagnostics["stopped_by"] == "overfitting"
+    assert accuracy[0] > 0.82 > accuracy[1]
+
+
+def test_actions_past_the_bounds_count_as_clipped():
+    x = np.random.default_rng(0).normal(size=(200, 1))
+    runs = [
+        irlkit.fit("bc", demos_of(x, a, spaces.Box(-1, 1)), max_updates=50)
+        for a in (3 * x, np.clip(3 * x, -1, 1))
+    ]
+    np.testing.assert_array_equal(runs[0].policy.predict(x)[0], runs[1].policy.predict(x)[0])
+
+
+def test_sampled_actions_have_the_demonstrators_spread():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 1))
+    policy = irlkit.fit(
+        "bc", demos_of(x, x + rng.normal(0, 0.5, x.shape), spaces.Box(-9, 9)), max_updates=300
+    ).policy
+    policy.seed(0)
+    assert policy.predict(np.zeros((3000, 1)), deterministic=False)[0].std() == pytest.approx(0.5, abs=0.05)
+
+
+def test_rewards_play_no_part():
+    demos = irlkit.record("CartPole-v1", "random", 4)
+    blind = Demos.from_episodes([replace(episode, rewards=None) for episode in demos], demos.schema)
+    assert irlkit.fit("bc", demos, max_updates=60).metrics.equals(
+        irlkit.fit("bc", blind, max_updates=60).metrics
+    )
+
+
+def test_auto_takes_a_gpu_only_for_heavy_work(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert [choose_device("auto", heavy).type for heavy in (False, True)] == ["cpu", "cuda"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_on_a_gpu():
+    env = picture_quiz()
+    assert score(irlkit.record(env, env.answer, 40), env, max_updates=100, device="cuda") > 0.95

@@ -1,0 +1,130 @@
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import irlkit
+from irlkit import IrlkitError, IrlkitWarning
+from tests.helpers import assert_same, awkward_quiz
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_the_seed_and_actions_reproduce_an_episode(noise):
+    episode = irlkit.record("Pendulum-v1", episodes=2, noise=noise, out="d.h5")[1]
+    env = gym.make("Pendulum-v1")
+    seen = [env.reset(seed=episode.seed)[0]] + [env.step(action)[0] for action in episode.actions]
+    assert_same(np.array(seen), episode.observations)
+    assert (episode.terminated, episode.truncated, episode.expert) == (False, True, "builtin")
+
+
+def test_under_noise_the_experts_choice_is_kept_as_the_label():
+    env = awkward_quiz()
+    demos = irlkit.record(env, env.answer, 5, noise=0.5)
+    episode = demos[0]
+    assert_same(episode.expert_actions["steer"], episode.observations["gear"][:-1] - 2)
+    assert demos.mean_return < 5
+    assert (demos.transitions().expert_actions["/steer"] != demos.transitions().actions["/steer"]).any()
+
+
+def test_the_same_seed_gives_the_same_recording_and_appending_gives_new_episodes():
+    first = irlkit.record("CartPole-v1", "random", 3, seed=0, out="d.h5")
+    assert_same(first, irlkit.record("CartPole-v1", "random", 3, seed=0))
+    both = irlkit.record("CartPole-v1", "random", 3, seed=0, out="d.h5", append=True)
+    assert len({episode.seed for episode in both}) == 6
+
+
+def test_a_stateful_expert_is_reset_for_each_episode():
+    class Counter:
+        def reset(self):
+            self.step = -1
+
+        def __call__(self, observation):
+            self.step += 1
+            return int(self.step >= 3)
+
+    for episode in irlkit.record("CartPole-v1", Counter, 2):
+        assert episode.actions[:5].tolist() == [0, 0, 0, 1, 1]
+
+
+def test_an_environment_that_reuses_its_buffer():
+    class InPlace(gym.ObservationWrapper):
+        buffer = np.zeros(4, np.float32)
+
+        def observation(self, observation):
+            self.buffer[:] = observation
+            return self.buffer
+
+    assert_same(
+        irlkit.record(InPlace(gym.make("CartPole-v1")), "random", 1),
+        irlkit.record("CartPole-v1", "random", 1),
+    )
+
+
+def test_no_time_limit_does_not_hang():
+    with pytest.warns(IrlkitWarning, match="no time limit"):
+        episode = irlkit.record("CliffWalking-v1", lambda state: 3, 1)[0]
+    assert (len(episode), episode.truncated) == (10_000, True)
+
+
+@pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+def test_minimum_return():
+    assert irlkit.record("CartPole-v1", "random", 5, min_return=30).returns.min() >= 30
+    with pytest.raises(IrlkitError, match="Lower --min-return"):
+        irlkit.record("CartPole-v1", "random", 1, min_return=501)
+
+
+@pytest.mark.parametrize("action", [2, 0.5, None, "left", [0, 1], np.nan])
+def test_a_bad_action_is_named_and_no_file_is_left(action):
+    with pytest.raises(IrlkitError, match=r"not an action of Discrete\(2\)"):
+        irlkit.record("CartPole-v1", lambda _: action, 1, out="d.h5")
+    assert not Path("d.h5").exists()
+
+
+@pytest.mark.parametrize("fault", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_crash_keeps_the_finished_episodes(fault):
+    env, calls = awkward_quiz(), iter(range(25))
+
+    def expert(observation):
+        if next(calls, None) is None:
+            raise fault
+        return env.answer(observation)
+
+    with pytest.raises(fault):
+        irlkit.record(env, expert, 5, out="d.h5")
+    assert irlkit.load_demos("d.h5").returns.tolist() == [10, 10]
+
+
+def test_force_keeps_the_old_file_until_there_is_something_new():
+    irlkit.record("CartPole-v1", "random", 2, out="d.h5")
+    with pytest.raises(IrlkitError, match="no expert"):
+        irlkit.record("CartPole-v1", "tpyo", 1, out="d.h5", force=True)
+    assert len(irlkit.load_demos("d.h5")) == 2
+
+
+def test_recording_from_ones_own_loop():
+    with irlkit.Recorder(gym.make("CartPole-v1", max_episode_steps=4), "d.h5") as env:
+        env.reset(seed=0)
+        for _ in range(4):
+            env.step(1)
+        env.reset()
+        env.step(0)
+    demos = irlkit.load_demos("d.h5")
+    assert [(len(e), e.truncated, e.partial, e.seed) for e in demos] == [
+        (4, True, False, 0),
+        (1, False, True, None),
+    ]
+    assert (demos.env, demos.schema.task["time_limit"], demos.mean_return) == ("CartPole-v1", 4, 4)
+
+
+def test_recording_a_vector_environment_keeps_true_final_observations():
+    envs = gym.vector.SyncVectorEnv(
+        [lambda: irlkit.Recorder(gym.make("CartPole-v1"), "d.h5", append=True)] * 2
+    )
+    envs.reset(seed=0)
+    for _ in range(25):
+        envs.step(np.array([0, 1]))
+    envs.close()
+    ended = [episode for episode in irlkit.load_demos("d.h5") if episode.terminated]
+    assert len(ended) == 4
+    assert all(abs(episode.observations[-1, 2]) > 0.209 for episode in ended)

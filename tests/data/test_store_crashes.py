@@ -1,0 +1,172 @@
+"""Whatever goes wrong, a finished episode is never lost and the file still opens."""
+
+import errno
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import h5py
+import pytest
+
+from irlkit import IrlkitError, IrlkitWarning, load_demos
+from irlkit.data import hdf5
+from irlkit.data.store import Writer
+from tests.helpers import PICTURES, VECTORS, assert_same, random_demos
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals and limits")
+
+# Prints each episode's seed once it is safe, and merges after every few.
+RECORDER = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from irlkit.data.store import Writer
+from tests.helpers import PICTURES, random_demos
+first, count = map(int, sys.argv[1:])
+for start in range(first, first + count, 3):
+    with Writer("d.h5", PICTURES, append=True) as writer:
+        for seed in range(start, start + 3):
+            writer.add(random_demos([seed], PICTURES))
+            print(seed, flush=True)
+"""
+
+
+def start_recorder(first, count, **options):
+    command = [sys.executable, "-c", RECORDER, str(first), str(count)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def stored_seeds(schema, path="d.h5"):
+    """Also checks that each episode is whole, and there once."""
+    demos = load_demos(path)
+    seeds = [episode.seed for episode in demos]
+    assert len(set(seeds)) == len(seeds)
+    assert_same(random_demos(seeds, schema), demos)
+    return set(seeds)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_real_kills(how):
+    finished, rng = set(), random.Random(0)
+    for attempt in range(6):
+        recorder = start_recorder(1000 * attempt, 999)
+        finished.add(int(recorder.stdout.readline()))
+        time.sleep(rng.uniform(0, 0.15))
+        recorder.send_signal(how)
+        finished |= set(map(int, recorder.stdout.read().split()))
+        recorder.communicate()
+        assert recorder.returncode == -how
+        assert stored_seeds(PICTURES) >= finished
+        with h5py.File("d.h5") as file:  # Opening merged the journal, so the file can travel alone.
+            assert set(file["episodes/seed"]) >= finished
+        assert not Path("d.h5.journal").exists()
+
+
+def test_two_recorders_and_a_reader():
+    recorders = [start_recorder(0, 24), start_recorder(100, 24)]
+    recorders[0].stdout.readline()
+    seen = set()
+    while any(recorder.poll() is None for recorder in recorders):
+        now = stored_seeds(PICTURES)
+        assert now >= seen
+        seen = now
+    assert [recorder.communicate()[1] for recorder in recorders] == ["", ""]
+    assert stored_seeds(PICTURES) == {*range(24), *range(100, 124)}
+
+
+@pytest.mark.parametrize("limit", [500, 5_000, 20_000, 40_000, 90_000])
+def test_a_disk_that_fills_up(limit):
+    import resource
+
+    recorder = start_recorder(
+        0, 12, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    )
+    out, err = recorder.communicate()
+    assert "too large" in err
+    assert recorder.returncode in (0, 1)
+    assert (stored_seeds(PICTURES) if Path("d.h5").exists() else set()) == set(map(int, out.split()))
+
+
+class Death(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("fatal", [False, True], ids=["fails once", "dies there"])
+def test_each_file_operation_failing_in_turn(fatal, monkeypatch):
+    operations = [(os, name) for name in ("fsync", "replace", "unlink", "mkdir", "rmdir", "chmod")]
+    operations += [(hdf5._Sink, "__init__"), (h5py.Group, "create_dataset")]
+    episodes = [random_demos([seed]) for seed in range(3)]
+    for doomed in itertools.count():
+        path, calls, finished = Path(f"{doomed}/d.h5"), itertools.count(), {0}
+        episodes[0].save(path)
+
+        def failing(real, doomed=doomed, calls=calls):
+            def operation(*args, **kwargs):
+                call = next(calls)
+                if fatal and call >= doomed:  # A dead process cleans nothing up either.
+                    raise Death
+                if call == doomed:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                return real(*args, **kwargs)
+
+            return operation
+
+        with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+            for owner, name in operations:
+                patch.setattr(owner, name, failing(getattr(owner, name)))
+            with suppress(OSError, IrlkitError, Death), Writer(path, VECTORS, append=True) as writer:
+                for seed in (1, 2):
+                    writer.add(episodes[seed])
+                    finished.add(seed)
+        assert stored_seeds(VECTORS, path) >= finished
+        if next(calls) <= doomed:
+            break
+    assert doomed > 50
+
+
+def crashed_recording(seeds, schema=VECTORS):
+    writer = Writer("d.h5", schema)
+    for seed in seeds:
+        writer.add(random_demos([seed], schema))
+    writer._presence.release()
+
+
+def test_the_journal_is_read_where_nothing_can_be_written(monkeypatch):
+    crashed_recording([0, 1, 2])
+
+    def read_only(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("filelock.FileLock.acquire", read_only)
+    assert stored_seeds(VECTORS) == {0, 1, 2}
+    assert len(list(Path("d.h5.journal").glob("*.h5"))) == 2
+
+
+def test_frames_read_during_a_recording_survive_the_merge():
+    with Writer("d.h5", PICTURES) as writer:
+        for seed in range(3):
+            writer.add(random_demos([seed], PICTURES))
+        meanwhile = load_demos("d.h5")
+    assert_same(random_demos(range(3), PICTURES), meanwhile)
+
+
+def test_a_journal_whose_file_was_moved_is_neither_mixed_in_nor_deleted():
+    crashed_recording([0, 1])
+    Path("d.h5").rename("moved.h5")
+    with pytest.warns(IrlkitWarning, match="earlier file"):
+        random_demos([7]).save("d.h5")
+    assert stored_seeds(VECTORS) == {7}
+    assert stored_seeds(VECTORS, next(Path("d.h5.journal").glob("*.h5"))) == {1}
+
+
+def test_a_file_being_recorded_cannot_be_replaced():
+    with Writer("d.h5", VECTORS) as writer:
+        writer.add(random_demos([0]))
+        with pytest.raises(IrlkitError, match="going on"):
+            random_demos([1]).save("d.h5", force=True)
