@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from irlkit.errors import IrlkitError, IrlkitWarning
 
 if TYPE_CHECKING:
+    from irlkit.api.exchange import export_demos as export_demos
+    from irlkit.api.exchange import import_demos as import_demos
     from irlkit.api.fit import fit as fit
     from irlkit.api.record import record as record
     from irlkit.api.recorder import Recorder as Recorder
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from irlkit.data.schema import Schema as Schema
     from irlkit.data.store import load_demos as load_demos
     from irlkit.envs.task import Task as Task
+    from irlkit.evaluation.replay import replay as replay
     from irlkit.evaluation.returns import evaluate as evaluate
     from irlkit.models.policy import Policy as Policy
     from irlkit.models.reward import Reward as Reward
@@ -34,10 +37,13 @@ _HOMES = {
     "Schema": "data.schema",
     "Task": "envs.task",
     "evaluate": "evaluation.returns",
+    "export_demos": "api.exchange",
     "fit": "api.fit",
+    "import_demos": "api.exchange",
     "load_demos": "data.store",
     "load_run": "runs.run",
     "record": "api.record",
+    "replay": "evaluation.replay",
 }
 
 __all__ = ["IrlkitError", "IrlkitWarning"]

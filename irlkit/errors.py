@@ -1,9 +1,12 @@
 """How irlkit tells users that something is wrong."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from itertools import takewhile
 
 
 class IrlkitError(ValueError):
@@ -15,7 +18,10 @@ class IrlkitWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, IrlkitWarning, stacklevel=3)
+    """Python shows the warning at the user's own line: the first one outside irlkit."""
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    depth = sum(1 for _ in takewhile(lambda module: module.startswith(("irlkit.", "contextlib")), frames))
+    warnings.warn(message, IrlkitWarning, stacklevel=depth + 1)
 
 
 def missing_extra(what: str, extra: str) -> IrlkitError:

@@ -41,6 +41,13 @@ def refuse_unwritable(path: Path) -> None:
         raise IrlkitError(f"Cannot write {path}: {folder} is not a writable folder.")
 
 
+def inside(folder: Path, name: str) -> Path:
+    """The path that a file in `folder` names, which must not lead out of it."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise IrlkitError(f"{folder} refers to {name}, outside itself, which irlkit does not open.")
+    return folder / name
+
+
 @contextmanager
 def replacing(path: Path, *, drafts: Path | None = None, ours: Collection[str] = ()) -> Iterator[Path]:
     """Yield a draft's path. If all goes well, the file or folder made there is synced and becomes `path`.

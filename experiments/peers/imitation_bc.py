@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from imitation.algorithms.bc import BC
-from imitation.data.types import TransitionsMinimal
+from imitation.data.types import Transitions
 from imitation.util.logger import configure
 
 torch.set_num_threads(1)
@@ -17,7 +17,9 @@ observations, actions = data["observations"], data["actions"]
 trainer = BC(
     observation_space=gym.spaces.Box(-np.inf, np.inf, observations.shape[1:]),
     action_space=gym.spaces.Box(-2, 2, actions.shape[1:]) if actions.ndim == 2 else gym.spaces.Discrete(2),
-    demonstrations=TransitionsMinimal(observations, actions, np.array([{}] * len(actions))),
+    demonstrations=Transitions(
+        observations, actions, np.array([{}] * len(actions)), observations, np.zeros(len(actions), bool)
+    ),
     batch_size=batch_size,
     rng=np.random.default_rng(0),
     custom_logger=configure(format_strs=[]),

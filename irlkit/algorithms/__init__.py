@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from irlkit.algorithms import needs
 from irlkit.algorithms.base import Config, Problem, Result
 from irlkit.algorithms.needs import Need
 from irlkit.data.demos import Demos
@@ -15,7 +16,7 @@ class Algorithm:
     name: str
     """Also its module, which defines `Options` and `fit`."""
     summary: str
-    needs: tuple[Need, ...] = ()
+    requires: tuple[Need, ...] = ()
 
     @property
     def options(self) -> type[Config]:
@@ -26,7 +27,7 @@ class Algorithm:
 
     def lacks(self, demos: Demos, given: set[str]) -> list[str]:
         """What is missing, if the options named in `given` are supplied."""
-        return [lack for need in self.needs if (lack := need(demos, given))]
+        return [lack for need in self.requires if (lack := need(demos, given))]
 
     @property
     def _module(self) -> Any:
@@ -36,7 +37,9 @@ class Algorithm:
 ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in (
-        Algorithm("bc", "Behaviour cloning: a policy by supervised learning, with no simulator."),
+        Algorithm(
+            "bc", "Behaviour cloning: a policy by supervised learning, with no simulator.", (needs.actions,)
+        ),
     )
 }
 

@@ -5,3 +5,7 @@ from collections.abc import Callable
 from irlkit.data.demos import Demos
 
 Need = Callable[[Demos, set[str]], str | None]
+
+
+def actions(demos: Demos, given: set[str]) -> str | None:
+    return None if demos.has_actions else "actions, and these demonstrations hold states only"

@@ -10,9 +10,10 @@ import pandas as pd
 
 from irlkit.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from irlkit.algorithms.base import Problem
+from irlkit.api.conforming import in_spaces_of, with_time_limit
 from irlkit.data.demos import Demos
 from irlkit.data.store import load_demos
-from irlkit.envs.task import EnvLike, check_fits, choose_task
+from irlkit.envs.task import EnvLike, choose_task, time_limit_of
 from irlkit.errors import IrlkitError, warn
 from irlkit.files import PathLike
 from irlkit.runs.manifest import DemosRecord, Manifest
@@ -52,7 +53,7 @@ def fit(
     task = choose_task(env, demos.schema)
     if task and env is not None:
         with task.make() as simulator:
-            check_fits(demos.schema, simulator, "the demonstrations")
+            demos = with_time_limit(in_spaces_of(simulator, demos), time_limit_of(simulator))
         demos = replace(demos, schema=replace(demos.schema, task=task.to_json()))
     given = {name for name, value in settings if value is not None} | ({"env"} if task else set())
     _check_needs(method, demos, given)
@@ -92,7 +93,7 @@ def _check_needs(method: Algorithm, demos: Demos, given: set[str]) -> None:
     if lacks := method.lacks(demos, given):
         possible = [name for name, other in ALGORITHMS.items() if not other.lacks(demos, given)]
         raise IrlkitError(
-            f"{method.name} needs {'; and '.join(lacks)}. These would work: {', '.join(possible)}."
+            f"{method.name} needs {'; and '.join(lacks)}. These would work: {', '.join(possible) or 'none'}."
         )
 
 

@@ -16,9 +16,16 @@ from irlkit.errors import IrlkitError, IrlkitWarning, blame_of
 # Commands are imported when they are run.
 _COMMANDS = {
     "record": ("record:record", "Record an expert's episodes."),
+    "import": ("exchange:import_", "Turn a table, or another tool's data set, into demonstrations."),
     "info": ("info:info", "Describe demonstrations or a run."),
     "fit": ("fit:app", "Learn a policy, or a reward, from demonstrations."),
     "eval": ("evaluate:evaluate", "Play a run's policy and score it."),
+    "predict": ("predict:predict", "Give a run's action for each row of a table."),
+    "replay": ("replay:replay", "Play the stored actions in the environment."),
+    "merge": ("edit:merge", "Join demonstration files."),
+    "split": ("edit:split", "Share the episodes between two files."),
+    "filter": ("edit:filter_", "Keep or drop episodes."),
+    "export": ("exchange:export", "Write demonstrations as CSV, Parquet or Minari."),
 }
 
 app = App(

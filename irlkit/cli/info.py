@@ -1,7 +1,11 @@
+from collections.abc import Iterable
 from pathlib import Path
 
 import irlkit
-from irlkit.cli.common import print_fields, print_json
+from irlkit.algorithms import ALGORITHMS
+from irlkit.cli.common import as_text, print_fields, print_json
+from irlkit.data.review import review
+from irlkit.errors import listing
 from irlkit.runs.manifest import read_manifest
 
 
@@ -39,5 +43,43 @@ def _show_run(folder: Path, json: bool) -> None:
 
 
 def _show_demos(demos: irlkit.Demos, json: bool) -> None:
-    facts = {"episodes": len(demos), "steps": demos.steps, "env": demos.env, "mean_return": demos.mean_return}
-    (print_json if json else print_fields)(facts)
+    facts = review(demos)
+    given = {"env"} if demos.env else set()
+    lacks = {name: algorithm.lacks(demos, given) for name, algorithm in ALGORITHMS.items()}
+    if json:
+        print_json(
+            facts
+            | {"algorithms": {name: {"allowed": not lack, "lacks": lack} for name, lack in lacks.items()}}
+        )
+        return
+    ranges, balance, warnings = (facts.pop(name) for name in ("ranges", "action_balance", "warnings"))
+    shares = {
+        name: listing((f"{label} {share:.1%}" for label, share in each.items()), 12)
+        for name, each in balance.items()
+    }
+    print_fields(
+        {name: value or None for name, value in facts.items() if name != "mean_return"}
+        | {
+            "mean_return": demos.mean_return,
+            "final_observations": f"in {facts['final_observations']:,} episodes",
+        }
+        | {
+            "action balance": _lines(f"{name}: {text}" for name, text in shares.items()),
+            "ranges": _lines(
+                f"{name}: {as_text(low)} to {as_text(high)}" for name, (low, high) in ranges.items()
+            ),
+            "can fit": ", ".join(name for name, lack in lacks.items() if not lack) or "nothing",
+            "cannot fit": _lines(
+                f"{name} needs {'; and '.join(lack)}" for name, lack in lacks.items() if lack
+            ),
+            "warnings": _lines(warnings),
+        }
+    )
+
+
+def _lines(lines: Iterable[str], most: int = 30) -> str | None:
+    lines = list(lines)
+    return (
+        "\n".join(lines[:most] + [f"and {len(lines) - most:,} more; see --json"] * (len(lines) > most))
+        or None
+    )

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, overload
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 
 from irlkit.data.episode import Episode, episode_table
 from irlkit.data.frames import Column, concatenate_rows, select_rows
@@ -18,6 +19,9 @@ from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
 from irlkit.versions import installed_versions
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +53,58 @@ class Demos:
         columns = {name: concatenate_rows([part._column_or_filler(name) for part in parts]) for name in names}
         return cls(schema, np.concatenate([part.table for part in parts]), columns, parts[0].versions)
 
+    @classmethod
+    def from_dataframe(cls, frame: "pd.DataFrame", **options: Any) -> "Demos":
+        """A row a step. The options are those of `irlkit.import_demos`."""
+        return resolve_name("irlkit:import_demos")(frame, **options)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        episode: Any = None,
+        **options: Any,
+    ) -> "Demos":
+        """Arrays with a row a step. For several episodes, give ids or flags, or a list with an array for each."""
+        arrays = {"obs": observations, "action": actions, "reward": rewards, "episode": episode}
+        arrays |= {"terminated": terminated, "truncated": truncated}
+        source: Any = {name: array for name, array in arrays.items() if array is not None}
+        if all(isinstance(each, list) for each in source.values()) and _is_episode_list(
+            observations, actions
+        ):
+            source = [dict(zip(source, parts, strict=True)) for parts in zip(*source.values(), strict=True)]
+        return resolve_name("irlkit:import_demos")(source, no_actions=actions is None, **options)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row a step, in the user's own column names and labels."""
+        from irlkit.data.tables.exporting import to_dataframe
+
+        return to_dataframe(self)
+
+    def filter(self, predicate: Callable[[Episode], bool] | None = None, **conditions: Any) -> "Demos":
+        """The episodes that pass `predicate` and the conditions, which are the flags of `irlkit filter`."""
+        from irlkit.data.filtering import passing
+
+        return self[passing(self, predicate, **conditions)]
+
+    def drop(self, episodes: Iterable[int]) -> "Demos":
+        return self.filter(drop=episodes)
+
+    def split(self, share: float = 0.2, *, seed: int = 0) -> tuple[Self, Self]:
+        """Two sets of whole episodes, the second a random `share` of them."""
+        if len(self) < 2 or not 0 < share < 1:
+            raise IrlkitError(
+                f"Splitting needs two episodes and a share between 0 and 1, not {len(self)} and {share}."
+            )
+        second = np.isin(
+            np.arange(len(self)), self.transitions().split(share, np.random.default_rng(seed))[1].episode
+        )
+        return self[~second], self[second]
+
     def save(self, path: PathLike, *, force: bool = False) -> None:
         from irlkit.data.store import save_demos
 
@@ -65,6 +121,10 @@ class Demos:
     @property
     def env(self) -> str | None:
         return self.schema.env
+
+    @property
+    def has_actions(self) -> bool:
+        return self.schema.has_actions
 
     @property
     def lengths(self) -> np.ndarray:
@@ -104,6 +164,20 @@ class Demos:
             if name.startswith(group)
         }
 
+    def rows(self, steps: np.ndarray, observations: np.ndarray) -> dict[str, Column]:
+        return {
+            name: select_rows(column, observations if name.startswith("observations") else steps)
+            for name, column in self.columns.items()
+        }
+
+    def positions(self, episodes: Iterable[int]) -> np.ndarray:
+        positions = np.array(list(episodes), np.int64)
+        if (absent := positions[(positions >= len(self)) | (positions < -len(self))]).size:
+            raise IrlkitError(
+                f"There is no episode {absent[0]}: they are numbered from 0 to {len(self) - 1}."
+            )
+        return positions % max(len(self), 1)
+
     def transitions(self) -> Transitions:
         return Transitions(self, np.arange(self.steps), np.repeat(np.arange(len(self)), self.lengths))
 
@@ -120,8 +194,8 @@ class Demos:
                 digest.update(column[start : start + block].tobytes())
         return digest.hexdigest()
 
-    def validated(self) -> Self:
-        """Check that the table, the columns and the spaces agree."""
+    def validated(self, *, scan_floats: bool = True) -> Self:
+        """Check that the table, the columns and the spaces agree. A stored file's floats were scanned on writing."""
         if (self.lengths < 1).any():
             raise IrlkitError(f"Episode {np.argmax(self.lengths < 1)} has no steps.")
         groups = {"observations": self.observation_space, "actions": self.action_space}
@@ -135,13 +209,14 @@ class Demos:
                     raise IrlkitError(f"There are {len(column)} {group + path} where {rows} are expected.")
                 if column.dtype != leaf.dtype:
                     raise IrlkitError(f"The {group + path} are {column.dtype}, but their space is {leaf}.")
-                check_values(leaf, column if isinstance(column, np.ndarray) else column[:0], group + path)
+                scanned = isinstance(column, np.ndarray) and (scan_floats or not isinstance(leaf, Box))
+                check_values(leaf, column[:] if scanned else column[:0], group + path)
         if self.table["has_rewards"].any():
             if self.columns["rewards"].shape != (self.steps,):
                 raise IrlkitError(
                     f"The rewards have shape {self.columns['rewards'].shape}, not ({self.steps},)."
                 )
-            if (bad := self.table["has_rewards"] & ~np.isfinite(self.returns)).any():
+            if scan_floats and (bad := self.table["has_rewards"] & ~np.isfinite(self.returns)).any():
                 raise IrlkitError(f"Episode {np.argmax(bad)} has a reward that is not a finite number.")
         return self
 
@@ -159,15 +234,19 @@ class Demos:
         if isinstance(index, int | np.integer):
             return self._episode(range(len(self))[index])
         chosen = np.arange(len(self))[index]
-        step_rows, observation_rows = (
-            _rows(self.step_offsets, chosen),
-            _rows(self.observation_offsets, chosen),
+        steps, observations = (
+            rows_of(offsets[chosen], offsets[chosen + 1] - offsets[chosen])
+            for offsets in (self.step_offsets, self.observation_offsets)
         )
-        columns = {
-            name: select_rows(column, observation_rows if name.startswith("observations") else step_rows)
-            for name, column in self.columns.items()
-        }
-        return replace(self, table=self.table[chosen], columns=columns)
+        return replace(self, table=self.table[chosen], columns=self.rows(steps, observations))
+
+    def __add__(self, other: "Demos") -> "Demos":
+        return self.concatenate([self, other])
+
+    def _repr_html_(self) -> str:
+        from irlkit.data.review import as_html
+
+        return as_html(self)
 
     def __repr__(self) -> str:
         return f"<Demos: {len(self):,} episodes, {self.steps:,} steps, {self.env or 'no environment'}>"
@@ -197,10 +276,21 @@ class Demos:
         return self.columns[name.removeprefix("expert_")]
 
 
-def _rows(offsets: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """The rows of the given episodes, end to end."""
-    sizes = offsets[episodes + 1] - offsets[episodes]
-    return np.arange(sizes.sum()) + np.repeat(offsets[episodes] - (np.cumsum(sizes) - sizes), sizes)
+def rows_of(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Ranges of rows, end to end."""
+    return np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+
+
+def _is_episode_list(observations: list[Any], actions: list[Any] | None) -> bool:
+    """Whether each item is an episode, as against one step's vector."""
+    if isinstance(observations[0], dict) or np.ndim(observations[0]) == 0:
+        return isinstance(observations[0], dict)
+    if actions is None:
+        return np.ndim(observations[0]) in (2, 4) or len(set(map(len, observations))) > 1
+    if np.ndim(actions[0]) == 0:
+        return False
+    paired = all(len(seen) - len(done) in (0, 1) for seen, done in zip(observations, actions, strict=False))
+    return paired and (np.ndim(observations[0]) > 1 or np.asarray(observations[0]).dtype.kind != "f")
 
 
 def _one_episode(episode: Episode, schema: Schema) -> Demos:

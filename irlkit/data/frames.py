@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -48,6 +48,18 @@ class Frames:
         return cls.over(lambda row: deflate(column[row]), column.shape, column.dtype)
 
     @classmethod
+    def collect(cls, frames: Iterable[np.ndarray]) -> "Frames":
+        """Frames that are compressed as they arrive, and kept in memory so."""
+        chunks, kinds = [], set()
+        for frame in frames:
+            chunks.append(deflate(frame))
+            kinds.add((frame.shape, frame.dtype))
+        if len(kinds) != 1:
+            raise IrlkitError(f"The pictures differ in shape: {sorted(shape for shape, _ in kinds)}.")
+        shape, dtype = kinds.pop()
+        return cls.over(chunks.__getitem__, (len(chunks), *shape), dtype)
+
+    @classmethod
     def concatenate(cls, parts: Sequence["Frames"]) -> "Frames":
         sources: list[Source] = []
         places = []
@@ -59,6 +71,10 @@ class Frames:
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self), *self.row_shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -85,6 +101,10 @@ class Frames:
 
 
 Column = np.ndarray | Frames
+
+
+def compacted(rows: np.ndarray) -> Column:
+    return Frames.collect(rows) if len(rows) and holds_frames(rows.shape[1:], rows.dtype) else rows
 
 
 def select_rows(column: Column, rows: np.ndarray) -> Column:

@@ -1,10 +1,12 @@
 """Reading HDF5 files from anywhere, and writing them on any disk, safely."""
 
 import io
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import h5py
 
@@ -26,6 +28,9 @@ def reporting_damage(path: Path) -> Iterator[None]:
     except (IrlkitError, FileNotFoundError, PermissionError):
         raise
     except (
+        BadZipFile,
+        EOFError,
+        zlib.error,
         OSError,
         LookupError,
         ValueError,

@@ -48,7 +48,7 @@ def read_file(path: Path) -> tuple[Demos, str]:
         columns = {name: _read_column(member(file, name)) for name in names}
         demos = Demos(schema, _read_table(file), columns, json.loads(member(file, "versions")[()]))
         try:
-            return demos.validated(), str(file.attrs["file_id"])
+            return demos.validated(scan_floats=False), str(file.attrs["file_id"])
         except IrlkitError as error:
             raise IrlkitError(f"{path} is damaged. {error}") from None
 

@@ -1,7 +1,9 @@
 """Limits on what is read, far above real use, so that a bad file is refused at once."""
 
 import math
+import zipfile
 from collections.abc import Iterable
+from pathlib import Path
 
 from irlkit.errors import IrlkitError
 
@@ -10,6 +12,11 @@ MAX_NESTING = 32
 
 MAX_VALUE_SIZE = 2**27
 """Numbers in one observation or action. An 8K colour frame has 10⁸."""
+
+MAX_COLUMNS = 16_384
+"""Columns in a table, as in Excel. Wider observations go in one column of vectors."""
+
+MAX_SHEET_CELLS = 10**8
 
 MAX_EXPANSION = 2_000
 """Bytes unpacked for each byte of a file. Deflate reaches 1,032 on nothing but zeros."""
@@ -29,3 +36,13 @@ def check_expansion(what: str, claimed_bytes: int, stored_bytes: int) -> None:
             f"{what} claims {claimed_bytes:,} bytes of data but stores {stored_bytes:,}, which is past "
             f"irlkit's limit of {MAX_EXPANSION:,} to 1. The file is probably damaged."
         )
+
+
+def check_nesting(what: str, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise IrlkitError(f"{what} is nested more than {MAX_NESTING} deep, which is irlkit's limit.")
+
+
+def check_zip(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        check_expansion(str(path), sum(entry.file_size for entry in archive.infolist()), path.stat().st_size)

@@ -30,6 +30,11 @@ class Schema:
         return self.task["id"] if self.task else None
 
     @property
+    def has_actions(self) -> bool:
+        """Demonstrations of states alone have actions of no numbers."""
+        return self.action_space.shape != (0,)
+
+    @property
     def observation_columns(self) -> list[str]:
         return list(self.observation_names or _numbered("obs", self.observation_space))
 
@@ -71,12 +76,14 @@ class Schema:
         )
 
 
+def numbered(prefix: str, path: str, leaf: Space) -> list[str]:
+    """Names for the scalars of a leaf that the user has not named."""
+    name = prefix + unquote(path.replace("/", "."))
+    return [f"{name}_{i}" for i in range(math.prod(shape_of(leaf)))] if leaf.shape else [name]
+
+
 def _numbered(prefix: str, space: Space) -> list[str]:
-    names = []
-    for path, leaf in leaves(space).items():
-        name = prefix + unquote(path.replace("/", "."))
-        names += [f"{name}_{i}" for i in range(math.prod(shape_of(leaf)))] if leaf.shape else [name]
-    return names
+    return [name for path, leaf in leaves(space).items() for name in numbered(prefix, path, leaf)]
 
 
 def _space_difference(ours: Space, theirs: Space) -> str:

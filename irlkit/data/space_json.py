@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from irlkit.data.limits import MAX_NESTING, check_value_size
+from irlkit.data.limits import check_nesting, check_value_size
 from irlkit.data.spaces import Categories, leaves
 from irlkit.errors import IrlkitError
 
@@ -33,8 +33,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(spec: dict[str, Any], depth: int = 0) -> Space:
-    if depth > MAX_NESTING:
-        raise IrlkitError(f"A space is nested more than {MAX_NESTING} deep, which is irlkit's limit.")
+    check_nesting("A space", depth)
     match spec["type"]:
         case "Dict":  # Given pairs, Gymnasium keeps their order.
             return Dict([(key, space_from_json(part, depth + 1)) for key, part in spec["spaces"].items()])

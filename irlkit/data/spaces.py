@@ -50,6 +50,13 @@ class Categories(Discrete):
         return f"Categories({listing(map(repr, self.labels.tolist()))})"
 
 
+def discrete_space(labels: np.ndarray) -> Discrete:
+    """Consecutive integers need no label map."""
+    if labels.dtype.kind in "iu" and (np.diff(labels) == 1).all():
+        return Discrete(len(labels), start=int(labels[0]))
+    return Categories(labels)
+
+
 def discrete_values(space: Discrete) -> np.ndarray:
     """Every value of the space as users see it, in stored order."""
     return space.labels if isinstance(space, Categories) else np.arange(space.start, space.start + space.n)

@@ -140,7 +140,7 @@ def choose_task(env: EnvLike | None, schema: Schema) -> Task | None:
 
 
 def check_fits(schema: Schema, env: gym.Env, what: str) -> None:
-    for kind in ("observation", "action"):
+    for kind in ("observation", "action") if schema.has_actions else ("observation",):
         if problem := mismatch(getattr(schema, f"{kind}_space"), getattr(env, f"{kind}_space")):
             raise IrlkitError(
                 f"The {kind} space of {what} does not fit the environment's: {problem}. Check --env."

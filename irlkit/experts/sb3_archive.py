@@ -16,7 +16,7 @@ from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common import torch_layers
 from stable_baselines3.common.policies import BasePolicy
 
-from irlkit.data.limits import check_expansion
+from irlkit.data.limits import check_zip
 from irlkit.errors import IrlkitError
 from irlkit.experts.inert_pickle import StandIn, name_of, read_inertly
 
@@ -54,9 +54,8 @@ class Archive:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
+            check_zip(path)
             with zipfile.ZipFile(path) as archive:
-                claimed = sum(entry.file_size for entry in archive.infolist())
-                check_expansion(str(path), claimed, path.stat().st_size)
                 return cls(path, dict(json.loads(archive.read("data"))), archive.read("policy.pth"))
         except (zipfile.BadZipFile, KeyError, json.JSONDecodeError, TypeError) as error:
             raise IrlkitError(f"{path} is not a model saved by Stable-Baselines3: {error}") from None

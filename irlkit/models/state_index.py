@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Categories, Leaves, check_values, flatten, unflatten
+from irlkit.data.spaces import Leaves, check_values, discrete_space, flatten, unflatten
 from irlkit.envs.grid import Grid
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
@@ -27,9 +27,11 @@ class TabularIndex:
     def of(cls, mdp: TabularMDP, box: Space | None = None) -> Self:
         """Spaces that cover the whole model, in its own labels. `box` is the space that its grid divides."""
         labels = np.arange(mdp.n_actions) if mdp.actions is None else mdp.actions
-        action_space = space_of(labels if labels.ndim == 1 else np.unique(labels))
+        action_space = discrete_space(labels if labels.ndim == 1 else np.unique(labels))
         if mdp.grid is None:
-            observation_space: Space = space_of(np.arange(mdp.n_states) if mdp.states is None else mdp.states)
+            observation_space: Space = discrete_space(
+                np.arange(mdp.n_states) if mdp.states is None else mdp.states
+            )
         else:
             observation_space = box or Box(mdp.grid.low, mdp.grid.high, dtype=np.float64)
         return cls(observation_space, action_space, flatten(action_space, labels)[""], mdp.grid)
@@ -76,9 +78,3 @@ class TabularIndex:
         )
         assert isinstance(schema.action_space, Discrete)
         return cls(schema.observation_space, schema.action_space, arrays["action_codes"], grid)
-
-
-def space_of(labels: np.ndarray) -> Discrete:
-    if labels.dtype.kind in "iu" and (np.diff(labels) == 1).all():
-        return Discrete(len(labels), start=int(labels[0]))
-    return Categories(labels)

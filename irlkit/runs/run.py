@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,16 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from irlkit.data.schema import Schema
+from irlkit.data.spaces import row_count
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.stored import Storable
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
+
+if TYPE_CHECKING:
+    from irlkit.data.tables.table import Table
 
 # A run's file chooses among these, and can name no other code.
 _KINDS = {
@@ -51,6 +55,19 @@ class Run:
     @property
     def env_steps(self) -> int:
         return self.manifest.env_steps
+
+    def predict(self, table: "pd.DataFrame | Table") -> pd.DataFrame:
+        """The likeliest action for each row of a table, in the demonstrations' own column names and labels."""
+        from irlkit.data.tables.exporting import scalar_columns
+        from irlkit.data.tables.observing import observations_in
+
+        observations = observations_in(table, self.schema)
+        actions, _ = self.policy.act(observations, None, np.ones(row_count(observations), bool), True)
+        columns = dict(
+            zip(self.schema.action_columns, scalar_columns(self.schema.action_space, actions), strict=True)
+        )
+        keeps_index = isinstance(table, pd.DataFrame) and len(table) == row_count(observations)
+        return pd.DataFrame(columns, index=table.index if keeps_index else None)  # type: ignore[union-attr]
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the folder, whole or not at all."""

@@ -1,0 +1,47 @@
+"""Changes that keep a part of each episode."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from irlkit.data.demos import Demos, rows_of
+from irlkit.errors import IrlkitError, warn
+
+
+def pair_actions_with_earlier_states(demos: Demos) -> Demos:
+    """For logs whose rows hold the state *after* their action. The first action has no state, and goes."""
+    if demos.table["has_final_observation"].any():
+        raise IrlkitError(
+            "These episodes have T + 1 observations, so their rows cannot hold the state after the action."
+        )
+    if (short := demos.lengths < 2).all():
+        raise IrlkitError("No episode has two rows, so no action has a state before it.")
+    if short.any():
+        warn(
+            f"Left out {np.count_nonzero(short):,} episode(s) of one row, whose action has no state before it."
+        )
+        demos = demos[~short]
+    table = demos.table.copy()
+    table["length"] -= 1
+    table["has_final_observation"], table["has_seed"] = True, False
+    return _keeping(demos, table, first_step=1)
+
+
+def end_early(demos: Demos, lengths: np.ndarray) -> Demos:
+    """Cut episodes to the given lengths. Those that get shorter are marked as terminated."""
+    table, cut = demos.table.copy(), lengths < demos.lengths
+    table["length"] = lengths
+    for name, value in {
+        "terminated": True,
+        "truncated": False,
+        "partial": False,
+        "has_final_observation": True,
+    }.items():
+        table[name][cut] = value
+    return _keeping(demos, table, first_step=0)
+
+
+def _keeping(demos: Demos, table: np.ndarray, first_step: int) -> Demos:
+    steps = rows_of(demos.step_offsets[:-1] + first_step, table["length"])
+    observations = rows_of(demos.observation_offsets[:-1], table["length"] + table["has_final_observation"])
+    return replace(demos, table=table, columns=demos.rows(steps, observations))

@@ -1,0 +1,148 @@
+"""What demonstrations hold, and what in them will hurt learning."""
+
+import hashlib
+import html
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Space
+
+from irlkit.data.demos import Demos
+from irlkit.data.frames import Frames
+from irlkit.data.schema import numbered
+from irlkit.data.spaces import leaves, shape_of, unflatten
+from irlkit.errors import listing
+
+_DOMINANT_SHARE = 0.9
+_WIDEST_LISTED = 512  # Wider leaves, such as images, are not described number by number.
+
+
+def review(demos: Demos) -> dict[str, Any]:
+    """Plain JSON."""
+    table, returns = demos.table, demos.returns[demos.table["has_rewards"]]
+    schema = demos.schema
+    ranges, _ = _describe(demos, "observations", demos.observation_space, schema.observation_names, "obs")
+    action_ranges, balance = _describe(demos, "actions", demos.action_space, schema.action_names, "action")
+    facts = {
+        "episodes": len(demos),
+        "steps": demos.steps,
+        "env": demos.env,
+        "mean_return": demos.mean_return,
+        "observation_space": str(demos.observation_space),
+        "action_space": str(demos.action_space) if demos.has_actions else None,
+        "experts": sorted(set(table["expert"]) - {""}),
+        "lengths": _spread(demos.lengths),
+        "returns": _spread(returns),
+        "endings": {
+            "terminated": int(table["terminated"].sum()),
+            "truncated": int((table["truncated"] & ~table["terminated"]).sum()),
+            "unknown": int((~table["terminated"] & ~table["truncated"]).sum()),
+        },
+        "partial_episodes": int(table["partial"].sum()),
+        "final_observations": int(table["has_final_observation"].sum()),
+        "action_balance": balance,
+        "ranges": ranges | action_ranges,
+    }
+    return facts | {"warnings": _warnings(demos, facts)}
+
+
+def duplicates(demos: Demos) -> np.ndarray:
+    """Which episodes repeat an earlier one's observations and actions exactly."""
+    seen: set[bytes] = set()
+    repeated = np.zeros(len(demos), bool)
+    for index in range(len(demos)):
+        digest = hashlib.blake2b(digest_size=16)
+        for group, offsets in (("observations", demos.observation_offsets), ("actions", demos.step_offsets)):
+            rows = slice(offsets[index], offsets[index + 1])
+            for column in demos.leaves(group).values():
+                for block in (
+                    column.select(rows).deflated() if isinstance(column, Frames) else [column[rows].tobytes()]
+                ):
+                    digest.update(block)
+        repeated[index] = digest.digest() in seen
+        seen.add(digest.digest())
+    return repeated
+
+
+def as_html(demos: Demos) -> str:
+    facts = review(demos)
+    notes = "".join(f"<li>{html.escape(warning)}</li>" for warning in facts.pop("warnings"))
+    rows = "".join(
+        f"<tr><th style='text-align:left'>{name.replace('_', ' ')}</th>"
+        f"<td style='text-align:left'>{html.escape(_brief(value))}</td></tr>"
+        for name, value in facts.items()
+        if value not in (None, [], {})
+    )
+    return f"<table><caption>Demos</caption>{rows}</table><ul>{notes}</ul>"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return listing((f"{key}: {_brief(item)}" for key, item in value.items()), most=12)
+    if isinstance(value, list):
+        return f"[{listing(map(_brief, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _spread(values: np.ndarray) -> dict[str, float] | None:
+    return (
+        {"min": values.min().item(), "mean": values.mean().item(), "max": values.max().item()}
+        if len(values)
+        else None
+    )
+
+
+def _describe(
+    demos: Demos, group: str, space: Space, names: tuple[str, ...] | None, prefix: str
+) -> tuple[dict[str, list[Any]], dict[str, dict[str, float]]]:
+    """Each column's least and greatest value and, where it is discrete, the share of each value."""
+    ranges, balance, position = {}, {}, 0
+    for path, leaf in leaves(space).items():
+        size, column = math.prod(shape_of(leaf)), demos.columns[group + path]
+        position += size
+        if size > _WIDEST_LISTED or not len(column):
+            continue
+        scalars = column[:].reshape(len(column), size)
+        for name, values in zip(
+            names[position - size : position] if names else numbered(prefix, path, leaf),
+            scalars.T,
+            strict=True,
+        ):
+            ranges[name] = unflatten(leaf, {"": np.array([values.min(), values.max()])}).tolist()
+            if group == "actions" and not isinstance(leaf, Box):
+                distinct, counts = np.unique(values, return_counts=True)
+                labels = map(str, unflatten(leaf, {"": distinct}).tolist())
+                balance[name] = dict(zip(labels, (counts / len(values)).tolist(), strict=True))
+    return ranges, balance
+
+
+def _warnings(demos: Demos, facts: dict[str, Any]) -> list[str]:
+    warnings = []
+    if constant := [name for name, (low, high) in facts["ranges"].items() if low == high and demos.steps > 1]:
+        warnings.append(f"Constant columns, from which nothing can be learned: {listing(constant)}.")
+    if repeated := int(duplicates(demos).sum()):
+        warnings.append(
+            f"{repeated:,} episode(s) duplicate an earlier one, which flatters held-out scores. "
+            "`irlkit filter --unique` removes them."
+        )
+    for name, shares in facts["action_balance"].items():
+        label = max(shares, key=shares.__getitem__)
+        if shares[label] >= _DOMINANT_SHARE:
+            warnings.append(
+                f"One action dominates: {name} is {label} in {shares[label]:.1%} of steps. "
+                "A clone may never do otherwise."
+            )
+    if single := int((demos.lengths == 1).sum()):
+        warnings.append(f"{single:,} episode(s) have one step. If that is unexpected, check the end flags.")
+    if len(demos) == 1 and demos.steps > 10_000:
+        warnings.append(
+            "All the steps are in one episode. If that is unexpected, import again with --episode."
+        )
+    longest = demos.table["terminated"] & (demos.lengths == demos.lengths.max(initial=0))
+    if demos.env is None and longest.sum() > 1 and not demos.table["truncated"].any():
+        warnings.append(
+            f"{longest.sum():,} episodes terminate after exactly {demos.lengths.max():,} steps. If that is a time "
+            "limit, import again with --env, or name the flag with --truncated."
+        )
+    return warnings

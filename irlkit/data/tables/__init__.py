@@ -1,0 +1,1 @@
+"""From a table with a row a step to demonstrations, and back."""

@@ -1,0 +1,129 @@
+"""CSV and its relatives, as people save them."""
+
+import csv
+import io
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+from bs4.dammit import UnicodeDammit
+from pyarrow import csv as arrow_csv
+
+from irlkit.data.tables.header import SAMPLE_ROWS, find_header
+from irlkit.data.tables.options import ImportOptions
+from irlkit.data.tables.table import Table
+from irlkit.errors import IrlkitError, warn
+
+# Between equals the first wins, so that decimal commas are not taken for separators.
+_SEPARATORS = "\t;,| "
+_SAMPLE_CHARACTERS = 2**22
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    named = [encoding] if encoding else []
+    return (
+        UnicodeDammit(path.read_bytes(), named, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    )
+
+
+def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
+    separator = (options.separator or "").replace("\\t", "\t")
+    if len(separator) > 1:
+        raise IrlkitError(f"The separator must be one character, not {separator!r}.")
+    samples = {each: _first_rows(path, text, each) for each in separator or _SEPARATORS}
+    headers = {each: header_position(rows, options) for each, rows in samples.items()}
+    separator = max(samples, key=lambda each: _agreement(samples[each], headers[each], each))
+    rows, header = samples[separator], headers[separator]
+    if header is None:
+        raise no_header(path)
+    note_title(path, rows[:header])
+    names = [name.lstrip("# ") or name for name in rows[header]]
+    if separator == " " and names[0] == "#":  # As numpy.savetxt writes a header.
+        names = names[1:]
+    try:
+        columns = _regular_cells(text, separator, header + 1, len(names))
+    except pa.ArrowInvalid:
+        columns = _ragged_cells(path, text, separator, header + 1, len(names))
+    return Table.of(
+        list(zip(names, columns, strict=True)),
+        lambda row: f"row {row + header + 2} of {path.name}",
+        escaped=True,
+    )
+
+
+def header_position(rows: list[list[str]], options: ImportOptions) -> int | None:
+    if options.header_row is None:
+        return find_header(rows)
+    return (
+        options.header_row - 1 if options.header_row <= len(rows) and rows[options.header_row - 1] else None
+    )
+
+
+def no_header(path: Path) -> IrlkitError:
+    return IrlkitError(
+        f"Found no row of column names in {path}. Add one above the data or, if it is there, give its "
+        "number with --header-row."
+    )
+
+
+def note_title(path: Path, rows: list[list[str]]) -> None:
+    if titles := [" ".join(row).strip() for row in rows if "".join(row).strip()]:
+        warn(f"Skipped {len(titles)} row(s) above the header of {path.name}, beginning {titles[0]!r:.60}.")
+
+
+def _first_rows(path: Path, text: str, separator: str) -> list[list[str]]:
+    lines = io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
+    try:
+        return list(islice(csv.reader(lines, delimiter=separator, skipinitialspace=True), SAMPLE_ROWS))
+    except csv.Error:
+        return []
+
+
+def _agreement(rows: list[list[str]], header: int | None, separator: str) -> tuple[bool, bool, float]:
+    """How well a separator explains the file: several named columns, and rows as wide as the header."""
+    if header is None:
+        return False, separator != " ", 0.0
+    width, body = len(rows[header]), [row for row in rows[header + 1 :] if "".join(row).strip()]
+    share = sum(abs(len(row) - width) <= (separator == " ") for row in body) / max(len(body), 1)
+    return width > 1 and (separator != " " or share > 0.9), separator != " ", round(share, 1)
+
+
+def _regular_cells(text: str, separator: str, skip: int, width: int) -> list[pa.ChunkedArray]:
+    """The fast way, for rows that are all as wide as the header."""
+    if separator == " " or f'{separator} "' in text[:_SAMPLE_CHARACTERS]:
+        raise pa.ArrowInvalid("padded with spaces")
+    lines = io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
+    above = "".join(islice(lines, _lines_in(text, separator, skip))).encode()
+    names = [str(position) for position in range(width)]
+    return arrow_csv.read_csv(
+        pa.BufferReader(pa.py_buffer(text.encode()).slice(len(above))),
+        arrow_csv.ReadOptions(column_names=names, block_size=2**24),
+        arrow_csv.ParseOptions(delimiter=separator, newlines_in_values='"' in text, ignore_empty_lines=False),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    ).columns
+
+
+def _lines_in(text: str, separator: str, rows: int) -> int:
+    """A quoted cell can span lines."""
+    reader = csv.reader(io.StringIO(text[:_SAMPLE_CHARACTERS], newline=""), delimiter=separator)
+    for _ in islice(reader, rows):
+        pass
+    return reader.line_num
+
+
+def _ragged_cells(path: Path, text: str, separator: str, skip: int, width: int) -> list[pd.Series]:
+    """Short rows are padded, and empty cells past the last column are dropped."""
+    rows: list[list[str]] = []
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for number, row in enumerate(islice(reader, skip, None), start=skip + 1):
+            if "".join(row[width:]).strip():
+                raise IrlkitError(
+                    f"Row {number} of {path.name} has {len(row)} cells, but the header names {width}. Quote any "
+                    f"cell that holds a {separator!r}, or name the extra column."
+                )
+            rows.append(row[:width] + [""] * (width - len(row)))
+    except csv.Error as error:
+        raise IrlkitError(f"Cannot read row {skip + len(rows) + 1} of {path.name}: {error}.") from None
+    return [pa.array([row[column] for row in rows], pa.string()) for column in range(width)]

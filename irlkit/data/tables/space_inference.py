@@ -1,0 +1,202 @@
+"""From columns to a space and its arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
+
+from irlkit.data.frames import Frames
+from irlkit.data.limits import check_value_size
+from irlkit.data.spaces import Categories, category_ranges, discrete_space, discrete_values, leaves, shape_of
+from irlkit.data.tables.cells import Column
+from irlkit.errors import IrlkitError, listing, warn
+
+MOST_CHOICES = 100
+"""Integer actions with more distinct values than this are taken for quantities."""
+
+Complaint = Callable[[str, int, str], IrlkitError]
+"""Makes the error for a column's name, a row of the given columns, and a problem."""
+
+
+def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_values: float) -> Space:
+    """Text is discrete, and so are integers that are actions or the whole observation. Floats never are."""
+    if not columns:
+        return Box(0, 0, (0,))
+    if role == "obs":
+        columns = [_yes_no_as_numbers(column) for column in columns]
+    if kind == "discrete":
+        columns = [_as_integers(column) for column in columns]
+    elif kind == "continuous" and (text := [column.name for column in columns if column.labels is not None]):
+        raise IrlkitError(f"The {role} cannot be continuous, since {listing(text)} holds text.")
+    integers = all(column.is_integer and column.values.ndim <= 1 + (role == "action") for column in columns)
+    choices = integers and (role == "action" or len(columns) == 1)
+    discrete = kind == "discrete" or (
+        kind is None and choices and all(_count(c) <= most_values for c in columns)
+    )
+    if kind is None and role == "action" and not discrete and all(map(_is_whole, columns)):
+        warn(
+            "The actions are whole numbers, but were taken as continuous. For choices, add --action-space discrete."
+        )
+    parts = {column.name: _leaf(column, discrete) for column in columns}
+    first, scalars = next(iter(parts.values())), all(column.values.ndim == 1 for column in columns)
+    if scalars and all(isinstance(part, Box) for part in parts.values()):
+        return Box(
+            -np.inf, np.inf, (len(parts),), np.result_type(*(part.dtype for part in parts.values())).type
+        )
+    if len(parts) == 1:
+        return first
+    if scalars and all(type(part) is Discrete for part in parts.values()):
+        start, count = np.array([category_ranges(part) for part in parts.values()])[..., 0].T
+        return MultiDiscrete(count, start=start)
+    return Dict(list(parts.items()))
+
+
+def arrange(columns: Sequence[Column], space: Space, role: str, complain: Complaint) -> dict[str, Any]:
+    """The columns, in order, as the leaves of the space."""
+    parts = leaves(space)
+    sizes = [math.prod(column.values.shape[1:]) for column in columns]
+    if sum(sizes) != (wanted := sum(math.prod(shape_of(leaf)) for leaf in parts.values())):
+        raise IrlkitError(
+            f"The {role} space {space} holds {wanted} number(s), but the columns "
+            f"{listing(column.name for column in columns)} hold {sum(sizes)}. Choose the columns with --{role}."
+        )
+    waiting, arrays = _by_key(list(columns), space), {}
+    for path, leaf in parts.items():
+        taken: list[Column] = []
+        while sum(math.prod(column.values.shape[1:]) for column in taken) < math.prod(shape_of(leaf)):
+            whole = len(parts) == 1 or math.prod(waiting[0].values.shape[1:]) <= math.prod(shape_of(leaf))
+            if not whole:
+                waiting[:1] = _scalars(waiting[0])
+            taken.append(waiting.pop(0))
+        arrays[path] = _leaf_array(taken, leaf, complain)
+    return arrays
+
+
+def scalar_names(columns: Sequence[Column], space: Space) -> tuple[str, ...] | None:
+    """The user's name for each number, unless there are images among them."""
+    if any(column.values.ndim > 2 for column in columns):
+        return None
+    return (
+        tuple(scalar.name for column in _by_key(list(columns), space) for scalar in _scalars(column)) or None
+    )
+
+
+def with_label_order(column: Column, labels: Sequence[str], complain: Complaint) -> Column:
+    if column.labels is None:
+        raise IrlkitError(f"--action-labels goes with text actions, and {column.name!r} holds numbers.")
+    position = {label.casefold(): index for index, label in enumerate(labels)} | {
+        label: i for i, label in enumerate(labels)
+    }
+    values = np.array([position.get(label, position.get(label.casefold(), -1)) for label in column.labels])[
+        column.values
+    ]
+    if (values < 0).any():
+        raise complain(column.name, int(values.argmin()), f"is not among the labels {listing(labels)}")
+    return replace(column, values=values, labels=np.array(labels))
+
+
+def _by_key(columns: list[Column], space: Space) -> list[Column]:
+    """In the order of a Dict's keys, if each column is named after one."""
+    if isinstance(space, Dict):
+        keys = {key: position for position, key in enumerate(space.spaces)}
+
+        def position_of(column: Column) -> int | None:
+            name = column.name.split(".", 1)[-1]
+            return next(
+                (keys[key] for key in (column.name, name, name.rsplit("_", 1)[0]) if key in keys), None
+            )
+
+        if all(position_of(column) is not None for column in columns):
+            return sorted(columns, key=lambda column: position_of(column) or 0)
+    return columns
+
+
+def _leaf(column: Column, discrete: bool) -> Space:
+    values, shape = column.values, column.values.shape[1:]
+    check_value_size(shape)
+    if column.labels is not None:
+        return Categories(column.labels)
+    if discrete and shape:
+        return MultiDiscrete(np.ptp(values.astype(np.int64), axis=0) + 1, start=values.min(0))
+    if discrete:
+        return discrete_space(np.unique(values).astype(np.int64))
+    if values.dtype == np.uint8 and len(shape) > 1:
+        return Box(0, 255, shape, np.uint8)
+    return Box(-np.inf, np.inf, shape, values.dtype.type if values.dtype.kind == "f" else np.float64)
+
+
+def _leaf_array(columns: list[Column], leaf: Space, complain: Complaint) -> Any:
+    if not isinstance(leaf, Categories):
+        columns = [_yes_no_as_numbers(column) for column in columns]
+    if len(columns) == 1 and isinstance(frames := columns[0].values, Frames):
+        if (frames.row_shape, frames.dtype) != (leaf.shape, leaf.dtype):
+            raise IrlkitError(
+                f"The pictures in {columns[0].name!r} are {frames.row_shape}, which is not {leaf}."
+            )
+        return frames
+    if isinstance(leaf, Discrete):
+        return _stored_choices(columns[0], leaf, complain)
+    if text := [column.name for column in columns if column.labels is not None]:
+        raise complain(text[0], 0, f"is not a number, as {leaf} needs")
+    rows = len(columns[0].values)
+    blocks = [column.values.reshape(rows, -1) for column in columns]
+    if not isinstance(leaf, Box):
+        start, count = category_ranges(leaf)
+        for scalar, low, size in zip([s for c in columns for s in _scalars(c)], start, count, strict=True):
+            _stored_choices(scalar, Discrete(size, start=low), complain)
+    array = np.empty((rows, sum(block.shape[1] for block in blocks)), leaf.dtype)
+    # A stretch of rows at a time, which stays in the cache while its columns are filled.
+    for row in range(0, rows, 8192):
+        stretch = slice(row, row + 8192)
+        np.concatenate([block[stretch] for block in blocks], 1, array[stretch], casting="unsafe")
+    return array.reshape(rows, *shape_of(leaf))
+
+
+def _stored_choices(column: Column, leaf: Discrete, complain: Complaint) -> np.ndarray:
+    allowed, values = discrete_values(leaf), column.values.reshape(-1)
+    if column.labels is not None and allowed.dtype.kind != "U":
+        raise IrlkitError(
+            f"Column {column.name!r} holds text ({listing(column.labels)}), but the space is {leaf}. For actions, "
+            "list the labels in the order of the space's values with --action-labels."
+        )
+    known = np.isin(values, allowed) if column.labels is None else np.isin(column.labels, allowed)[values]
+    if not known.all():
+        raise complain(column.name, int(known.argmin()), f"is not in {leaf}")
+    if not isinstance(leaf, Categories):
+        return values.astype(leaf.dtype, copy=False)
+    if column.labels is None:
+        return leaf.codes(values.astype(np.int64))
+    return leaf.codes(np.where(np.isin(column.labels, allowed), column.labels, allowed[0]))[values]
+
+
+def _scalars(column: Column) -> list[Column]:
+    if column.values.ndim == 1:
+        return [column]
+    flat = column.values.reshape(len(column.values), -1)
+    return [replace(column, name=f"{column.name}_{i}", values=flat[:, i]) for i in range(flat.shape[1])]
+
+
+def _count(column: Column) -> int:
+    return len(np.unique(column.values))
+
+
+def _is_whole(column: Column) -> bool:
+    return column.labels is None and all(
+        (rows[:] % 1 == 0).all() for rows in (column.values[:100], column.values)
+    )
+
+
+def _as_integers(column: Column) -> Column:
+    if column.labels is None and not _is_whole(column):
+        raise IrlkitError(f"Column {column.name!r} cannot be discrete, since it holds fractions.")
+    return replace(column, values=column.values[:].astype(np.int64))
+
+
+def _yes_no_as_numbers(column: Column) -> Column:
+    if column.labels is None or not {label.casefold() for label in column.labels} <= {"yes", "no"}:
+        return column
+    is_yes = np.array([label.casefold() == "yes" for label in column.labels], np.int64)
+    return replace(column, values=is_yes[column.values], labels=None)

@@ -1,0 +1,204 @@
+"""Table: named columns of cells as they were found, and where each row came from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from irlkit.data.frames import Frames, concatenate_rows, select_rows
+from irlkit.data.limits import MAX_COLUMNS, check_nesting
+from irlkit.errors import IrlkitError, listing
+
+Cells = Any
+"""An Arrow array of single values, or a NumPy array or `Frames` of vectors or images."""
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    columns: dict[str, Cells]
+    place: Callable[[int], str]
+    """Names a row as the user would find it, like "row 7 of log.csv"."""
+    source: np.ndarray | None = None
+    """Each row's file, as a position in `source_names`, where there are several."""
+    source_names: Sequence[str] = ()
+    escaped: bool = False
+    """Whether text may carry the apostrophe that keeps it text in a spreadsheet."""
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[tuple[Any, Any]], place: Callable[[int], str], escaped: bool = False
+    ) -> "Table":
+        """From names and columns of any kind. Nested records are spread out and empty rows are left out."""
+        if len(columns) > MAX_COLUMNS:
+            raise IrlkitError(
+                f"The table has {len(columns):,} columns, past irlkit's limit of {MAX_COLUMNS:,}."
+            )
+        cells: dict[str, Cells] = {}
+        for position, (name, values) in enumerate(columns):
+            name = (unescape if escaped else str)(str(name).strip()) or f"unnamed {position + 1}"
+            for part, part_cells in _spread(name, _as_cells(name, values), place):
+                if part in cells:
+                    raise IrlkitError(f"Two columns are called {part!r}. Rename one.")
+                cells[part] = part_cells
+        if (
+            len(sizes := {name: len(column) for name, column in cells.items()})
+            and len(set(sizes.values())) > 1
+        ):
+            raise IrlkitError(
+                f"The columns differ in length: {listing(f'{n} {s}' for n, s in sizes.items())}."
+            )
+        return cls(cells, place, escaped=escaped)._without_empty_rows()
+
+    @classmethod
+    def of_dataframe(cls, frame: pd.DataFrame) -> "Table":
+        index = frame.index
+        columns = list(frame.items())
+        columns += [
+            (name, index.get_level_values(name)) for name in index.names if name and name not in frame
+        ]
+        return cls.of(columns, lambda row: f"the row with index {index[row]}")
+
+    @classmethod
+    def concatenate(cls, tables: Mapping[str, "Table"]) -> "Table":
+        (first_name, first), *_ = tables.items()
+        spelled = [
+            {name.casefold(): cells for name, cells in table.columns.items()} for table in tables.values()
+        ]
+        for name, columns in zip(tables, spelled, strict=True):
+            if odd := columns.keys() ^ spelled[0].keys():
+                raise IrlkitError(f"{name} and {first_name} differ in their columns: {listing(sorted(odd))}.")
+        parts = list(tables.values())
+        starts = np.cumsum([0, *map(len, parts)])
+        source = np.repeat(np.arange(len(parts)), np.diff(starts))
+        columns = {name: _joined(name, [each[name.casefold()] for each in spelled]) for name in first.columns}
+        return cls(
+            columns,
+            lambda row: parts[source[row]].place(row - starts[source[row]]),
+            source,
+            list(tables),
+            first.escaped,
+        )
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def take(self, rows: np.ndarray) -> Self:
+        columns = {
+            name: cells.take(rows) if is_arrow(cells) else select_rows(cells, rows)
+            for name, cells in self.columns.items()
+        }
+        source = None if self.source is None else self.source[rows]
+        return replace(self, columns=columns, place=lambda row: self.place(int(rows[row])), source=source)
+
+    def _without_empty_rows(self) -> Self:
+        empty = np.arange(len(self))
+        for cells in self.columns.values():
+            if not (empty.size and is_arrow(cells)):
+                return self
+            empty = empty[is_blank(cells if len(empty) == len(self) else cells.take(empty))]
+        return self.take(np.delete(np.arange(len(self)), empty)) if empty.size else self
+
+
+def is_arrow(cells: Cells) -> bool:
+    return isinstance(cells, pa.Array | pa.ChunkedArray)
+
+
+def is_text(cells: Cells) -> bool:
+    return is_arrow(cells) and (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
+
+
+def is_blank(cells: Cells) -> np.ndarray:
+    if not is_text(cells):
+        return np.asarray(pc.is_null(cells, nan_is_null=True))
+    return np.asarray(pc.fill_null(pc.or_(pc.equal(cells, ""), pc.utf8_is_space(cells)), True))
+
+
+_NEEDS_ESCAPE = tuple("=+-@'.0123456789 \t\r\n")
+
+
+def escape(text: str) -> str:
+    """Keep a spreadsheet from taking text for a formula or a number."""
+    return f"'{text}" if text.startswith(_NEEDS_ESCAPE) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and text[1:].startswith(_NEEDS_ESCAPE) else text
+
+
+def _as_cells(name: str, values: Any) -> Cells:
+    if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if is_arrow(values) or isinstance(values, Frames) or getattr(values, "ndim", 1) > 1:
+        return values
+    first = next((value for value in values if value is not None), None)
+    _check_nesting(name, first)
+    if isinstance(first, np.ndarray) and first.ndim > 1:
+        values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # Cells of mixed kinds are read as their text would be.
+        return pa.array([None if pd.isna(value) is True else str(value) for value in values], pa.string())
+
+
+def _check_nesting(name: str, value: Any, depth: int = 0) -> None:
+    check_nesting(f"Column {name!r}", depth)
+    for inner in value.values() if isinstance(value, dict) else value[:1] if isinstance(value, list) else ():
+        _check_nesting(name, inner, depth + 1)
+
+
+def _spread(name: str, cells: Cells, place: Callable[[int], str]) -> list[tuple[str, Cells]]:
+    if not is_arrow(cells):
+        return [(name, cells)]
+    if isinstance(cells.type, pa.BaseExtensionType):
+        return _spread(name, cells.cast(cells.type.storage_type), place)
+    if pa.types.is_dictionary(cells.type):
+        return [(name, cells.cast(cells.type.value_type))]
+    if pa.types.is_struct(cells.type):
+        parts = zip(cells.type.names, cells.flatten(), strict=True)
+        return [each for key, part in parts for each in _spread(f"{name}.{key}", part, place)]
+    # Vectors that are ragged or not numbers stay as they are, and are an error only if they are wanted.
+    if pa.types.is_nested(cells.type) and (array := as_array(cells)) is not None:
+        return [(name, _as_cells(name, array))]
+    return [(name, cells)]
+
+
+def as_array(lists: Any) -> np.ndarray | None:
+    """Equally long lists of numbers as one array, with NaN for missing ones. None if they are not that."""
+    if isinstance(lists.type, pa.BaseExtensionType):
+        lists = lists.cast(lists.type.storage_type)
+    if not hasattr(lists.type, "value_type"):
+        numeric = (
+            pa.types.is_integer(lists.type)
+            or pa.types.is_floating(lists.type)
+            or pa.types.is_boolean(lists.type)
+        )
+        return lists.to_numpy(zero_copy_only=False) if numeric else None
+    sizes = np.asarray(pc.fill_null(pc.list_value_length(lists), 0))
+    present, size = sizes > 0, int(sizes.max(initial=0))
+    if not size or (sizes[present] != size).any() or (inner := as_array(pc.list_flatten(lists))) is None:
+        return None
+    rows = inner.reshape(-1, size, *inner.shape[1:])
+    if present.all():
+        return rows
+    padded = np.full((len(sizes), *rows.shape[1:]), np.nan, np.result_type(rows, np.float32))
+    padded[present] = rows
+    return padded
+
+
+def _joined(name: str, parts: list[Cells]) -> Cells:
+    if len({None if is_arrow(part) else part.shape[1:] for part in parts}) > 1:
+        raise IrlkitError(f"Column {name!r} has different shapes in different files.")
+    if not is_arrow(parts[0]):
+        return concatenate_rows(parts)
+    if len({part.type for part in parts}) > 1:
+        numeric = all(
+            pa.types.is_primitive(part.type) and not pa.types.is_temporal(part.type) for part in parts
+        )
+        parts = [part.cast(pa.float64() if numeric else pa.string()) for part in parts]
+    return pa.chunked_array(
+        [chunk for part in parts for chunk in getattr(part, "chunks", [part])], parts[0].type
+    )

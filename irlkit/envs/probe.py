@@ -1,0 +1,38 @@
+"""Stepping a simulator from states of one's own choosing, where its observation is its whole state."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box
+
+
+class Probe:
+    def __init__(self, env: gym.Env) -> None:
+        self._core: Any = env.unwrapped
+
+    @staticmethod
+    def works_on(env: gym.Env) -> bool:
+        """Whether the environment keeps a `state` that is the observation, as MountainCar and CartPole do."""
+        core, space = env.unwrapped, env.observation_space
+        if (
+            not isinstance(space, Box)
+            or space != core.observation_space
+            or env.action_space != core.action_space
+        ):
+            return False
+        observation, _ = env.reset(seed=0)
+        state = getattr(core, "state", None)
+        return (
+            state is not None
+            and np.shape(state) == space.shape
+            and np.allclose(state, observation, atol=1e-6)
+        )
+
+    def step(self, observation: np.ndarray, action: Any) -> tuple[np.ndarray, float, bool]:
+        """The next observation, the reward, and whether the episode terminates."""
+        self._core.state = np.array(observation, np.float64)
+        following, reward, terminated, _, _ = self._core.step(action)
+        if terminated:
+            self._core.reset()
+        return np.array(following), float(reward), bool(terminated)
