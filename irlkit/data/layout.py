@@ -1,6 +1,8 @@
 """One demonstrations file: the HDF5 layout that docs/formats.md describes."""
 
 import json
+import math
+import operator
 from pathlib import Path
 
 import h5py
@@ -60,18 +62,26 @@ def read_header(path: Path) -> tuple[Schema, str]:
 
 def verify_file(path: Path, demos: Demos) -> None:
     """Read a file back, before it replaces anything."""
-    written, _ = read_file(path)
-    same = np.array_equal(written.table, demos.table)
-    for name, column in demos.columns.items():
-        copy = written.columns[name]
-        if isinstance(copy, Frames):
-            same = same and all(
-                a == b for a, b in zip(copy.deflated(), Frames.of(column).deflated(), strict=True)
-            )
-        else:
-            same = same and np.array_equal(copy, column[:], equal_nan=name == "rewards")
-    if not same:
-        raise OSError(f"{path} does not read back as it was written")
+    with _open_ours(path) as file:
+        same = _read_schema(file).difference(demos.schema) is None and np.array_equal(
+            _read_table(file), demos.table
+        )
+        if not (same and all(_holds(file[name], column) for name, column in demos.columns.items())):
+            raise OSError(f"{path} does not read back as it was written")
+
+
+def _holds(dataset: h5py.Dataset, column: Column) -> bool:
+    if dataset.shape != column.shape:
+        return False
+    if dataset.chunks:
+        return all(
+            map(operator.eq, Frames.of(_read_column(dataset)).deflated(), Frames.of(column).deflated())
+        )
+    block = max(1, 2**17 // max(1, math.prod(column.shape[1:])))
+    return all(
+        dataset[i : i + block].tobytes() == column[i : i + block].tobytes()
+        for i in range(0, len(column), block)
+    )
 
 
 def _open_ours(path: Path) -> h5py.File:

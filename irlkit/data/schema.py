@@ -1,7 +1,7 @@
 """What demonstrations and the runs fitted to them know about their task."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -41,6 +41,16 @@ class Schema:
     @property
     def action_columns(self) -> list[str]:
         return list(self.action_names or _numbered("action", self.action_space))
+
+    def with_spaces(self, observation_space: Space, action_space: Space) -> Self:
+        """For a policy over a whole model, which has more states and actions than were demonstrated."""
+        changed = replace(self, observation_space=observation_space, action_space=action_space)
+        for names, space in (("observation_names", observation_space), ("action_names", action_space)):
+            if len(getattr(self, names) or ()) != sum(
+                math.prod(shape_of(leaf)) for leaf in leaves(space).values()
+            ):
+                changed = replace(changed, **{names: None})  # type: ignore[arg-type]
+        return changed
 
     def difference(self, other: Self) -> str | None:
         """Why episodes of the two cannot share a file; None if they can."""

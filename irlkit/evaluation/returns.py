@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
@@ -20,6 +21,7 @@ from irlkit.runs.run import Run, load_run
 from irlkit.versions import SIMULATORS, installed_versions
 
 _AT_ONCE = 10
+_RANDOM_STEPS = 50_000  # A random policy can wander for very long.
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,22 +104,28 @@ def evaluate(
         if gif is not None:
             _film(task, run.policy, seeds[0], deterministic, Path(gif))
         ours = _play("Evaluating", envs, run.policy, seeds, deterministic)
-        random = _play(
-            "Random policy", envs, RandomPolicy(envs[0].observation_space, envs[0].action_space), seeds
-        )
+        baseline = RandomPolicy(envs[0].observation_space, envs[0].action_space)
+        random = _play("Random policy", envs, baseline, seeds, enough_steps=_RANDOM_STEPS)
     if expert_return is None:
         expert_return = _demonstrated_return(run, task)
     return Evaluation(task.id, ours, float(random["return"].mean()), expert_return)
 
 
 def _play(
-    title: str, envs: Any, policy: Policy, seeds: list[int], deterministic: bool = True
+    title: str,
+    envs: Any,
+    policy: Policy,
+    seeds: list[int],
+    deterministic: bool = True,
+    enough_steps: float = np.inf,
 ) -> pd.DataFrame:
     rows = []
     with progress_bar(title, len(seeds)) as advance:
         for episode in run_in_waves(envs, policy, seeds, deterministic=deterministic):
             rows.append((episode.seed, episode.total_reward, len(episode), episode.terminated))
             advance()
+            if len(rows) % len(envs) == 0 and sum(row[2] for row in rows) >= enough_steps:
+                break
     return pd.DataFrame(rows, columns=["seed", "return", "length", "terminated"])
 
 

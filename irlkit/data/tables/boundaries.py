@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +30,7 @@ class Layout:
     terminated: np.ndarray
     truncated: np.ndarray
 
-    @property
+    @cached_property
     def starts(self) -> np.ndarray:
         return np.flatnonzero(self.first)
 
@@ -39,7 +40,7 @@ class Layout:
     def keep(self, rows: np.ndarray) -> Self:
         """Only the rows of a mask, which covers whole episodes."""
         arrays = {
-            name: value[rows] for name, value in vars(self).items() if name not in ("order", "group_names")
+            name: getattr(self, name)[rows] for name in ("group", "first", "acts", "terminated", "truncated")
         }
         return replace(self, order=self.table_rows()[rows], **arrays)
 
@@ -140,7 +141,7 @@ def _order(
 
 def _check_flags_within_ids(reader: CellReader, roles: Roles, layout: Layout) -> None:
     ends = (layout.terminated | layout.truncated) & layout.acts
-    inside = layout.first & (np.diff(layout.group, prepend=-1) == 0)
+    inside = layout.first & np.append(False, layout.group[1:] == layout.group[:-1])
     if (stuck := np.flatnonzero(inside[1:] & ends[1:] & ends[:-1])).size:
         raise IrlkitError(
             f"The end flag is still set at {reader.table.place(int(layout.table_rows()[stuck[0] + 1]))}, after its "

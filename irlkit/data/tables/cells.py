@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from irlkit.errors import IrlkitError, listing, warn
 _MISSING = ["", "na", "n/a", "nan", "#n/a", "null", "<na>", "nat"]
 _TRUE, _FALSE = ["true", "yes", "wahr", "vrai"], ["false", "no", "falsch", "faux"]
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
+_WITH_UNIT = r"^([$€£] ?[-+]?[\d.,]+|[-+]?[\d.,]*\d[.,]\d+ ?[^\d\s.,]{1,5})$"
 _NUMERAL = r"^[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?$"
 
 
@@ -104,7 +106,11 @@ class CellReader:
 
     def bad_cell(self, name: str, row: int, problem: str) -> IrlkitError:
         cells = self.table.columns[name]
-        shown = f" {text!r:.40}" if is_arrow(cells) and (text := str(cells[int(row)]).strip()) else ""
+        shown = (
+            f" {text!r:.40}"
+            if is_arrow(cells) and cells[int(row)].is_valid and (text := str(cells[int(row)]).strip())
+            else ""
+        )
         remedy = (
             "Fill it in, or choose --on-missing previous or skip-episode."
             if problem == "is missing"
@@ -150,7 +156,9 @@ class CellReader:
             return _numeric_column(name, numbers)
         numerals = self._with_decimal_point(_plain_digits(text))
         valid = pc.match_substring_regex(numerals, _NUMBER)
-        if 2 * (count := pc.sum(valid).as_py()) < present:
+        count = pc.sum(valid).as_py()
+        # Measurements with their unit, like "12.5 kg", are bad numbers rather than labels.
+        if 2 * max(count, pc.sum(pc.match_substring_regex(text, _WITH_UNIT)).as_py()) < present:
             return self._labelled(name, cells)
         numerals = pc.if_else(pc.equal(numerals, "none"), None, pc.utf8_ltrim(numerals, "+"))
         if count < len(numerals) - numerals.null_count:
@@ -179,7 +187,7 @@ class CellReader:
 
     def _labelled(self, name: str, cells: Any) -> Column:
         codes, texts = _encoded(cells, self.table.escaped)
-        keys = texts if self._options.keep_case else [text.casefold() for text in texts]
+        keys = texts if self._options.keep_case else [normalize("NFKC", text).casefold() for text in texts]
         spelling: dict[str, str] = {}
         for code in np.argsort(-np.bincount(codes), kind="stable"):  # The commonest spelling stands for all.
             if texts[code].casefold() not in self._markers:
@@ -202,8 +210,11 @@ class CellReader:
         if values.dtype.kind not in "iufb":
             raise IrlkitError(f"Column {column.name!r} holds {values.dtype}, not numbers.")
         markers = [_cast(pa.array([marker.replace(",", ".")])) for marker in self._options.missing]
-        unusable = np.isin(values, [marker[0].as_py() for marker in markers if marker is not None])
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        numbers = [marker[0].as_py() for marker in markers if marker is not None]
+        if not numbers and np.isfinite(values).all():
+            return column
+        unusable = np.isin(values, numbers)
+        if values.dtype.kind == "f":
             unusable |= np.isnan(values)
             if (infinite := np.argwhere(np.isinf(values) & ~unusable)).size:
                 raise self.bad_cell(column.name, infinite[0, 0], "is infinite")

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import re
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -41,10 +43,12 @@ def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
     names = [name.lstrip("# ") or name for name in rows[header]]
     if separator == " " and names[0] == "#":  # As numpy.savetxt writes a header.
         names = names[1:]
-    try:
-        columns = _regular_cells(text, separator, header + 1, len(names))
-    except pa.ArrowInvalid:
-        columns = _ragged_cells(path, text, separator, header + 1, len(names))
+    columns = None
+    # From the fastest way to the most forgiving.
+    for types in (_plain_types(rows[header + 1 :], len(names)), [pa.string()] * len(names)):
+        with suppress(pa.ArrowInvalid):
+            columns = columns or _regular_cells(text, separator, header + 1, types)
+    columns = columns or _ragged_cells(path, text, separator, header + 1, len(names))
     return Table.of(
         list(zip(names, columns, strict=True)),
         lambda row: f"row {row + header + 2} of {path.name}",
@@ -89,18 +93,35 @@ def _agreement(rows: list[list[str]], header: int | None, separator: str) -> tup
     return width > 1 and (separator != " " or share > 0.9), separator != " ", round(share, 1)
 
 
-def _regular_cells(text: str, separator: str, skip: int, width: int) -> list[pa.ChunkedArray]:
-    """The fast way, for rows that are all as wide as the header."""
+def _plain_types(rows: list[list[str]], width: int) -> list[pa.DataType]:
+    """Numeric types for the columns that start with plainly written numbers; text for the rest."""
+    columns = [" ".join(row[j] for row in rows if j < len(row) and row[j]) + " " for j in range(width)]
+    if any(re.search(r"\d,\d", column) for column in columns):
+        return [pa.string()] * width
+    kinds = {
+        pa.int64(): r"(-?(0|[1-9]\d{0,14}) )+",
+        pa.float64(): r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)? )+",
+    }
+    return [
+        next((kind for kind, cells in kinds.items() if re.fullmatch(cells, each)), pa.string())
+        for each in columns
+    ]
+
+
+def _regular_cells(text: str, separator: str, skip: int, types: list[pa.DataType]) -> list[pa.ChunkedArray]:
+    """For rows that are all as wide as the header."""
     if separator == " " or f'{separator} "' in text[:_SAMPLE_CHARACTERS]:
         raise pa.ArrowInvalid("padded with spaces")
     lines = io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
     above = "".join(islice(lines, _lines_in(text, separator, skip))).encode()
-    names = [str(position) for position in range(width)]
+    names = [str(position) for position in range(len(types))]
     return arrow_csv.read_csv(
         pa.BufferReader(pa.py_buffer(text.encode()).slice(len(above))),
-        arrow_csv.ReadOptions(column_names=names, block_size=2**24),
+        arrow_csv.ReadOptions(column_names=names, block_size=2**22),
         arrow_csv.ParseOptions(delimiter=separator, newlines_in_values='"' in text, ignore_empty_lines=False),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        arrow_csv.ConvertOptions(
+            column_types=dict(zip(names, types, strict=True)), null_values=[""], check_utf8=False
+        ),
     ).columns
 
 

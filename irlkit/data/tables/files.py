@@ -1,5 +1,6 @@
 """Table files of every kind, told apart by their contents."""
 
+import io
 import json
 import math
 import re
@@ -66,7 +67,9 @@ def _read_json(path: Path, text: str) -> Table:
     """JSON Lines, or one array of records."""
     is_array = text.lstrip().startswith("[")
     lines = (
-        [(1, text)] if is_array else [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+        [(1, text)]
+        if is_array
+        else [(n, line) for n, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
     )
     records: list[Any] = []
     for number, line in lines:
@@ -95,11 +98,13 @@ def _read_workbook(path: Path, options: ImportOptions) -> Table:
         if zipfile.is_zipfile(path):
             _check_sheet_sizes(path)
         with path.open("rb") as file:
-            book = CalamineWorkbook.from_filelike(file, load_merged_cells=False)
+            book = CalamineWorkbook.from_filelike(file)
             if options.sheet is not None and options.sheet not in book.sheet_names:
                 raise unknown("sheet", options.sheet, book.sheet_names)
             sheets = [
-                book.get_sheet_by_name(name) for name in book.sheet_names if options.sheet in (None, name)
+                book.get_sheet_by_name(name, load_merged_cells=False)
+                for name in book.sheet_names
+                if options.sheet in (None, name)
             ]
     except (CalamineError, zipfile.BadZipFile) as error:
         raise IrlkitError(

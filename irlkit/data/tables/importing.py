@@ -79,7 +79,9 @@ class _Assembly:
                 raise IrlkitError(f"Column {roles.reward!r} holds vectors, but a reward is one number.")
             has_rewards = ~np.logical_and.reduceat(rewards.missing, np.cumsum(length) - length)
             values = rewards.values if rewards.values.dtype.kind == "f" else rewards.values.astype(float)
-            columns["rewards"] = np.where(np.repeat(has_rewards, length), values, np.nan)
+            columns["rewards"] = (
+                values if has_rewards.all() else np.where(np.repeat(has_rewards, length), values, np.nan)
+            )
         table = episode_table(
             length, has_final_observation=has_final, has_rewards=has_rewards, **self._marks(length)
         )
@@ -89,7 +91,7 @@ class _Assembly:
     def _usable_episodes(self, layout: Layout) -> Layout:
         """Deal with missing cells, and with episodes that hold no step."""
         reader, roles, policy = self.reader, self.roles, self.options.on_missing
-        episode = np.cumsum(layout.first) - 1
+        episode = np.cumsum(layout.first, dtype=np.int32) - 1
         unusable = np.zeros(episode[-1] + 1, bool)
         for name in [
             *roles.obs,

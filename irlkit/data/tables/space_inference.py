@@ -162,6 +162,13 @@ def _stored_choices(column: Column, leaf: Discrete, complain: Complaint) -> np.n
             f"Column {column.name!r} holds text ({listing(column.labels)}), but the space is {leaf}. For actions, "
             "list the labels in the order of the space's values with --action-labels."
         )
+    if (
+        column.is_integer
+        and type(leaf) is Discrete
+        and allowed[0] <= values.min()
+        and values.max() <= allowed[-1]
+    ):
+        return values.astype(leaf.dtype, copy=False)
     known = np.isin(values, allowed) if column.labels is None else np.isin(column.labels, allowed)[values]
     if not known.all():
         raise complain(column.name, int(known.argmin()), f"is not in {leaf}")

@@ -75,7 +75,7 @@ def _parse(texts: pd.Index, **options: Any) -> pd.DatetimeIndex:
 def order_by_time(name: str, group: np.ndarray, readings: list[np.ndarray]) -> np.ndarray | slice:
     """The rows by group and then by time; a slice where they are in that order already."""
     grouped: Any = slice(None) if (group[1:] >= group[:-1]).all() else np.argsort(group, kind="stable")
-    same_group = np.diff(group[grouped]) == 0
+    same_group = group[grouped][1:] == group[grouped][:-1]
     if not readings or any(not (same_group & (t[grouped][1:] < t[grouped][:-1])).any() for t in readings):
         return grouped
     order, *others = (np.lexsort((times, group)) for times in readings)
