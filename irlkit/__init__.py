@@ -4,6 +4,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from irlkit.envs import worlds
 from irlkit.errors import IrlkitError, IrlkitWarning
 
 if TYPE_CHECKING:
@@ -12,10 +13,12 @@ if TYPE_CHECKING:
     from irlkit.api.fit import fit as fit
     from irlkit.api.record import record as record
     from irlkit.api.recorder import Recorder as Recorder
+    from irlkit.api.replan import replan as replan
     from irlkit.data.demos import Demos as Demos
     from irlkit.data.episode import Episode as Episode
     from irlkit.data.schema import Schema as Schema
     from irlkit.data.store import load_demos as load_demos
+    from irlkit.envs.mdp import TabularMDP as TabularMDP
     from irlkit.envs.task import Task as Task
     from irlkit.evaluation.replay import replay as replay
     from irlkit.evaluation.returns import evaluate as evaluate
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
 __version__ = version("irlkit")
 
+worlds.register()
+
 # Each is imported on first use, so that looking at a file does not wait for torch.
 _HOMES = {
     "Demos": "data.demos",
@@ -35,6 +40,7 @@ _HOMES = {
     "Reward": "models.reward",
     "Run": "runs.run",
     "Schema": "data.schema",
+    "TabularMDP": "envs.mdp",
     "Task": "envs.task",
     "evaluate": "evaluation.returns",
     "export_demos": "api.exchange",
@@ -43,6 +49,7 @@ _HOMES = {
     "load_demos": "data.store",
     "load_run": "runs.run",
     "record": "api.record",
+    "replan": "api.replan",
     "replay": "evaluation.replay",
 }
 

@@ -40,6 +40,13 @@ ALGORITHMS = {
         Algorithm(
             "bc", "Behaviour cloning: a policy by supervised learning, with no simulator.", (needs.actions,)
         ),
+        Algorithm("maxent", "Maximum entropy: the likeliest reward, with standard errors.", (needs.a_model,)),
+        Algorithm(
+            "lp", "Ng and Russell: the reward that makes the expert clearly optimal.", (needs.a_model,)
+        ),
+        Algorithm(
+            "apprenticeship", "Abbeel and Ng: a policy with the expert's feature counts.", (needs.a_model,)
+        ),
     )
 }
 

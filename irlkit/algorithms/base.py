@@ -66,3 +66,5 @@ class Result:
     """How the fit went, as JSON. "notes" is a list of sentences that the user should read."""
     reward: "Reward | None" = None
     env_steps: int = 0
+    resolved: dict[str, Any] = field(default_factory=dict)
+    """The values that were taken for options left open."""

@@ -2,10 +2,29 @@
 
 from collections.abc import Callable
 
+from gymnasium.spaces import Discrete
+
 from irlkit.data.demos import Demos
+from irlkit.envs.grid import MAX_GRID_AXES, has_few_states
+from irlkit.models.state_index import has_destination
 
 Need = Callable[[Demos, set[str]], str | None]
 
 
 def actions(demos: Demos, given: set[str]) -> str | None:
     return None if demos.has_actions else "actions, and these demonstrations hold states only"
+
+
+def a_model(demos: Demos, given: set[str]) -> str | None:
+    """Without a given model, one must be read, discretised or estimated."""
+    if "mdp" in given:
+        return None
+    if not demos.has_actions:
+        return None if "env" in given else "actions, or a deterministic model (--mdp) to infer them from"
+    if not isinstance(demos.action_space, Discrete):
+        return f"one discrete action, not {type(demos.action_space).__name__}"
+    if has_few_states(demos.observation_space) or (
+        has_destination(demos.observation_space) and "env" in given
+    ):
+        return None
+    return f"discrete states, or observations of at most {MAX_GRID_AXES} numbers"

@@ -62,20 +62,23 @@ def fit(
     result = method.fit(
         Problem(demos, demos.transitions().subsample(settings.subsample, rng), task, rng), settings
     )
+    schema = demos.schema.with_spaces(result.policy.observation_space, result.policy.action_space)
     manifest = Manifest(
         algorithm=algorithm,
-        options=settings.model_dump(mode="json"),
+        options=settings.model_dump(mode="json") | result.resolved,
         env_steps=result.env_steps,
         diagnostics=result.diagnostics,
         demos=_record_of(demos),
         versions=installed_versions(),
-        data=demos.schema.to_json(),
+        data=schema.to_json(),
     )
-    run = Run(manifest, demos.schema, result.policy, result.reward, pd.DataFrame(result.metrics))
+    run = Run(manifest, schema, result.policy, result.reward, pd.DataFrame(result.metrics))
     if out is not None:
         run.save(out, force=force)
     for note in result.diagnostics.get("notes", ()):
         warn(note)
+    if result.diagnostics.get("converged") is False:
+        warn(f"{algorithm} stopped before it converged. See run.metrics, or metrics.csv in the run's folder.")
     return run
 
 

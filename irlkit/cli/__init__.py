@@ -21,6 +21,7 @@ _COMMANDS = {
     "fit": ("fit:app", "Learn a policy, or a reward, from demonstrations."),
     "eval": ("evaluate:evaluate", "Play a run's policy and score it."),
     "predict": ("predict:predict", "Give a run's action for each row of a table."),
+    "replan": ("replan:replan", "Plan for a recovered reward under changed dynamics."),
     "replay": ("replay:replay", "Play the stored actions in the environment."),
     "merge": ("edit:merge", "Join demonstration files."),
     "split": ("edit:split", "Share the episodes between two files."),

@@ -2,12 +2,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from cyclopts import App, Parameter
 
 import irlkit
 from irlkit.algorithms import ALGORITHMS, Algorithm
 from irlkit.cli.common import NO_TASK_FLAGS, TaskFlags, print_fields
+from irlkit.models.reward_forms import LinearForm
 from irlkit.runs.run import Run
+
+_MOST_WEIGHTS = 12
 
 app = App(name="fit", help="Learn a policy, or a reward, from demonstrations.")
 
@@ -54,8 +58,16 @@ def _command(algorithm: Algorithm) -> Callable[..., None]:
 
 
 def print_outcome(run: Run, out: Path) -> None:
-    diagnostics = {name: value for name, value in run.diagnostics.items() if name != "notes"}
+    diagnostics = {
+        name: value for name, value in run.diagnostics.items() if name not in ("notes", "unidentified")
+    }
     print_fields({"run": out, "env steps": run.env_steps or None, **diagnostics})
+    if isinstance(getattr(run.reward, "form", None), LinearForm):
+        table = run.summary().dropna(axis="columns", how="all").drop(columns="identified", errors="ignore")
+        if len(table) > _MOST_WEIGHTS:
+            print(f"\nThe {_MOST_WEIGHTS} largest of {len(table):,} weights:", end="")
+            table = table.iloc[np.argsort(-table["weight"].abs().to_numpy(), kind="stable")[:_MOST_WEIGHTS]]
+        print("\n" + table.to_string(float_format="{:.4g}".format, index_names=False))
 
 
 for position, algorithm in enumerate(ALGORITHMS.values()):

@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
 from irlkit.data.spaces import discrete_values
-from irlkit.envs.mdp import TabularMDP, from_edges
+from irlkit.envs.mdp import TabularMDP, transition_matrix
 from irlkit.errors import IrlkitError, warn
 
 
@@ -55,7 +55,7 @@ def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
     np.add.at(rewards, (state, action), probability * reward)
     rewards[terminal] = 0
     mdp = TabularMDP(
-        from_edges(state, action, next_state, probability, shape),
+        transition_matrix(state, action, next_state, probability, shape),
         initial,
         terminal,
         states=states,

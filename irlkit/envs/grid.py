@@ -4,6 +4,18 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
+
+from irlkit.data.spaces import category_ranges
+
+MAX_GRID_AXES = 4
+
+
+def has_few_states(space: Space) -> bool:
+    """Whether a table can cover the space, by itself or through a grid."""
+    if isinstance(space, MultiDiscrete | MultiBinary):
+        return bool(np.prod(category_ranges(space)[1], dtype=float) <= 1e6)
+    return isinstance(space, Discrete) or (isinstance(space, Box) and space.low.size <= MAX_GRID_AXES)
 
 
 @dataclass(frozen=True, eq=False)

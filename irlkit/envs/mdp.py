@@ -122,21 +122,21 @@ class TabularMDP:
         matrix.data[~live[entry_rows]] = 0
         if (bad := np.flatnonzero(~(matrix.data >= 0))).size:
             raise IrlkitError(
-                f"{self._pair_name(entry_rows[bad[0]])} has the probability {matrix.data[bad[0]]}."
+                f"{self.pair_name(*divmod(entry_rows[bad[0]], self.n_actions))} has the "
+                f"probability {matrix.data[bad[0]]}."
             )
         totals = matrix.sum(1)
         if (bad := np.flatnonzero(live & (np.abs(totals - 1) > _TOLERANCE))).size:
             hint = " If it cannot be taken there, say so with `available`." if totals[bad[0]] == 0 else ""
             raise IrlkitError(
-                f"{self._pair_name(bad[0])} has probabilities that sum to {totals[bad[0]]:.6g}, not 1 "
-                f"({bad.size} such in all).{hint}"
+                f"{self.pair_name(*divmod(bad[0], self.n_actions))} has probabilities that sum to "
+                f"{totals[bad[0]]:.6g}, not 1 ({bad.size} such in all).{hint}"
             )
         matrix.data /= np.where(live, totals, 1)[entry_rows]
         matrix.eliminate_zeros()
         return matrix
 
-    def _pair_name(self, row: int) -> str:
-        state, action = divmod(int(row), self.n_actions)
+    def pair_name(self, state: int, action: int) -> str:
         label = (
             action
             if self.actions is None
@@ -182,7 +182,7 @@ def _terminal_mask(terminal: Any, n_states: int) -> np.ndarray:
     return np.isin(np.arange(n_states), terminal)
 
 
-def from_edges(
+def transition_matrix(
     state: np.ndarray, action: np.ndarray, next_state: np.ndarray, probability: Any, shape: tuple[int, int]
 ) -> sparse.csr_array:
     """The (S·A, S) matrix of a list of transitions. Repeated ones add up."""

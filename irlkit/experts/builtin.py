@@ -7,9 +7,10 @@ import gymnasium as gym
 from irlkit.envs.env_table import has_table, read_table
 from irlkit.errors import IrlkitError
 from irlkit.experts.controllers import CONTROLLERS
-from irlkit.models.state_index import TabularIndex
+from irlkit.models.state_index import TabularIndex, has_destination
 from irlkit.models.tabular_policy import TabularPolicy
 from irlkit.solvers.planning import policy_iteration
+from irlkit.solvers.routes import RoutePolicy, network_of, successors
 
 DISCOUNT = 0.99
 
@@ -18,6 +19,8 @@ def builtin_expert(env: gym.Env) -> Any:
     core = env.unwrapped
     if has_table(env):
         mdp, reward = read_table(env)
+        if has_destination(env.observation_space):
+            return RoutePolicy(TabularIndex.of(mdp), network_of(successors(mdp), reward))
         plan = policy_iteration(mdp, reward, getattr(core, "discount", DISCOUNT))
         return TabularPolicy(TabularIndex.of(mdp, env.observation_space), plan.policy)
     kinds = [kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.envs")]

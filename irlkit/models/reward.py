@@ -36,3 +36,12 @@ class Reward(ABC):
     @abstractmethod
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
         """The same on flattened batches."""
+
+    def on_ending(self, final_observations: Leaves) -> np.ndarray:
+        """The value of the state where an episode terminates."""
+        return np.zeros(row_count(final_observations))
+
+    def of_step(self, obs: Any, action: Any, next_obs: Any, terminated: bool, discount: float) -> float:
+        """What a learner gets for one step: its reward and, at a termination, the value of ending there."""
+        ending = self.on_ending(as_batch(self.observation_space, next_obs)[0])[0] if terminated else 0.0
+        return float(self(obs, action, next_obs)[0] + discount * ending)

@@ -1,10 +1,10 @@
 """The crossing between users' observations and actions and a TabularMDP's indices."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, Space
+from gymnasium.spaces import Box, Discrete, Space, Tuple
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, check_values, discrete_space, flatten, unflatten
@@ -17,31 +17,39 @@ from irlkit.models.stored import Arrays
 @dataclass(frozen=True, eq=False)
 class TabularIndex:
     observation_space: Space
-    """Discrete, with the states in order; or a Box, with `grid`."""
+    """Discrete, with the states in order; a pair of those, the second a destination; or what `grid` divides."""
     action_space: Discrete
     action_codes: np.ndarray
     """The stored value of each action: (A,), or (S, A) where it differs by state."""
     grid: Grid | None = None
 
     @classmethod
-    def of(cls, mdp: TabularMDP, box: Space | None = None) -> Self:
-        """Spaces that cover the whole model, in its own labels. `box` is the space that its grid divides."""
+    def of(cls, mdp: TabularMDP, divided: Space | None = None) -> Self:
+        """Spaces that cover the whole model, in its own labels. `divided` is the space that its grid divides."""
         labels = np.arange(mdp.n_actions) if mdp.actions is None else mdp.actions
         action_space = discrete_space(labels if labels.ndim == 1 else np.unique(labels))
         if mdp.grid is None:
-            observation_space: Space = discrete_space(
-                np.arange(mdp.n_states) if mdp.states is None else mdp.states
-            )
+            space: Space = discrete_space(np.arange(mdp.n_states) if mdp.states is None else mdp.states)
         else:
-            observation_space = box or Box(mdp.grid.low, mdp.grid.high, dtype=np.float64)
-        return cls(observation_space, action_space, flatten(action_space, labels)[""], mdp.grid)
+            space = Box(mdp.grid.low, mdp.grid.high, dtype=np.float64) if divided is None else divided
+        return cls(space, action_space, flatten(action_space, labels)[""], mdp.grid)
+
+    @property
+    def state_space(self) -> Any:
+        return state_space_of(self.observation_space)
+
+    @property
+    def n_states(self) -> int:
+        """Those that can be observed; a model may add a sink after them."""
+        return self.grid.size if self.grid else int(self.state_space.n)
+
+    def with_destinations(self) -> Self:
+        return replace(self, observation_space=Tuple([self.state_space] * 2))
 
     def states(self, observations: Leaves) -> np.ndarray:
-        check_values(self.observation_space, observations[""], "observations")
-        if self.grid is not None:
-            return self.grid.cell_of(observations[""])
-        assert isinstance(self.observation_space, Discrete)
-        return observations[""].astype(np.int64) - self.observation_space.start
+        values = observations["" if "" in observations else "/0"]
+        check_values(self.state_space, values, "observations")
+        return self.grid.cell_of(values) if self.grid else values.astype(np.int64) - self.state_space.start
 
     def slots(self, states: np.ndarray, actions: Leaves) -> np.ndarray:
         """Each action's column in the model's tables."""
@@ -62,7 +70,7 @@ class TabularIndex:
         return {"": codes[slots] if codes.ndim == 1 else codes[states, slots]}
 
     def state_label(self, state: int) -> object:
-        space = self.observation_space
+        space = self.state_space
         return unflatten(space, {"": state + space.start}) if isinstance(space, Discrete) else f"cell {state}"
 
     def describe(self) -> Arrays:
@@ -78,3 +86,16 @@ class TabularIndex:
         )
         assert isinstance(schema.action_space, Discrete)
         return cls(schema.observation_space, schema.action_space, arrays["action_codes"], grid)
+
+
+def has_destination(space: Space) -> bool:
+    return (
+        isinstance(space, Tuple)
+        and len(space) == 2
+        and isinstance(space[0], Discrete)
+        and space[0] == space[1]
+    )
+
+
+def state_space_of(space: Any) -> Space:
+    return space[0] if has_destination(space) else space

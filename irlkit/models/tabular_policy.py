@@ -16,27 +16,31 @@ class TabularPolicy(Policy):
 
     kind: ClassVar[str] = "table"
 
-    def __init__(self, index: TabularIndex, probabilities: np.ndarray) -> None:
+    def __init__(
+        self, index: TabularIndex, probabilities: np.ndarray, greedy: np.ndarray | None = None
+    ) -> None:
         super().__init__(index.observation_space, index.action_space)
         self.index, self.probabilities = index, probabilities
+        self.greedy = probabilities.argmax(-1) if greedy is None else greedy
+        """The deterministic action; by default the likeliest."""
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
         states = self.index.states(observations)
-        if self.probabilities.ndim == 2:
-            rows = self.probabilities[states]
-        else:
+        place: Any = states
+        if self.probabilities.ndim == 3:
             time = np.where(starts, 0, 0 if state is None else state)
-            rows, state = self.probabilities[np.minimum(time, len(self.probabilities) - 1), states], time + 1
-        return self.index.actions(states, choose(rows, None if deterministic else self.rng)), state
+            place, state = (np.minimum(time, len(self.probabilities) - 1), states), time + 1
+        slots = self.greedy[place] if deterministic else choose(self.probabilities[place], self.rng)
+        return self.index.actions(states, slots), state
 
     def describe(self) -> tuple[Spec, Arrays]:
-        return {}, {"probabilities": self.probabilities, **self.index.describe()}
+        return {}, {"probabilities": self.probabilities, "greedy": self.greedy, **self.index.describe()}
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
-        return cls(TabularIndex.restore(schema, arrays), arrays["probabilities"])
+        return cls(TabularIndex.restore(schema, arrays), arrays["probabilities"], arrays["greedy"])
 
 
 def choose(probabilities: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 # A run's file chooses among these, and can name no other code.
 _KINDS = {
     "neural": "irlkit.models.neural_policy:NeuralPolicy",
+    "table": "irlkit.models.tabular_policy:TabularPolicy",
+    "routes": "irlkit.solvers.routes:RoutePolicy",
+    "tabular-reward": "irlkit.models.tabular_reward:TabularReward",
 }
 
 
@@ -55,6 +58,12 @@ class Run:
     @property
     def env_steps(self) -> int:
         return self.manifest.env_steps
+
+    def summary(self, errors: str = "sandwich") -> pd.DataFrame:
+        """A linear reward's weights, with standard errors (sandwich, hessian or opg) and 95% intervals."""
+        if not hasattr(self.reward, "summary"):
+            raise IrlkitError(f"A run of {self.algorithm} has no weights to summarise.")
+        return self.reward.summary(errors)  # type: ignore[union-attr]
 
     def predict(self, table: "pd.DataFrame | Table") -> pd.DataFrame:
         """The likeliest action for each row of a table, in the demonstrations' own column names and labels."""

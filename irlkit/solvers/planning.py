@@ -16,6 +16,8 @@ from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
 from irlkit.solvers.resolvent import Resolvent
 
+_WORTH_REUSING = 500
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -88,26 +90,35 @@ def policy_iteration(
     *,
     soft: bool = False,
     start: np.ndarray | None = None,
+    nearby: Resolvent | None = None,
     tolerance: float = 1e-12,
     max_iterations: int = 1_000,
 ) -> Plan:
     """Policy iteration as Newton's method on V = TV, so its cost hardly depends on the discount.
 
-    With π greedy for V, the value of π is V + (I − γ P_π)⁻¹ (TV − V).
+    With π greedy for V, the value of π is V + (I − γ P_π)⁻¹ (TV − V). In a large model, the operator of
+    an earlier policy, such as `nearby`, is used again for as long as that halves the residual.
     """
     _check_discount(discount, one_allowed=False)
     rewards = action_rewards(mdp, reward)
     values = np.zeros(mdp.n_states) if start is None else start
+    improved, q = backup(mdp, rewards, values, discount, soft)
+    resolvent, reuse = nearby, soft and mdp.n_states > _WORTH_REUSING
     for iteration in range(1, max_iterations + 1):  # noqa: B007
-        improved, q = backup(mdp, rewards, values, discount, soft)
-        policy = policy_of(q, soft)
         if converged := _settled(improved, values, tolerance, soft):
             break
-        values = values + Resolvent(mdp, policy, discount).values(improved - values)
+        if reuse and resolvent:
+            trial = values + resolvent.values(improved - values)
+            trial_improved, trial_q = backup(mdp, rewards, trial, discount, soft)
+            if np.abs(trial_improved - trial).max() < 0.5 * np.abs(improved - values).max():
+                values, improved, q = trial, trial_improved, trial_q
+                continue
+        resolvent = Resolvent(mdp, policy_of(q, soft), discount)
+        improved = values + resolvent.values(improved - values)
         # A greedy policy learns of a distant reward one step at a time; sweeps carry the news more cheaply.
-        for _ in range(0 if soft else 20):
-            values, _ = backup(mdp, rewards, values, discount, soft)
-    return Plan(improved, q, policy, converged, iteration)
+        for _ in range(1 if soft and not reuse else 20):
+            values, (improved, q) = improved, backup(mdp, rewards, improved, discount, soft)
+    return Plan(improved, q, policy_of(q, soft), converged, iteration)
 
 
 def backward_induction(

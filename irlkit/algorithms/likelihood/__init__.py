@@ -1,0 +1,1 @@
+"""The likelihood of demonstrated choices under a soft-optimal policy, its derivatives, and its maximum."""

@@ -1,0 +1,71 @@
+"""How far the weights can be trusted: standard errors, and what the data cannot identify."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from irlkit.algorithms.likelihood.choices import Choices, Derivatives
+from irlkit.algorithms.likelihood.optimise import Optimum, significant
+from irlkit.errors import listing
+from irlkit.models.features import Features
+
+
+@dataclass(frozen=True, eq=False)
+class Inference:
+    std_errors: dict[str, np.ndarray]
+    clusters: int
+    unidentified: list[str]
+    notes: list[str]
+
+
+def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: float) -> Inference:
+    """From derivatives for the scaled features, in the units of the user's own.
+
+    With A the curvature and B the spread of the scores: hessian is A⁻¹, opg is B⁻¹ with each step on its
+    own, and sandwich is A⁻¹ B A⁻¹ with each episode's steps added up, which holds if the model is not exact.
+    """
+    scores, counts, notes = derivatives.scores, choices.counts, []
+    _, vectors, kept = significant(derivatives.information, counts.sum())
+    seen, blind = vectors[:, kept], vectors[:, ~kept]
+    identified = (blind**2).sum(1) < 1e-8
+
+    def inverse(matrix: np.ndarray) -> np.ndarray:
+        return (
+            seen @ np.linalg.pinv(seen.T @ matrix @ seen + l2 * np.eye(seen.shape[1]), 1e-14, True) @ seen.T
+        )
+
+    by_step, bread = scores.T @ (counts[:, None] * scores), inverse(derivatives.curvature)
+    clusters, meat = int(counts.sum()), by_step
+    if choices.episodes > max(int(identified.sum()), 4):
+        totals = choices.by_episode @ scores
+        clusters, totals = choices.episodes, totals - totals.mean(0)
+        meat = totals.T @ totals * clusters / (clusters - 1)
+    elif identified.any():
+        notes.append(
+            "There are too few episodes to cluster by, so the sandwich errors treat each step on its own."
+        )
+    covariances = {"sandwich": bread @ meat @ bread, "hessian": bread, "opg": inverse(by_step)}
+    errors = {
+        kind: np.where(identified, np.sqrt(np.abs(np.diag(covariance))) / features.scale, np.nan)
+        for kind, covariance in covariances.items()
+    }
+    unidentified = [name for name, known in zip(features.names, identified, strict=True) if not known]
+    if unidentified:
+        notes.append(
+            f"The data cannot identify the weight of {listing(unidentified, 6)}: {blind.shape[1]} way(s) of changing "
+            "them, such as adding a constant to every reward, alter no demonstrated choice. The smallest weights that "
+            "fit were taken, and they have no standard errors."
+        )
+    return Inference(errors, clusters, unidentified, notes)
+
+
+def runs_away(optimum: Optimum, choices: Choices) -> bool:
+    """Whether the weights have travelled far along a direction where the likelihood has gone flat.
+
+    That happens when some choices are predicted perfectly: the likelihood then rises for ever, ever more slowly.
+    """
+    assert optimum.derivatives is not None
+    values, vectors = np.linalg.eigh(optimum.derivatives.information)
+    flat = vectors[:, values < 1e-5]
+    certain = optimum.solution.log_probabilities(choices)[choices.counts > 0] > -1e-6
+    return bool(certain.any() and np.linalg.norm(flat.T @ optimum.parameters) > 1)

@@ -1,0 +1,109 @@
+"""The likelihood of the path model (Ziebart et al., 2008). The context of a choice is its trip's destination.
+
+    log π(a | s, d) = r(s, a) + log Z(s′, d) − log Z(s, d)
+
+Summed over the choices this is Σ N r + Σ c log Z, where c counts arrivals less departures. With
+Z = (I − M)⁻¹ and Y = Zᵀ(c / Z), a change in M changes the second sum by Yᵀ ΔM Z.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from irlkit.algorithms.likelihood.choices import Choices, Derivatives
+from irlkit.envs.mdp import TabularMDP
+from irlkit.models.features import Features
+from irlkit.models.state_index import TabularIndex
+from irlkit.solvers.routes import Network, RoutePolicy, network_of, successors
+
+
+class Paths:
+    def __init__(self, mdp: TabularMDP) -> None:
+        self.following = successors(mdp)
+
+    def accepts(self, reward: np.ndarray) -> bool:
+        return self.solve(reward) is not None
+
+    def solve(self, reward: np.ndarray) -> "PathSolution | None":
+        network = network_of(self.following, reward)
+        return None if network.factors is None else PathSolution(network)
+
+
+@dataclass(frozen=True, eq=False)
+class _Batch:
+    """The choices on the way to some of the destinations."""
+
+    network: Network
+    rows: np.ndarray
+    sums: np.ndarray
+    here: tuple[np.ndarray, np.ndarray]
+    """Each choice's place in `sums`."""
+    there: tuple[np.ndarray, np.ndarray]
+
+    def balance(self, choices: Choices) -> sparse.coo_array:
+        """c, which is non-zero only where trips start and end."""
+        counts = choices.counts[self.rows]
+        arrivals, departures = (
+            sparse.csr_array((counts, places), self.sums.shape) for places in (self.there, self.here)
+        )
+        return (arrivals - departures).tocoo()
+
+    def adjoint(self, balance: sparse.coo_array) -> np.ndarray:
+        ratios = np.zeros(self.sums.shape, order="F")
+        ratios[balance.coords] = balance.data / self.sums[balance.coords]
+        return self.network.factors.solve(ratios, "T")
+
+    def flows(self, adjoint: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """(S, A): M(s, a) Σ_d adjoint(s, d) sums(s′, d)."""
+        adjoint, sums = np.ascontiguousarray(adjoint), np.ascontiguousarray(sums)
+        products = [np.einsum("sd,sd->s", adjoint, sums[following]) for following in self.network.following.T]
+        return self.network.weights * np.stack(products, 1)
+
+
+class PathSolution:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def policy(self, index: TabularIndex) -> RoutePolicy:
+        return RoutePolicy(index, self.network)
+
+    def log_probabilities(self, choices: Choices) -> np.ndarray:
+        values = np.empty(len(choices.state))
+        for batch in self._batches(choices):
+            chosen = batch.network.log_weights[choices.state[batch.rows], choices.action[batch.rows]]
+            values[batch.rows] = chosen + np.log(batch.sums[batch.there]) - np.log(batch.sums[batch.here])
+        return values
+
+    def gradient(self, choices: Choices) -> np.ndarray:
+        total = np.zeros(self.network.following.shape)
+        np.add.at(total, (choices.state, choices.action), choices.counts)
+        for batch in self._batches(choices):
+            total += batch.flows(batch.adjoint(batch.balance(choices)), batch.sums)
+        return total
+
+    def derivatives(self, choices: Choices, features: Features) -> Derivatives:
+        following, size = self.network.following, len(features)
+        phi = np.broadcast_to(features.of_states(np.arange(len(following))), (*following.shape, size))
+        scores, hessian = phi[choices.state, choices.action], np.zeros((size, size))
+        for batch in self._batches(choices):
+            network, balance = batch.network, batch.balance(choices)
+            adjoint, ends = batch.adjoint(balance), np.empty((balance.nnz, size))
+            hessian += np.einsum("sa,sak,sal->kl", batch.flows(adjoint, batch.sums), phi, phi, optimize=True)
+            for k in range(size):
+                change = network.factors.solve(network.matrix(network.weights * phi[..., k]) @ batch.sums)
+                relative = [change[at] / batch.sums[at] for at in (batch.there, batch.here, balance.coords)]
+                scores[batch.rows, k] += relative[0] - relative[1]
+                ends[:, k] = relative[2]
+                cross = np.tensordot(batch.flows(adjoint, change), phi, 2)
+                hessian[k] += cross
+                hessian[:, k] += cross
+            hessian -= ends.T @ (balance.data[:, None] * ends)
+        return Derivatives(scores, -hessian, -hessian)
+
+    def _batches(self, choices: Choices) -> Iterator[_Batch]:
+        following = self.network.following[choices.state, choices.action]
+        for network, rows, sums, columns in self.network.solved(choices.context, choices.state):
+            if len(rows):
+                yield _Batch(network, rows, sums, (choices.state[rows], columns), (following[rows], columns))

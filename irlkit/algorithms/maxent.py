@@ -1,0 +1,99 @@
+"""Maximum-entropy inverse RL: the reward under which the demonstrated actions are likeliest.
+
+    maximise  Σ log π_θ(a | s) − l2 · ‖θ‖² / 2,   where π_θ is soft-optimal for the reward r_θ.
+
+The papers match feature counts over a fixed horizon. That is the same thing for whole episodes of equal
+length in a deterministic world, and is biased otherwise; the likelihood is right however episodes end.
+It is also Rust's (1987) estimator, which is where the standard errors come from.
+"""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from irlkit.algorithms.base import Problem, Result
+from irlkit.algorithms.likelihood.causal import Discounted, FiniteHorizon
+from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices
+from irlkit.algorithms.likelihood.estimation import Estimator
+from irlkit.algorithms.likelihood.paths import Paths
+from irlkit.algorithms.tabular.options import ModelOptions
+from irlkit.algorithms.tabular.setting import Setting, place, require_discounting, states_in
+from irlkit.errors import IrlkitError
+from irlkit.models.state_index import has_destination, state_space_of
+from irlkit.models.tabular_reward import TabularReward
+from irlkit.progress import progress_bar
+
+
+class Options(ModelOptions):
+    model: Literal["causal", "paths"] = "causal"
+    """causal suits any dynamics. paths is for trips through a graph, each with its own destination."""
+    horizon: PositiveInt | None = None
+    """For an expert who knows that episodes stop after this many steps. The discount is then 1 by default."""
+    hidden: tuple[PositiveInt, ...] = ()
+    """Widths of hidden layers, for a neural reward, like 32 32. By default the reward is linear."""
+    l2: NonNegativeFloat | None = None
+    """The penalty on weights, each times its feature's range. By default 0 for a few features that the
+    data pin down, and otherwise chosen from the data."""
+    holdout: float = Field(default=0.2, ge=0, lt=1)
+    """The share of episodes held out to judge the fit. The final weights use them all."""
+    max_iterations: PositiveInt | None = None
+    """A ceiling on each optimisation: by default 100 Newton steps, or 1,000 of L-BFGS for many parameters."""
+
+
+def fit(problem: Problem, options: Options) -> Result:
+    if options.model == "paths" and (options.horizon or options.hidden or options.discount not in (None, 1)):
+        raise IrlkitError("The path model is linear and undiscounted, with no horizon.")
+    if options.discount is None and (options.horizon or options.model == "paths"):
+        options = options.model_copy(update={"discount": 1.0})
+    setting = place(problem, options, trips=options.model == "paths")
+    model, context = _choice_model(setting, options)
+    choices = Choices.tally(context, setting.state, setting.action, setting.steps.episode)
+    chance = float(-np.log(setting.mdp.available.sum(1)[setting.state]).mean())
+    if chance == 0:
+        raise IrlkitError(
+            "The expert never had a choice: each visited state has one action. No reward follows from that."
+        )
+
+    estimator = Estimator(model, setting.features, options.hidden, options.max_iterations, problem.rng)
+    with progress_bar("Maximising the likelihood", None) as advance:
+        form, optimum, diagnostics = estimator.estimate(choices, options.l2, options.holdout, advance)
+    reward = TabularReward.over(setting.features, setting.index, form)
+    diagnostics["log_likelihood_of_chance"] = chance
+    return setting.result(optimum.solution.policy(setting.index), reward, estimator.metrics, diagnostics)
+
+
+def _choice_model(setting: Setting, options: Options) -> tuple[ChoiceModel, np.ndarray]:
+    """The model, and the context of each step's choice."""
+    if options.model == "paths":
+        return Paths(setting.mdp), _destinations(setting)
+    if options.horizon is None:
+        return Discounted(setting.mdp, require_discounting(setting).discount), np.zeros(
+            len(setting.steps), int
+        )
+    if (longest := setting.steps.time.max() + 1) > options.horizon:
+        raise IrlkitError(f"An episode has {longest:,} steps, more than the horizon of {options.horizon:,}.")
+    return FiniteHorizon(setting.mdp, setting.discount, options.horizon), setting.steps.time
+
+
+def _destinations(setting: Setting) -> np.ndarray:
+    """As observed, or else where each trip ends."""
+    steps, demos = setting.steps, setting.steps.demos
+    space, every = state_space_of(demos.observation_space), demos.transitions()
+    if has_destination(demos.observation_space):
+        destinations = states_in(setting.index, space, steps.observations, "/1")
+    else:
+        last = every[every.is_last]
+        ends = states_in(setting.index, space, last.next_observations)
+        if demos.has_actions:  # Without a final observation, the last action tells.
+            unseen = steps.is_last & ~steps.has_next
+            ends[steps.episode[unseen]] = Paths(setting.mdp).following[
+                setting.state[unseen], setting.action[unseen]
+            ]
+        destinations = ends[steps.episode]
+    if (early := np.flatnonzero(setting.state == destinations)).size:
+        raise IrlkitError(
+            f"Trip {steps.episode[early[0]]} is at its destination, {setting.mdp.state_name(destinations[early[0]])}, "
+            "before it ends, which the path model rules out. Split it in two, or drop it with `irlkit filter`."
+        )
+    return destinations

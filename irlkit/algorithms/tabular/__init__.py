@@ -1,0 +1,1 @@
+"""What the methods that plan in a model share: finding the model, and placing the demonstrations in it."""

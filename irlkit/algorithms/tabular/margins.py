@@ -1,0 +1,121 @@
+"""Ng and Russell's linear programs. A margin is how much better the expert's action is than another."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from irlkit.envs.mdp import TabularMDP
+from irlkit.errors import IrlkitError
+
+NEGLIGIBLE = 1e-6
+_GUESS_WEIGHT = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Comparisons:
+    """One row for each state that has counts, and each action that was passed over there."""
+
+    state: np.ndarray
+    chosen: np.ndarray
+    other: np.ndarray
+    outcomes: sparse.csr_array
+    """P(· | s, chosen) − P(· | s, other)."""
+    confidence: np.ndarray
+    """For each distinct state: how far the expert's commonest action leads the next, from 0 to 1."""
+    seen: np.ndarray
+
+    @classmethod
+    def of(
+        cls, mdp: TabularMDP, counts: np.ndarray, per_action: bool, guess: np.ndarray | None = None
+    ) -> "Comparisons":
+        """In unvisited states the action of `guess` is to be optimal too, but earns nothing by its margin."""
+        seen = counts.sum(1) > 0
+        if guess is not None:
+            counts = np.where((seen | mdp.is_terminal)[:, None], counts, guess)
+        most = counts.max(1, keepdims=True)
+        state, other = np.nonzero(mdp.available & (counts < most))
+        chosen = counts.argmax(1)[state]
+        outcomes = (
+            mdp.transitions[state * mdp.n_actions + chosen] - mdp.transitions[state * mdp.n_actions + other]
+        )
+        # No reward on states can part two actions with the same outcomes.
+        telling = (abs(outcomes).sum(1) > 1e-12) | per_action
+        if not (telling & seen[state]).any():
+            raise IrlkitError(
+                "The demonstrations never favour an action over one with other outcomes, so no reward follows."
+            )
+        states = np.unique(state[telling])
+        runner_up = np.where(counts < most, counts, 0).max(1)
+        confidence = (most[states, 0] - runner_up[states]) / counts.sum(1)[states]
+        return cls(
+            state[telling], chosen[telling], other[telling], outcomes[telling], confidence, seen[states]
+        )
+
+    def objective(self, margins: Any, strict: bool) -> tuple[Any, list[Any]]:
+        """Σ_s p(min_a margin), where p doubles what is negative. If `strict`, nothing may be."""
+        least = cp.Variable(len(self.confidence), nonneg=strict)
+        spread = least[np.unique(self.state, return_inverse=True)[1]]
+        gain = (self.confidence * self.seen) @ least
+        loss = 0 if strict else (self.confidence * np.where(self.seen, 1, _GUESS_WEIGHT)) @ cp.neg(least)
+        return gain - loss, [spread <= margins]
+
+
+def finite_reward(
+    mdp: TabularMDP,
+    policy: np.ndarray,
+    pairs: Comparisons,
+    discount: float,
+    strict: bool,
+    penalty: float | None,
+) -> tuple[np.ndarray, float]:
+    """Algorithm 1: maximise the margins less penalty · ‖R‖₁, with |R| ≤ 1. Returns R and the penalty.
+
+    The paper's inverse is dense, so V is a variable here and (I − γP)V = R a sparse constraint.
+    """
+    values, reward = cp.Variable(mdp.n_states), cp.Variable(mdp.n_states)
+    margins, constraints = pairs.objective(pairs.outcomes @ values, strict)
+    constraints.append((sparse.eye_array(mdp.n_states) - discount * mdp.under(policy)) @ values == reward)
+    if penalty is None:
+        # Both terms scale with R, so R vanishes just where the penalty passes the best margin per unit of ‖R‖₁.
+        penalty = 0.9 * _maximise(margins, [*constraints, cp.norm1(reward) <= 1])
+        if penalty < NEGLIGIBLE:
+            return np.zeros(mdp.n_states), 0.0
+    _maximise(margins - penalty * cp.norm1(reward), [*constraints, reward <= 1, reward >= -1])
+    return _cleaned(reward.value), penalty
+
+
+def linear_weights(margins: np.ndarray, pairs: Comparisons, penalty: float) -> np.ndarray:
+    """Algorithm 2: `margins` holds each feature's share of each margin; |α| ≤ 1."""
+    weights = cp.Variable(margins.shape[1], bounds=[-1, 1])
+    total, constraints = pairs.objective(margins @ weights, strict=False)
+    best = _maximise(total - penalty * cp.norm1(weights), constraints)
+    return _cleaned(weights.value) * (best > NEGLIGIBLE)
+
+
+def separating_weights(gaps: np.ndarray) -> tuple[np.ndarray, float]:
+    """Algorithm 3: maximise Σⱼ p(α · (μ_E − μⱼ)) over the policies so far; |α| ≤ 1."""
+    weights = cp.Variable(gaps.shape[1], bounds=[-1, 1])
+    leads = gaps @ weights
+    best = _maximise(cp.sum(cp.minimum(leads, 2 * leads)), [])
+    return _cleaned(weights.value) * (best > NEGLIGIBLE), best
+
+
+def _maximise(objective: Any, constraints: list[Any]) -> float:
+    program = cp.Problem(cp.Maximize(objective), constraints)
+    try:
+        program.solve(cp.CLARABEL)
+    except cp.SolverError as error:
+        raise IrlkitError(
+            f"The linear program could not be solved ({error}). Try a lower --discount."
+        ) from error
+    if program.status not in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE):
+        raise IrlkitError(f"The linear program is {program.status}. Try a lower --discount.")
+    return float(cast(float, program.value))
+
+
+def _cleaned(solution: Any) -> np.ndarray:
+    """An interior-point solver leaves dust where the answer is 0."""
+    return np.where(np.abs(solution) > NEGLIGIBLE, solution, 0.0)

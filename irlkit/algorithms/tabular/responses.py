@@ -1,0 +1,190 @@
+"""Best responses: a policy for given weights, and its feature expectations μ = E Σ γᵗ φ(sₜ, aₜ)."""
+
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import nnls
+
+from irlkit.algorithms.base import Problem
+from irlkit.algorithms.tabular.setting import Setting
+from irlkit.data.demos import Demos
+from irlkit.data.schema import Schema
+from irlkit.data.transitions import Transitions
+from irlkit.errors import IrlkitError
+from irlkit.models.reward_forms import LinearForm
+from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_reward import TabularReward
+from irlkit.rollout import episode_seeds, run_episodes
+from irlkit.solvers.planning import occupancy, policy_iteration
+from irlkit.solvers.td import TemporalDifferenceSolver
+
+SolverName = Literal["value-iteration", "q-learning", "sarsa"]
+DEFAULT_STEPS_A_ROUND = 60_000
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    weights: np.ndarray
+    """On features scaled to a range of 1, as are the expectations."""
+    policy: np.ndarray
+    visits: np.ndarray
+    """(S,), discounted."""
+    expectations: np.ndarray
+
+
+def episode_expectations(setting: Setting) -> Any:
+    """Each demonstrated episode's discounted feature sum, as rows."""
+    pairs = visit_weights(setting, setting.steps, setting.state, setting.action, setting.next_state)
+    return pairs @ setting.features.scaled().by_pair()
+
+
+def visit_weights(
+    setting: Setting, steps: Transitions, state: np.ndarray, action: np.ndarray, next_state: np.ndarray
+) -> sparse.csr_array:
+    """(episodes, S·A): discounted visits.
+
+    An episode that was cut off would have gone on, and a learner's sum does. So it is taken to go on
+    for ever as in its second half. One that reaches a terminal state collects that state's features once.
+    """
+    mdp, discount, table = setting.mdp, setting.discount, steps.demos.table
+    kept, episode = np.unique(steps.episode, return_inverse=True)
+    last = np.flatnonzero(np.diff(episode, append=-1))
+    # Steps that were subsampled away are stood in for by the kept one before them.
+    time, length = steps.time, steps.time[last] + 1
+    until = np.append(time[1:], 0)
+    until[last] = length = np.where(mdp.is_terminal[next_state[last]], length, table["length"][kept])
+    since = np.where(np.diff(episode, prepend=-1) > 0, 0, time)
+    weight = (discount**since - discount**until) / (1 - discount)
+
+    final = next_state[last]
+    unseen_end = table["terminated"][kept] & ~mdp.is_terminal[final] & mdp.is_terminal.any()
+    if unseen_end.any():  # The likeliest terminal state after the last action; failing that, the last one.
+        chances = mdp.transitions[state[last] * mdp.n_actions + action[last]][:, mdp.terminal[::-1]]
+        final = np.where(unseen_end, mdp.terminal[::-1][chances.argmax(1)], final)
+    ended = mdp.is_terminal[final]
+    late = (2 * until > length[episode]) & ~ended[episode]
+    weight += late * (discount**length / (1 - discount) / np.maximum(np.bincount(episode, late), 1))[episode]
+    rows = np.concatenate([episode, np.flatnonzero(ended)])
+    columns = np.concatenate([state * mdp.n_actions + action, final[ended] * mdp.n_actions])
+    values = np.concatenate([weight, discount ** length[ended]])
+    return sparse.csr_array((values, (rows, columns)), (len(kept), mdp.available.size))
+
+
+class Planner:
+    """Exact, in the model."""
+
+    env_steps, is_exact = 0, True
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._features = setting, setting.features.scaled()
+        self._values: np.ndarray | None = None
+
+    def random(self) -> Response:
+        return self.assess(np.zeros(len(self._features)), self._setting.mdp.uniform_policy)
+
+    def respond(self, weights: np.ndarray) -> Response:
+        setting, reward = self._setting, self._features.reward(weights / np.linalg.norm(weights))
+        plan = policy_iteration(setting.mdp, reward, setting.discount, start=self._values, tolerance=1e-7)
+        self._values = plan.values
+        return self.assess(weights, np.eye(setting.mdp.n_actions)[plan.q.argmax(1)])
+
+    def assess(self, weights: np.ndarray, policy: np.ndarray) -> Response:
+        setting = self._setting
+        pairs = occupancy(setting.mdp, policy, setting.discount, setting.initial)
+        return Response(weights, policy, pairs.sum(1), self._features.totals(pairs))
+
+
+class Simulator:
+    """Learned and measured by stepping the environment. A fifth of each round's steps measure."""
+
+    is_exact = False
+
+    def __init__(self, setting: Setting, env: Any, solver: SolverName, steps_a_round: int, seed: int) -> None:
+        self._setting, self._env, self._steps = setting, env, steps_a_round
+        self._features, self._seeds = setting.features.scaled(), episode_seeds(seed + 1, "train")
+        self._solver = TemporalDifferenceSolver(
+            env, setting.index, setting.discount, on_policy=solver == "sarsa", seed=seed
+        )
+        self._measuring_steps = 0
+
+    @property
+    def env_steps(self) -> int:
+        return self._solver.env_steps + self._measuring_steps
+
+    def random(self) -> Response:
+        shape = self._setting.mdp.available.shape
+        return self.assess(np.zeros(len(self._features)), np.full(shape, 1 / shape[1]))
+
+    def respond(self, weights: np.ndarray) -> Response:
+        form = LinearForm(self._features.names, weights / np.linalg.norm(weights))
+        self._solver.improve(
+            TabularReward.over(self._features, self._setting.index, form), self._steps - self._steps // 5
+        )
+        table = self._solver.policy().probabilities
+        return self.assess(weights, np.vstack([table, table[: self._setting.mdp.n_states - len(table)]]))
+
+    def assess(self, weights: np.ndarray, table: np.ndarray) -> Response:
+        setting, index, episodes, left = self._setting, self._setting.index, [], self._steps // 5
+        for seed in islice(self._seeds, left):
+            if left > 0:
+                episodes += run_episodes(
+                    [self._env], TabularPolicy(index, table), [seed], deterministic=False, step_limit=left
+                )
+                left -= len(episodes[-1])
+        self._measuring_steps += self._steps // 5 - left
+        # The last episode was probably cut short by the budget.
+        steps = Demos.from_episodes(
+            episodes[:-1] or episodes, Schema(index.observation_space, index.action_space)
+        ).transitions()
+        state, next_state = index.states(steps.observations), index.states(steps.next_observations)
+        pairs = (
+            visit_weights(setting, steps, state, index.slots(state, steps.actions), next_state)
+            .mean(0)
+            .reshape(table.shape)
+        )
+        return Response(weights, table, pairs.sum(1), self._features.totals(pairs))
+
+
+Responder = Planner | Simulator
+
+
+def open_responder(
+    problem: Problem, setting: Setting, solver: SolverName, steps: int | None, rounds: int, seed: int
+) -> tuple[Responder, AbstractContextManager[Any]]:
+    if solver == "value-iteration":
+        return Planner(setting), ExitStack()
+    if problem.task is None:
+        raise IrlkitError(
+            f"The solver {solver} needs a simulator. Name one with --env, or use value-iteration."
+        )
+    steps_a_round = DEFAULT_STEPS_A_ROUND if steps is None else steps // (rounds + 1)
+    if steps_a_round < 10:
+        raise IrlkitError(
+            f"{steps:,} steps are too few for {rounds} rounds. Raise --steps, or lower --max-iterations."
+        )
+    env = problem.task.make()
+    return Simulator(setting, env, solver, steps_a_round, seed), env
+
+
+def mixture_weights(gaps: np.ndarray) -> np.ndarray:
+    """The convex weights λ that minimise ‖Σ λⱼ gapsⱼ‖."""
+    # Minimising ‖Gᵀλ‖² + (Σλ − 1)² over λ ≥ 0 finds the same point, but for its scale.
+    system = np.vstack([gaps.T / (np.linalg.norm(gaps, axis=1).min() or 1), np.ones(len(gaps))])
+    weights, _ = nnls(system, np.eye(1, len(system), len(system) - 1)[0], maxiter=100 * len(gaps))
+    return weights / weights.sum()
+
+
+def mixed_policy(responses: list[Response], weights: np.ndarray) -> np.ndarray:
+    """One table with the same occupancy, and so the same value, as drawing a policy by `weights` at the start."""
+    shares = [
+        weight * (np.maximum(each.visits, 0) + 1e-12) for weight, each in zip(weights, responses, strict=True)
+    ]
+    pairs = np.sum(
+        [share[:, None] * each.policy for share, each in zip(shares, responses, strict=True) if share.any()],
+        0,
+    )
+    return pairs / pairs.sum(1, keepdims=True)

@@ -1,0 +1,94 @@
+"""What the expert would do in a changed world."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from irlkit.algorithms.tabular.model import as_mdp, labelled
+from irlkit.envs.discretise import discretise
+from irlkit.envs.env_table import has_table, read_table
+from irlkit.envs.task import EnvLike, Task, choose_task
+from irlkit.errors import IrlkitError, listing
+from irlkit.models.feature_sources import build_features
+from irlkit.models.policy import Policy
+from irlkit.models.state_index import TabularIndex, state_space_of
+from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_reward import TabularReward
+from irlkit.runs.run import Run
+from irlkit.solvers.planning import backward_induction, policy_iteration
+from irlkit.solvers.routes import RoutePolicy, network_of, successors
+
+
+def replan(
+    run: Run,
+    mdp: Any = None,
+    *,
+    env: EnvLike | None = None,
+    features: Any = None,
+    discount: float | None = None,
+) -> Run:
+    """A run with the same reward, and the policy that it gives under other dynamics.
+
+    Args:
+        run: A run of lp, apprenticeship or maxent.
+        mdp: The changed model, in any form that `fit` takes.
+        env: Or a changed environment to take the model from.
+        features: The changed world's features, if they differ. A model's own are used by default.
+        discount: By default the run's.
+    """
+    old, config = run.reward, run.config
+    if not isinstance(old, TabularReward):
+        raise IrlkitError(
+            f"A run of {run.algorithm} has no reward over a model's states, so it cannot be replanned."
+        )
+    if (mdp is None) == (env is None):
+        raise IrlkitError("Give the changed world either as a model (--mdp) or as an environment (--env).")
+    task = None if env is None else choose_task(env, run.schema)
+    model = labelled(as_mdp(mdp), run.schema) if task is None else _model_of(task, old)
+    index = TabularIndex.of(model, state_space_of(run.schema.observation_space))
+    if features is None and (model.features is None or config["features"] is not None):
+        if (index.state_space, model.n_states) != (old.index.state_space, len(old.table)) or (
+            old.table.ndim == 2 and index.action_codes.tolist() != old.index.action_codes.tolist()
+        ):
+            raise IrlkitError(
+                "The changed model has other states or actions. Give its features, to carry the reward over."
+            )
+        reward = TabularReward(index, old.form, old.table)
+    else:
+        built = build_features(features, model, tuple(run.schema.observation_columns), config["per_action"])
+        if built.names != old.form.names:
+            raise IrlkitError(
+                f"The reward is over the features {listing(old.form.names)}, not {listing(built.names)}."
+            )
+        reward = TabularReward.over(built, index, old.form)
+
+    discount, soft, converged = (
+        config["discount"] if discount is None else discount,
+        run.algorithm == "maxent",
+        True,
+    )
+    if config.get("model") == "paths":
+        policy: Policy = RoutePolicy(index, network_of(successors(model), reward.table))
+    else:
+        if config.get("horizon"):
+            plan = backward_induction(model, reward.table, config["horizon"], discount, soft=soft)
+        else:
+            plan = policy_iteration(model, reward.table, discount, soft=soft)
+        policy, converged = TabularPolicy(index, plan.policy), plan.converged
+    schema = run.schema.with_spaces(policy.observation_space, policy.action_space)
+    schema = replace(schema, task=task.to_json() if task else None)
+    # What the expert earned in the old world is no yardstick in the new one.
+    demos = run.manifest.demos and run.manifest.demos.model_copy(update={"mean_return": None})
+    changes = {
+        "options": config | {"discount": discount},
+        "diagnostics": {"replanned": True, "converged": converged},
+    }
+    manifest = run.manifest.model_copy(update=changes | {"data": schema.to_json(), "demos": demos})
+    return Run(manifest, schema, policy, reward, pd.DataFrame(run.metrics))
+
+
+def _model_of(task: Task, reward: TabularReward) -> Any:
+    with task.make() as env:
+        grid = reward.index.grid
+        return read_table(env)[0] if has_table(env) or grid is None else discretise(env, grid.bins[0])[0]

@@ -1,0 +1,128 @@
+"""A TabularMDP from the user's files: a table of transitions, a graph's edge table, or arrays."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from irlkit.data.formats.arrays import read_npz
+from irlkit.data.hdf5 import reporting_damage
+from irlkit.data.limits import check_expansion
+from irlkit.data.tables.options import ImportOptions
+from irlkit.data.tables.plain import PlainTable
+from irlkit.envs.mdp import TabularMDP, transition_matrix
+from irlkit.errors import IrlkitError, listing
+
+_FROM = r"state|s|from(_state|_node)?|source|origin|u|tail"
+_TO = r"next_state|s_next|s'|s2|to(_state|_node)?|target|v|head"
+_ACTION = r"action|a|decision|choice|edge(_id)?|link(_id)?"
+_PROBABILITY = r"probability|prob|p|count"
+_TERMINAL = r"terminal|terminated|done"
+
+
+def read_mdp(source: Any, terminal: Sequence[Any] = ()) -> TabularMDP:
+    """From a DataFrame or a file. With probabilities, a table lists transitions; without, a graph's edges.
+
+    `terminal` names further states where episodes end.
+    """
+    if not isinstance(source, pd.DataFrame) and Path(source).suffix.lower() in (".npz", ".npy"):
+        return _from_arrays(Path(source), terminal)
+    table = PlainTable(source, ImportOptions(keep_case=True))
+    origin, target = (
+        table.labels(table.required(pattern, name))
+        for pattern, name in ((_FROM, "state"), (_TO, "next_state"))
+    )
+    if origin.dtype.kind != target.dtype.kind:
+        origin, target = origin.astype(str), target.astype(str)
+    states, positions = np.unique(np.concatenate([origin, target]), return_inverse=True)
+    state, next_state = np.split(positions, 2)
+    ends = np.bincount(state, minlength=len(states)) == 0
+    ends[_positions(states, terminal)] = True
+    if flag := table.find(_TERMINAL):
+        ends[next_state[table.flags(flag)]] = True
+    build = _from_transitions if table.find(_PROBABILITY) else _from_graph
+    return build(table, states, state, next_state, ends)
+
+
+def _from_transitions(
+    table: PlainTable, states: np.ndarray, state: np.ndarray, next_state: np.ndarray, ends: np.ndarray
+) -> TabularMDP:
+    actions, action = table.sorted_labels(table.required(_ACTION, "action"))
+    column, shape = table.required(_PROBABILITY, "probability"), (len(states), len(actions))
+    weight = table.numbers(column).astype(float)
+    totals = np.bincount(state * shape[1] + action, weight, shape[0] * shape[1]).reshape(shape)
+    available = np.zeros(shape, bool)
+    available[state, action] = True
+    # Counts are normalised, and so are probabilities that were rounded for typing, like 0.333 three times.
+    rescale = (totals > 0) if column.casefold() == "count" else np.abs(totals - 1) <= 0.0101
+    weight = weight / np.where(rescale, totals, 1)[state, action]
+    matrix = transition_matrix(state, action, next_state, weight, shape)
+    return TabularMDP(matrix, terminal=ends, available=available, states=states, actions=actions)
+
+
+def _from_graph(
+    table: PlainTable, states: np.ndarray, state: np.ndarray, next_state: np.ndarray, ends: np.ndarray
+) -> TabularMDP:
+    """A state's actions are its outgoing edges, named after the node that they lead to unless they have names."""
+    named = table.find(_ACTION)
+    label = table.labels(named) if named else states[next_state]
+    if (repeated := np.flatnonzero(pd.DataFrame({"state": state, "label": label}).duplicated())).size:
+        raise IrlkitError(
+            f"At {table.place(repeated[0])}, state {states[state[repeated[0]]]} has the action {label[repeated[0]]} a "
+            "second time. For random outcomes add a probability column; for parallel edges, an edge column."
+        )
+    slot = pd.Series(state).groupby(state).cumcount().to_numpy()
+    shape = len(states), int(slot.max()) + 1
+    available, actions = np.zeros(shape, bool), np.full(shape, label[0], label.dtype)
+    actions[state[slot == 0]] = label[slot == 0, None]  # Unused slots repeat the first.
+    available[state, slot], actions[state, slot] = True, label
+    features = {"step": np.ones(len(state))} | table.remaining_numbers()
+    tables = {
+        name: sparse.coo_array((values, (state, slot)), shape).toarray() for name, values in features.items()
+    }
+    matrix = transition_matrix(state, slot, next_state, 1.0, shape)
+    return TabularMDP(
+        matrix, terminal=ends, available=available, states=states, actions=actions, features=tables
+    )
+
+
+def _from_arrays(path: Path, terminal: Sequence[Any]) -> TabularMDP:
+    with reporting_damage(path):
+        arrays: dict[str, Any] = (
+            read_npz(path) if path.suffix.lower() == ".npz" else {"transitions": np.load(path, "r")}
+        )
+        if "format" in arrays:  # Written by scipy.sparse.save_npz.
+            check_expansion(str(path), int(arrays["shape"].max()), path.stat().st_size)
+            arrays = {"transitions": sparse.load_npz(path)}
+            if arrays["transitions"].format in ("csr", "csc"):
+                arrays["transitions"].check_format()
+    known = (
+        "transitions",
+        "initial",
+        "terminal",
+        "available",
+        "states",
+        "actions",
+        "coordinates",
+        "features",
+    )
+    if "transitions" not in arrays or arrays.keys() - set(known):
+        raise IrlkitError(
+            f"{path} holds {listing(arrays)}. It needs `transitions`, and may hold {listing(known[1:])}."
+        )
+    states = arrays.get("states", np.arange(arrays["transitions"].shape[-1]))
+    given = arrays.pop("terminal", np.zeros(0, int))
+    ends = np.concatenate(
+        [np.flatnonzero(given) if given.dtype == bool else given.ravel(), _positions(states, terminal)]
+    )
+    return TabularMDP(**arrays, terminal=ends.astype(int))
+
+
+def _positions(states: np.ndarray, labels: Sequence[Any]) -> np.ndarray:
+    positions = pd.Index(states.astype(str)).get_indexer([str(label) for label in labels])
+    if (positions < 0).any():
+        raise IrlkitError(f"The model has no state {labels[int(positions.argmin())]} to make terminal.")
+    return positions

@@ -1,0 +1,17 @@
+"""The papers' worlds, as Gymnasium environments. Importing irlkit registers them."""
+
+import gymnasium as gym
+
+_WORLDS = {
+    "Gridworld": ("grids", 100),
+    "MacrocellGrid": ("grids", 500),
+    "Objectworld": ("objectworld", 8),
+    "ContinuousGrid": ("continuous_grid", 30),
+    "Driving": ("driving", 1200),
+    "RoadNetwork": ("roads", 1000),
+}
+
+
+def register() -> None:
+    for name, (module, time_limit) in _WORLDS.items():
+        gym.register(f"irlkit/{name}-v0", f"{__name__}.{module}:{name}", max_episode_steps=time_limit)

@@ -1,0 +1,216 @@
+"""Features for a model, from whatever the user gives: a name, an array, a table or a function."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from irlkit.data.hdf5 import reporting_damage
+from irlkit.data.tables.options import ImportOptions
+from irlkit.data.tables.plain import PlainTable
+from irlkit.envs.mdp import TabularMDP
+from irlkit.envs.user_code import import_object
+from irlkit.errors import IrlkitError, blaming, unknown
+from irlkit.models.feature_maps import KINDS, FeatureMap
+from irlkit.models.features import Features, dense
+
+_NAMED = ("one-hot", "step", "action", *KINDS)
+
+
+def build_features(
+    source: Any, mdp: TabularMDP, axes: tuple[str, ...] = (), per_action: bool = False
+) -> Features:
+    """`axes` names the model's coordinates. With `per_action`, each action gets weights of its own."""
+    if source is None:
+        source = mdp.features
+    if source is None:
+        source = ("rbf" if mdp.grid else "one-hot") + "+step" * bool(mdp.is_terminal.any())
+    features = _build(source, mdp, axes)
+    if not np.isfinite(features.matrix.data if sparse.issparse(features.matrix) else features.matrix).all():
+        raise IrlkitError("The features hold a value that is not a finite number.")
+    return _without_actions_at_the_end(_for_each_action(features, mdp) if per_action else features, mdp)
+
+
+def _build(source: Any, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
+    if isinstance(source, Features):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _from_text(os.fspath(source), mdp, axes)
+    if isinstance(source, pd.DataFrame):
+        return _from_table(source, mdp)
+    if isinstance(source, Mapping):
+        columns = [
+            _from_array(np.asarray(values, float)[..., None], mdp, [str(name)])
+            for name, values in source.items()
+        ]
+        return Features.concatenate(columns)
+    return _from_function(source, mdp) if callable(source) else _from_array(source, mdp)
+
+
+def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
+    if Path(text).is_file():
+        if not text.lower().endswith(".npy"):
+            return _from_table(text, mdp)
+        with reporting_damage(Path(text)):
+            return _from_array(np.array(np.load(text, "r")), mdp)
+    if "+" in text:
+        return Features.concatenate([_from_text(part.strip(), mdp, axes) for part in text.split("+")])
+    kind, states, living = text.partition(":")[0], mdp.n_states, ~mdp.is_terminal
+    if text == "one-hot":
+        return _from_array(
+            sparse.eye_array(states, format="csr"), mdp, [f"state {mdp.state_name(s)}" for s in range(states)]
+        )
+    if text == "step":
+        return _from_array(1.0 * living[:, None], mdp, ["step"])
+    if text == "action":  # The first action is the baseline.
+        indicators = _for_each_action(_from_array(np.ones((states, 1)), mdp, ["action"]), mdp)
+        return Features(indicators.matrix[:, 1:], indicators.names[1:], mdp.n_actions, True)
+    if kind in KINDS:
+        points = _coordinates(mdp)
+        low, high = (mdp.grid.low, mdp.grid.high) if mdp.grid else (points.min(0), points.max(0))
+        axes = axes if len(axes) == len(low) else tuple(f"x{axis}" for axis in range(len(low)))
+        feature_map = FeatureMap.parse(text, low, high, axes)
+        return _from_array(_padded(feature_map(points), states), mdp, feature_map.names)
+    if ":" in text:
+        return _build(import_object(text), mdp, axes)
+    raise unknown("file, or kind of features,", text, _NAMED)
+
+
+def _coordinates(mdp: TabularMDP) -> np.ndarray:
+    """Of the states that users can name. An added sink has none."""
+    if mdp.grid is not None:
+        return mdp.grid.centres
+    if mdp.coordinates is not None:
+        return mdp.coordinates[: len(_state_values(mdp))]
+    if _state_values(mdp).dtype.kind not in "iu":
+        raise IrlkitError(
+            "These features need positions, and the states are text. Use one-hot, or a table of features."
+        )
+    return _state_values(mdp)[:, None].astype(float)
+
+
+def _state_values(mdp: TabularMDP) -> np.ndarray:
+    if mdp.grid is not None:
+        return mdp.grid.centres
+    return np.arange(mdp.n_states) if mdp.states is None else mdp.states
+
+
+def _action_labels(mdp: TabularMDP) -> np.ndarray:
+    return np.broadcast_to(
+        np.arange(mdp.n_actions) if mdp.actions is None else mdp.actions, mdp.available.shape
+    )
+
+
+def _from_array(values: Any, mdp: TabularMDP, names: list[str] | None = None) -> Features:
+    values = values if sparse.issparse(values) else np.asarray(values, float)
+    shape, (states, actions) = values.shape, mdp.available.shape
+    if len(shape) == 3 and shape[1] == actions:
+        values = values.reshape(-1, shape[2])
+    per_action = len(shape) == 3 or (shape[:1] == (states * actions,) and actions > 1)
+    rows = np.array([states, len(_state_values(mdp))]) * (actions if per_action else 1)
+    if values.ndim != 2 or values.shape[0] not in rows or not values.shape[1]:
+        raise IrlkitError(f"The features have shape {shape}, not ({states}, K) or ({states}, {actions}, K).")
+    values = sparse.csr_array(values, dtype=float) if sparse.issparse(values) else values
+    return Features(
+        _padded(values, rows[0]), names or [f"feature {k}" for k in range(shape[-1])], actions, per_action
+    )
+
+
+def _padded(matrix: Any, rows: int) -> Any:
+    extra = rows - matrix.shape[0], matrix.shape[1]
+    if not extra[0]:
+        return matrix
+    return (
+        sparse.vstack([matrix, sparse.csr_array(extra)], "csr")
+        if sparse.issparse(matrix)
+        else np.vstack([matrix, np.zeros(extra)])
+    )
+
+
+def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
+    """`function(state)` or `function(state, action)` gives a dict of named numbers, or a vector."""
+    required = sum(each.default is each.empty for each in inspect.signature(function).parameters.values())
+    states = _state_values(mdp)
+    named = list(states) if states.ndim > 1 else states.tolist()
+    with blaming("the feature function"):
+        if required < 2:
+            rows = [function(state) for state in named]
+        else:
+            labels, open_ = _action_labels(mdp).tolist(), mdp.available
+            rows = [
+                function(state, a) if open_[s, i] else None
+                for s, state in enumerate(named)
+                for i, a in enumerate(labels[s])
+            ]
+    present = [row if isinstance(row, Mapping) else np.atleast_1d(row) for row in rows if row is not None]
+    frame = pd.DataFrame(present)
+    if isinstance(present[0], Mapping):  # A name that is left out counts as 0.
+        frame = pd.DataFrame([dict.fromkeys(frame.columns, 0.0) | dict(row) for row in present])
+    values = np.zeros((len(rows), frame.shape[1]))
+    values[[row is not None for row in rows]] = frame.to_numpy(float)
+    names = [str(name) for name in frame.columns] if isinstance(present[0], Mapping) else None
+    return _from_array(values if required < 2 else values.reshape(len(named), mdp.n_actions, -1), mdp, names)
+
+
+def _from_table(source: Any, mdp: TabularMDP) -> Features:
+    """A `state` column, perhaps an `action` column, and a column for each feature. Without them, a row a state."""
+    table = PlainTable(source, ImportOptions(keep_case=True))
+    state, action = table.find("state|node"), table.find("action|decision|choice")
+    columns = table.remaining_numbers()
+    if not columns:
+        raise IrlkitError("The table of features has no numeric column.")
+    values = np.column_stack(list(columns.values()))
+    if state is None:
+        return _from_array(values, mdp, list(columns))
+    states = _state_values(mdp).astype(str)
+    given, wanted = [table.labels(state).astype(str)], [np.repeat(states, mdp.n_actions if action else 1)]
+    needed = ~mdp.is_terminal[: len(states)]
+    if action:
+        given.append(table.labels(action).astype(str))
+        wanted.append(_action_labels(mdp)[: len(states)].astype(str).ravel())
+        needed = (mdp.available[: len(states)] & needed[:, None]).ravel()
+    index = pd.MultiIndex.from_arrays(given)
+    if index.has_duplicates:
+        raise IrlkitError(f"The table of features lists {', '.join(index[index.duplicated()][0])} twice.")
+    rows = index.get_indexer(pd.MultiIndex.from_arrays(wanted))
+    if (absent := np.flatnonzero((rows < 0) & needed)).size:
+        raise IrlkitError(
+            f"The table of features has no row for {', '.join(each[absent[0]] for each in wanted)}."
+        )
+    values = values[rows] * (rows >= 0)[:, None]
+    return _from_array(
+        values.reshape(len(states), mdp.n_actions, -1) if action else values, mdp, list(columns)
+    )
+
+
+def _for_each_action(features: Features, mdp: TabularMDP) -> Features:
+    labels, action = np.unique(_action_labels(mdp), return_inverse=True)
+    entries = sparse.coo_array(features.by_pair())
+    columns = entries.col * len(labels) + action.ravel()[entries.row]
+    matrix = sparse.csr_array(
+        (entries.data, (entries.row, columns)), (entries.shape[0], len(features) * len(labels))
+    )
+    return Features(
+        matrix, [f"{name}: {label}" for name in features.names for label in labels], mdp.n_actions, True
+    )
+
+
+def _without_actions_at_the_end(features: Features, mdp: TabularMDP) -> Features:
+    """No action is taken in a terminal state, so a feature that depends on the action is 0 there."""
+    if not (features.per_action and mdp.is_terminal.any()):
+        return features
+    there = features.of_states(mdp.terminal)
+    surplus = (there * (np.ptp(there, axis=1, keepdims=True) > 0)).reshape(-1, len(features))
+    rows = (mdp.terminal[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
+    placed = sparse.eye_array(features.matrix.shape[0], format="csc")[:, rows] @ sparse.csr_array(surplus)
+    matrix = (
+        sparse.csr_array(features.matrix - placed)
+        if sparse.issparse(features.matrix)
+        else features.matrix - dense(placed)
+    )
+    return Features(matrix, features.names, mdp.n_actions, True)
