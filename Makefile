@@ -14,6 +14,9 @@ demo: setup
 	$(BIN)/irlkit record Pendulum-v1 --expert builtin --episodes 10 --out out/pendulum.h5 --force
 	$(BIN)/irlkit fit bc out/pendulum.h5 --out out/bc --force
 	$(BIN)/irlkit eval out/bc
+	$(BIN)/irlkit record FrozenLake8x8-v1 --expert builtin --episodes 50 --out out/lake.h5 --force
+	$(BIN)/irlkit fit maxent out/lake.h5 --out out/maxent --force
+	$(BIN)/irlkit eval out/maxent
 
 test: setup
 	$(BIN)/pytest --numprocesses 2

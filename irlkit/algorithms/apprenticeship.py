@@ -16,15 +16,14 @@ from pydantic import NonNegativeFloat, PositiveInt
 from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.tabular.options import ModelOptions
 from irlkit.algorithms.tabular.responses import (
+    Expert,
     SolverName,
-    episode_expectations,
     mixed_policy,
     mixture_weights,
     open_responder,
 )
 from irlkit.algorithms.tabular.setting import place, require_discounting
 from irlkit.errors import IrlkitError
-from irlkit.models.features import dense
 from irlkit.models.reward_forms import LinearForm
 from irlkit.models.tabular_policy import TabularPolicy
 from irlkit.models.tabular_reward import TabularReward
@@ -50,7 +49,8 @@ def project(mean: np.ndarray, latest: np.ndarray, expert: np.ndarray) -> np.ndar
 
 def fit(problem: Problem, options: Options) -> Result:
     setting = require_discounting(place(problem, options, only_shape=options.solver != "value-iteration"))
-    expert = dense(episode_expectations(setting).mean(0))
+    demonstrated = Expert.of(setting)
+    expert = demonstrated.expectations
     enough = options.tolerance * np.linalg.norm(expert)
     responder, closing = open_responder(
         problem, setting, options.solver, options.steps, options.max_iterations, options.seed
@@ -81,15 +81,13 @@ def fit(problem: Problem, options: Options) -> Result:
 
     shares = mixture_weights(expert - found)
     policy = mixed_policy(responses, shares)
-    nearest = responses[1 + int(np.linalg.norm(expert - found[1:], axis=1).argmin())]
+    nearest = greedy = demonstrated.most_alike(responses[1:])
     # The mixture's likeliest actions can go round in circles; then its nearest member acts in their place.
-    greedy = nearest
     if responder.is_exact:
         likeliest = responder.assess(nearest.weights, np.eye(setting.mdp.n_actions)[policy.argmax(1)])
-        gaps = [np.linalg.norm(expert - each.expectations) for each in (likeliest, nearest)]
-        greedy = nearest if gaps[0] > 3 * gaps[1] else likeliest
+        greedy = demonstrated.most_alike([likeliest, nearest])
     form = LinearForm(
-        setting.features.names, nearest.weights / np.linalg.norm(nearest.weights) / setting.features.scale
+        setting.features.names, nearest.weights / np.linalg.norm(nearest.weights) / setting.units
     )
     diagnostics = {
         "converged": converged,

@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.tabular.margins import Comparisons, finite_reward, linear_weights, separating_weights
 from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.responses import SolverName, episode_expectations, open_responder
+from irlkit.algorithms.tabular.responses import Expert, SolverName, open_responder
 from irlkit.algorithms.tabular.setting import Setting, place, require_discounting
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
@@ -93,18 +93,19 @@ def _finite(setting: Setting, policy: np.ndarray, penalty: float | None) -> tupl
 
 
 def _linear(setting: Setting, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
-    features, discount = setting.features.scaled(), setting.discount
+    features, discount = setting.unit_features, setting.discount
     pairs = Comparisons.of(setting.mdp, setting.counts, features.per_action)
     values = Resolvent(setting.mdp, policy, discount).values(features.under(policy))
     immediate = dense(
         features.of_pairs(pairs.state, pairs.chosen) - features.of_pairs(pairs.state, pairs.other)
     )
     weights = linear_weights(immediate + discount * (pairs.outcomes @ values), pairs, penalty or 0.0)
-    return weights / setting.features.scale, penalty or 0.0
+    return weights / setting.units, penalty or 0.0
 
 
 def _fit_sampled(problem: Problem, setting: Setting, options: Options) -> Result:
-    expert, rounds = dense(episode_expectations(setting).mean(0)), options.max_iterations or 30
+    demonstrated, rounds = Expert.of(setting), options.max_iterations or 30
+    expert = demonstrated.expectations
     responder, closing = open_responder(problem, setting, options.solver, options.steps, rounds, options.seed)
     metrics: list[dict[str, Any]] = []
     converged = False
@@ -124,17 +125,12 @@ def _fit_sampled(problem: Problem, setting: Setting, options: Options) -> Result
             advance()
     if not metrics:
         raise _vanished(None)
-    best = min(range(len(metrics)), key=lambda i: metrics[i]["distance"])
-    diagnostics = {
-        "method": "sampled",
-        "converged": converged,
-        "iterations": len(metrics),
-        "distance": metrics[best]["distance"],
-    }
-    nearest = responses[best + 1]
+    nearest = demonstrated.most_alike(responses[1:])
+    diagnostics = {"method": "sampled", "converged": converged, "iterations": len(metrics)}
+    diagnostics["distance"] = float(np.linalg.norm(expert - nearest.expectations))
     return _result(
         setting,
-        nearest.weights / setting.features.scale,
+        nearest.weights / setting.units,
         nearest.policy,
         metrics,
         diagnostics,

@@ -43,7 +43,12 @@ def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
     )
     done = done.astype(bool)
     initial = getattr(core, "initial_state_distrib", None)
-    terminal = _states_that_always_end(state, next_state, done, initial, len(states))
+    if initial is None:  # Any state that no episode ends in may be a start, and so is whatever `reset` gives.
+        resets = [int(core.reset(seed=seed)[0]) - states[0] for seed in range(20)]
+        starts = np.union1d(np.setdiff1d(np.arange(len(states)), next_state[done]), resets)
+    else:
+        starts = np.flatnonzero(initial)
+    terminal = _states_that_always_end(state, next_state, done, starts, len(states))
 
     # An edge that ends the episode in a state that is otherwise lived in goes to an added sink.
     to_sink = done & ~terminal[next_state] & ~terminal[state]
@@ -66,12 +71,11 @@ def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
 
 
 def _states_that_always_end(
-    state: np.ndarray, next_state: np.ndarray, done: np.ndarray, initial: np.ndarray | None, count: int
+    state: np.ndarray, next_state: np.ndarray, done: np.ndarray, starts: np.ndarray, count: int
 ) -> np.ndarray:
     """States that an episode enters only to end. Tables also hold edges that no episode can take."""
     going_on = sparse.csr_array((np.ones((~done).sum()), (state[~done], next_state[~done])), (count, count))
     entered_to_end = np.isin(np.arange(count), next_state[done])
-    starts = np.flatnonzero(~entered_to_end if initial is None else initial)
     lived_in = np.isfinite(dijkstra(going_on, indices=starts, min_only=True))
     return entered_to_end & ~lived_in
 

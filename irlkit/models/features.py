@@ -33,11 +33,12 @@ class Features:
         high, low = (dense(extreme).ravel() for extreme in (self.matrix.max(0), self.matrix.min(0)))
         return np.where(high > low, high - low, np.where(high != 0, np.abs(high), 1.0))
 
-    def scaled(self) -> "Features":
+    def scaled(self, scale: np.ndarray | None = None) -> "Features":
+        inverse = 1 / (self.scale if scale is None else scale)
         matrix = (
-            self.matrix @ sparse.diags_array(1 / self.scale)
+            self.matrix @ sparse.diags_array(inverse)
             if sparse.issparse(self.matrix)
-            else self.matrix / self.scale
+            else self.matrix * inverse
         )
         return Features(matrix, self.names, self.n_actions, self.per_action)
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irlkit import Demos, IrlkitError, Schema, load_demos
+from irlkit import Demos, IrlkitError, Schema, load_demos, replay
 from irlkit.data.frames import Frames
 from irlkit.data.spaces import Categories
 from irlkit.data.store import Writer
@@ -179,3 +179,12 @@ def test_the_hold_out_is_whole_episodes_and_subsampling_is_even():
     assert len(held_out) == 40
     assert not set(training.episode) & set(held_out.episode)
     assert np.bincount(steps.subsample(5, np.random.default_rng(0)).episode).tolist() == [4] * 10
+
+
+@pytest.mark.parametrize(
+    ("name", "env"), [("pendulum.h5", "Pendulum-v1"), ("frozenlake.h5", "FrozenLake8x8-v1")]
+)
+def test_the_sample_files_of_version_1_open(name, env):
+    demos = load_demos(Path(__file__).parents[2] / "demos" / name)
+    assert (len(demos), demos.env) == (10, env)
+    assert replay(demos, episodes=[9], tolerance=1e-2)["diverges_at"].isna().all()

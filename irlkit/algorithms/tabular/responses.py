@@ -15,6 +15,7 @@ from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
+from irlkit.models.features import dense
 from irlkit.models.reward_forms import LinearForm
 from irlkit.models.tabular_policy import TabularPolicy
 from irlkit.models.tabular_reward import TabularReward
@@ -29,17 +30,31 @@ DEFAULT_STEPS_A_ROUND = 60_000
 @dataclass(frozen=True, eq=False)
 class Response:
     weights: np.ndarray
-    """On features scaled to a range of 1, as are the expectations."""
+    """On `Setting.unit_features`, as are the expectations."""
     policy: np.ndarray
     visits: np.ndarray
     """(S,), discounted."""
     expectations: np.ndarray
 
 
-def episode_expectations(setting: Setting) -> Any:
-    """Each demonstrated episode's discounted feature sum, as rows."""
-    pairs = visit_weights(setting, setting.steps, setting.state, setting.action, setting.next_state)
-    return pairs @ setting.features.scaled().by_pair()
+@dataclass(frozen=True, eq=False)
+class Expert:
+    expectations: np.ndarray
+    variance: np.ndarray
+    """Of that estimate; never less than one visit more or less would make it."""
+
+    @classmethod
+    def of(cls, setting: Setting) -> "Expert":
+        pairs = visit_weights(setting, setting.steps, setting.state, setting.action, setting.next_state)
+        sums, episodes = pairs @ setting.unit_features.by_pair(), pairs.shape[0]
+        mean, one_visit = dense(sums.mean(0)), setting.features.scale / setting.units
+        return cls(mean, (dense((sums * sums).mean(0)) - mean**2 + one_visit**2 / episodes) / episodes)
+
+    def most_alike(self, responses: list[Response]) -> Response:
+        """By standard errors, so that no policy wins by copying the sample's luck."""
+        return min(
+            responses, key=lambda each: np.sum((each.expectations - self.expectations) ** 2 / self.variance)
+        )
 
 
 def visit_weights(
@@ -80,7 +95,7 @@ class Planner:
     env_steps, is_exact = 0, True
 
     def __init__(self, setting: Setting) -> None:
-        self._setting, self._features = setting, setting.features.scaled()
+        self._setting, self._features = setting, setting.unit_features
         self._values: np.ndarray | None = None
 
     def random(self) -> Response:
@@ -105,7 +120,7 @@ class Simulator:
 
     def __init__(self, setting: Setting, env: Any, solver: SolverName, steps_a_round: int, seed: int) -> None:
         self._setting, self._env, self._steps = setting, env, steps_a_round
-        self._features, self._seeds = setting.features.scaled(), episode_seeds(seed + 1, "train")
+        self._features, self._seeds = setting.unit_features, episode_seeds(seed + 1, "train")
         self._solver = TemporalDifferenceSolver(
             env, setting.index, setting.discount, on_policy=solver == "sarsa", seed=seed
         )

@@ -15,7 +15,7 @@ from irlkit.data.transitions import Transitions
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
 from irlkit.models.feature_sources import build_features
-from irlkit.models.features import Features
+from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex, has_destination, state_space_of
@@ -55,6 +55,24 @@ class Setting:
             return self.mdp.initial
         first = self.state[np.diff(self.steps.episode, prepend=-1) > 0]
         return np.bincount(first, minlength=self.mdp.n_states) / len(first)
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """What to divide each feature by, so that their discounted sums over an episode are comparable.
+
+        A feature of terminal states is collected only once, so it is made to count for a whole episode's
+        steps. Otherwise how episodes end would hardly matter beside where they linger.
+        """
+        living = np.flatnonzero(
+            np.repeat(~self.mdp.is_terminal, self.mdp.n_actions if self.features.per_action else 1)
+        )
+        collected_once = dense(abs(self.features.matrix[living]).sum(0)) == 0
+        duration = np.mean((1 - self.discount**self.steps.demos.lengths) / (1 - self.discount))
+        return self.features.scale / np.where(collected_once, duration, 1)
+
+    @cached_property
+    def unit_features(self) -> Features:
+        return self.features.scaled(self.units)
 
     def with_features(self, source: Any) -> "Setting":
         return replace(self, features=build_features(source, self.mdp))

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from scipy.optimize import linprog
+
+import irlkit
+from experiments.worlds import sample, true_model, value
+from irlkit import Demos, IrlkitError
+from irlkit.algorithms.tabular.margins import Comparisons, finite_reward
+from irlkit.algorithms.tabular.responses import Response, mixed_policy, mixture_weights
+from irlkit.planning import occupancy, policy_iteration
+from tests.solvers.models import random_mdp, seeds
+
+pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+
+GRID, GOAL = true_model(irlkit.Task("irlkit/Gridworld-v0", {"absorbing": True}))
+OPTIMAL = policy_iteration(GRID, GOAL, 0.9).q.argmax(1)
+WHOLE_POLICY = Demos.from_arrays(np.arange(25), OPTIMAL, episode=np.arange(25))
+
+
+@given(seeds)
+def test_the_sparse_program_is_the_papers_dense_one(seed):
+    mdp = random_mdp(seed, 5, 2, terminal=False)
+    policy, dense = np.eye(2)[np.zeros(5, int)], mdp.transitions.toarray().reshape(5, 2, 5)
+    margins = (dense[:, 0] - dense[:, 1]) @ np.linalg.inv(np.eye(5) - 0.9 * dense[:, 0])
+    # R = plus − minus, each between 0 and 1.
+    papers = linprog(
+        np.r_[0.1 - margins.sum(0), 0.1 + margins.sum(0)],
+        np.hstack([-margins, margins]),
+        np.zeros(5),
+        bounds=(0, 1),
+    )
+    reward, _ = finite_reward(mdp, policy, Comparisons.of(mdp, policy, False), 0.9, True, 0.1)
+    assert (margins @ reward).sum() - 0.1 * np.abs(reward).sum() == pytest.approx(-papers.fun, abs=1e-4)
+
+
+def test_the_default_penalty_is_just_below_where_the_reward_vanishes():
+    run = irlkit.fit("lp", WHOLE_POLICY, mdp=GRID, discount=0.9)
+    np.testing.assert_allclose(run.reward.table, GOAL, atol=1e-4)
+    assert (
+        np.count_nonzero(irlkit.fit("lp", WHOLE_POLICY, mdp=GRID, discount=0.9, penalty=0).reward.table) > 10
+    )
+    with pytest.raises(IrlkitError, match="all zeros"):
+        irlkit.fit("lp", WHOLE_POLICY, mdp=GRID, discount=0.9, penalty=1.15 * run.config["penalty"])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [
+        ("lp", {}),
+        ("lp", {"features": "rbf:4"}),
+        ("lp", {"method": "sampled"}),
+        ("apprenticeship", {}),
+        ("apprenticeship", {"method": "projection"}),
+    ],
+)
+def test_an_erring_expert_who_missed_some_states(algorithm, options):
+    def score(expert):
+        run = irlkit.fit(algorithm, sample(GRID, expert, 12, 40, 0), mdp=GRID, discount=0.9, **options)
+        return value(GRID, run.policy.greedy, GOAL, 0.9) / value(GRID, OPTIMAL, GOAL, 0.9)
+
+    assert score(0.85 * np.eye(4)[OPTIMAL] + 0.15 / 4) > 0.75
+    assert score(0.85 * np.eye(4)[np.zeros(25, int)] + 0.15 / 4) < 0.4  # One who only goes up.
+
+
+@pytest.mark.parametrize("algorithm", ["lp", "apprenticeship"])
+@pytest.mark.parametrize("solver", ["q-learning", "sarsa"])
+def test_with_a_simulator_in_place_of_a_model(algorithm, solver):
+    demos = irlkit.record(
+        irlkit.Task("irlkit/Gridworld-v0", {"size": 4, "noise": 0.1}, time_limit=15), episodes=30
+    )
+    run = irlkit.fit(algorithm, demos, solver=solver, steps=30_000, max_iterations=5)
+    assert 0 < run.env_steps <= 30_000
+    assert irlkit.evaluate(run).normalised_score > 0.85
+
+
+@given(seeds)
+def test_the_mixture_is_the_nearest_point_and_one_table_plays_it(seed):
+    rng, mdp = np.random.default_rng(seed), random_mdp(seed)
+    policies = np.eye(3)[rng.integers(2, size=(4, 5))]
+    visits = np.array([occupancy(mdp, policy, 0.9) for policy in policies])
+    gaps = visits.reshape(4, -1) - rng.random(15)
+    shares = mixture_weights(gaps)
+    assert (gaps @ (shares @ gaps) >= (shares @ gaps) @ (shares @ gaps) - 1e-8).all()
+    table = mixed_policy(
+        [Response(None, p, v.sum(1), None) for p, v in zip(policies, visits, strict=True)], shares
+    )
+    np.testing.assert_allclose(occupancy(mdp, table, 0.9), np.tensordot(shares, visits, 1), atol=1e-8)
+
+
+def test_cut_off_episodes_do_not_bias_apprenticeship():
+    stay = irlkit.TabularMDP(np.eye(2)[[[0, 1], [0, 1]]])
+    run = irlkit.fit("apprenticeship", Demos.from_arrays([0, 1, 1, 1], [1, 1, 1, 1]), mdp=stay)
+    assert run.diagnostics["distance"] < 1e-6
+
+
+def test_an_expert_with_no_preference_gives_an_error_and_not_zeros():
+    with pytest.raises(IrlkitError, match="never favour"):
+        irlkit.fit("lp", Demos.from_arrays([0] * 4, range(4), episode=range(4)), mdp=GRID, features="rbf:3")
