@@ -1,6 +1,8 @@
-"""Importing ten million rows, to a file on disk, beside reading them with pandas."""
+"""Importing ten million rows, to a file on disk, beside reading them with pandas. Best of three."""
 
+import os
 import time
+from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,14 +30,17 @@ if __name__ == "__main__":
     with TemporaryDirectory() as folder:
         csv.write_csv(pa.table(columns), path := Path(folder, "log.csv"))
         del columns
-        times = {}
-        for name, work in {
+        works = {
             "pandas": lambda: len(pd.read_csv(path)),
-            "irlkit": lambda: irlkit.import_demos(path, out=Path(folder, "demos.h5")).steps,
-        }.items():
+            "irlkit": lambda: irlkit.import_demos(path, out=Path(folder, "demos.h5"), force=True).steps,
+        }
+        pa.set_cpu_count(os.cpu_count())  # As users have it. pandas reads on one thread regardless.
+        times = defaultdict(lambda: np.inf)
+        for name, work in list(works.items()) * 3:
             start = time.perf_counter()
-            times[f"{name}_cpu_s"], count = timed(work)
-            times[f"{name}_wall_s"] = time.perf_counter() - start
+            cpu, count = timed(work)
+            for kind, seconds in (("wall", time.perf_counter() - start), ("cpu", cpu)):
+                times[f"{name}_{kind}_s"] = min(times[f"{name}_{kind}_s"], seconds)
             assert count == ROWS
     ratios = {
         f"{kind}_ratio": times[f"irlkit_{kind}_s"] / times[f"pandas_{kind}_s"] for kind in ("cpu", "wall")

@@ -47,7 +47,7 @@ def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
     # From the fastest way to the most forgiving.
     for types in (_plain_types(rows[header + 1 :], len(names)), [pa.string()] * len(names)):
         with suppress(pa.ArrowInvalid):
-            columns = columns or _regular_cells(text, separator, header + 1, types)
+            columns = columns or _regular_cells(path, text, separator, header + 1, types)
     columns = columns or _ragged_cells(path, text, separator, header + 1, len(names))
     return Table.of(
         list(zip(names, columns, strict=True)),
@@ -108,17 +108,24 @@ def _plain_types(rows: list[list[str]], width: int) -> list[pa.DataType]:
     ]
 
 
-def _regular_cells(text: str, separator: str, skip: int, types: list[pa.DataType]) -> list[pa.ChunkedArray]:
+def _regular_cells(
+    path: Path, text: str, separator: str, skip: int, types: list[pa.DataType]
+) -> list[pa.ChunkedArray]:
     """For rows that are all as wide as the header."""
     if separator == " " or f'{separator} "' in text[:_SAMPLE_CHARACTERS]:
         raise pa.ArrowInvalid("padded with spaces")
     lines = io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
-    above = "".join(islice(lines, _lines_in(text, separator, skip))).encode()
+    above = "".join(islice(lines, _lines_in(text, separator, skip)))
+    # An ASCII file is its own UTF-8, which spares a large table a whole copy.
+    as_stored = text.isascii() and len(text) == path.stat().st_size
+    content = pa.memory_map(str(path)).read_buffer() if as_stored else pa.py_buffer(text.encode())
     names = [str(position) for position in range(len(types))]
     return arrow_csv.read_csv(
-        pa.BufferReader(pa.py_buffer(text.encode()).slice(len(above))),
+        pa.BufferReader(content.slice(len(above.encode()))),
         arrow_csv.ReadOptions(column_names=names, block_size=2**22),
-        arrow_csv.ParseOptions(delimiter=separator, newlines_in_values='"' in text, ignore_empty_lines=False),
+        arrow_csv.ParseOptions(
+            delimiter=separator, newlines_in_values=text.find('"', len(above)) >= 0, ignore_empty_lines=False
+        ),
         arrow_csv.ConvertOptions(
             column_types=dict(zip(names, types, strict=True)), null_values=[""], check_utf8=False
         ),

@@ -34,7 +34,7 @@ def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_val
     integers = all(column.is_integer and column.values.ndim <= 1 + (role == "action") for column in columns)
     choices = integers and (role == "action" or len(columns) == 1)
     discrete = kind == "discrete" or (
-        kind is None and choices and all(_count(c) <= most_values for c in columns)
+        kind is None and choices and all(len(_distinct(c.values)) <= most_values for c in columns)
     )
     if kind is None and role == "action" and not discrete and all(map(_is_whole, columns)):
         warn(
@@ -122,7 +122,7 @@ def _leaf(column: Column, discrete: bool) -> Space:
     if discrete and shape:
         return MultiDiscrete(np.ptp(values.astype(np.int64), axis=0) + 1, start=values.min(0))
     if discrete:
-        return discrete_space(np.unique(values).astype(np.int64))
+        return discrete_space(_distinct(values))
     if values.dtype == np.uint8 and len(shape) > 1:
         return Box(0, 255, shape, np.uint8)
     return Box(-np.inf, np.inf, shape, values.dtype.type if values.dtype.kind == "f" else np.float64)
@@ -186,8 +186,10 @@ def _scalars(column: Column) -> list[Column]:
     return [replace(column, name=f"{column.name}_{i}", values=flat[:, i]) for i in range(flat.shape[1])]
 
 
-def _count(column: Column) -> int:
-    return len(np.unique(column.values))
+def _distinct(integers: np.ndarray) -> np.ndarray:
+    if integers.min() < 0 or integers.max() > 10**6:
+        return np.unique(integers).astype(np.int64)
+    return np.flatnonzero(np.bincount(integers.astype(np.int64, copy=False)))  # Several times faster.
 
 
 def _is_whole(column: Column) -> bool:
