@@ -189,7 +189,7 @@ def _scalars(column: Column) -> list[Column]:
 def _distinct(integers: np.ndarray) -> np.ndarray:
     if integers.min() < 0 or integers.max() > 10**6:
         return np.unique(integers).astype(np.int64)
-    return np.flatnonzero(np.bincount(integers.astype(np.int64, copy=False)))  # Several times faster.
+    return np.flatnonzero(np.bincount(integers.ravel().astype(np.int64, copy=False)))  # Several times faster.
 
 
 def _is_whole(column: Column) -> bool:
