@@ -16,6 +16,7 @@ from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.likelihood.causal import Discounted, FiniteHorizon
 from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices
 from irlkit.algorithms.likelihood.estimation import Estimator
+from irlkit.algorithms.likelihood.families import Linear, Neural
 from irlkit.algorithms.likelihood.paths import Paths
 from irlkit.algorithms.tabular.options import ModelOptions
 from irlkit.algorithms.tabular.setting import Setting, place, require_discounting, states_in
@@ -55,9 +56,11 @@ def fit(problem: Problem, options: Options) -> Result:
             "The expert never had a choice: each visited state has one action. No reward follows from that."
         )
 
-    estimator = Estimator(model, setting.features, options.hidden, options.max_iterations, problem.rng)
+    features = setting.features
+    family = Neural(features, options.hidden, problem.rng) if options.hidden else Linear(features)
     with progress_bar("Maximising the likelihood", None) as advance:
-        form, optimum, diagnostics = estimator.estimate(choices, options.l2, options.holdout, advance)
+        estimator = Estimator(model, family, options.max_iterations, advance)
+        form, optimum, diagnostics = estimator.estimate(choices, options.l2, options.holdout, problem.rng)
     reward = TabularReward.over(setting.features, setting.index, form)
     diagnostics["log_likelihood_of_chance"] = chance
     return setting.result(optimum.solution.policy(setting.index), reward, estimator.metrics, diagnostics)

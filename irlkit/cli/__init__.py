@@ -49,6 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return 130
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            sys.stdout = None
+            return 141
         except Exception as error:
             if (message := _explain(error)) is None:
                 raise

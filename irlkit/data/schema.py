@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from gymnasium.spaces import Space
 
 from irlkit.data.space_json import space_from_json, space_to_json
-from irlkit.data.spaces import leaves, shape_of
+from irlkit.data.spaces import NO_ACTIONS, leaves, shape_of
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class Schema:
 
     @property
     def has_actions(self) -> bool:
-        """Demonstrations of states alone have actions of no numbers."""
-        return self.action_space.shape != (0,)
+        return self.action_space.shape != NO_ACTIONS.shape
 
     @property
     def observation_columns(self) -> list[str]:

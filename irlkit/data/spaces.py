@@ -16,6 +16,9 @@ from irlkit.errors import IrlkitError, listing
 Leaves = dict[str, np.ndarray]
 """One array a leaf, by path: "" for a plain space, "/camera" or "/0" inside a Dict or Tuple."""
 
+NO_ACTIONS = Box(0, 0, (0,))
+"""The action space of demonstrations that hold states only."""
+
 
 class Categories(Discrete):
     """A Discrete space whose values are the user's labels. It is stored as positions in `labels`."""

@@ -1,6 +1,5 @@
 """Where a table's episodes begin and end."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from irlkit.data.tables.cells import CellReader
-from irlkit.data.tables.conventions import CONVENTIONS, matches
+from irlkit.data.tables.conventions import ANY_ENDING, matches
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.roles import Roles
 from irlkit.data.tables.times import order_by_time, readings_of_time
@@ -34,6 +33,16 @@ class Layout:
     def starts(self) -> np.ndarray:
         return np.flatnonzero(self.first)
 
+    @property
+    def lasts(self) -> np.ndarray:
+        return np.append(self.starts[1:], len(self.first)) - 1
+
+    def any_in_episode(self, flags: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduceat(flags, self.starts)
+
+    def for_each_row(self, per_episode: np.ndarray) -> np.ndarray:
+        return np.repeat(per_episode, self.lasts + 1 - self.starts)
+
     def table_rows(self) -> np.ndarray:
         return np.arange(len(self.first)) if isinstance(self.order, slice) else self.order
 
@@ -53,8 +62,8 @@ def find_episodes(reader: CellReader, roles: Roles, options: ImportOptions) -> L
 
     group, group_names = _groups(reader, roles)
     terminated, truncated, start = flags(roles.terminated), flags(roles.truncated), flags(roles.start)
-    if roles.terminated and matches(CONVENTIONS["terminated"][1], roles.terminated):
-        terminated = terminated & ~truncated  # "done" means either.
+    if roles.terminated and matches(ANY_ENDING, roles.terminated):
+        terminated = terminated & ~truncated
     order = _order(reader, roles, group, options, by_flags=bool((terminated | truncated | start).any()))
     group, terminated, truncated, start = (each[order] for each in (group, terminated, truncated, start))
     idle = (
@@ -78,30 +87,6 @@ def find_episodes(reader: CellReader, roles: Roles, options: ImportOptions) -> L
     if roles.episode:
         _check_flags_within_ids(reader, roles, layout)
     return _cut_by_length(layout, options.episode_length) if options.episode_length else layout
-
-
-def split_at_jumps(
-    layout: Layout, pairs: list[tuple[np.ndarray, np.ndarray]], place: Callable[[int], str]
-) -> Layout:
-    """Start an episode wherever a row's observation is not the next observation of the row before."""
-    jumps = np.zeros(len(layout.first), bool)
-    for observed, following in pairs:
-        unlike = (
-            np.flatnonzero((observed[1:] != following[:-1]).reshape(len(observed) - 1, -1).any(1))
-            if len(observed) > 1
-            else np.zeros(0, int)
-        )
-        close = np.isclose(
-            observed[1:][unlike], following[:-1][unlike], rtol=1e-5 * (observed.dtype.kind == "f"), atol=1e-7
-        )
-        jumps[1 + unlike[~close.all(tuple(range(1, close.ndim)))]] = True
-    jumps &= ~layout.first & layout.acts
-    if jumps.any():
-        warn(
-            f"Started a new episode at {np.count_nonzero(jumps):,} row(s) whose observation is not the next "
-            f"observation of the row before, first at {place(int(layout.table_rows()[jumps.argmax()]))}."
-        )
-    return replace(layout, first=layout.first | jumps)
 
 
 def _groups(reader: CellReader, roles: Roles) -> tuple[np.ndarray, list[str]]:

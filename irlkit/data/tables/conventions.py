@@ -3,6 +3,8 @@
 import re
 
 _PART = r"(_?\d+|[_./].+)?"
+ANY_ENDING = r"(is_)?done|dones|is_last|next\.done"
+"""Flags that are set at time limits as well as terminations."""
 
 # For each role, patterns of normalised names. The first pattern that matches any column is used.
 CONVENTIONS = {
@@ -18,7 +20,7 @@ CONVENTIONS = {
     "reward": [r"rewards?|rews?|next\.reward"],
     "terminated": [
         r"(is_)?(terminated|terminal)|terminals|terminations?",
-        r"(is_)?done|dones|is_last|next\.done",
+        ANY_ENDING,
     ],
     "truncated": [r"(is_)?truncated|truncations?|time_?outs?|(next|timelimit)\.truncated"],
     "start": [r"episode_starts?|is_first"],

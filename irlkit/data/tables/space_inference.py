@@ -23,8 +23,6 @@ Complaint = Callable[[str, int, str], IrlkitError]
 
 def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_values: float) -> Space:
     """Text is discrete, and so are integers that are actions or the whole observation. Floats never are."""
-    if not columns:
-        return Box(0, 0, (0,))
     if role == "obs":
         columns = [_yes_no_as_numbers(column) for column in columns]
     if kind == "discrete":
