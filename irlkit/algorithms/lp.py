@@ -146,7 +146,9 @@ def _first_guess(setting: Setting) -> np.ndarray:
         nearest = visited[KDTree(cells[visited]).query(cells)[1]]
         votes = np.resize(setting.counts[nearest], mdp.available.shape) + 1.0
         return np.eye(mdp.n_actions)[(votes * mdp.available).argmax(1)]
-    ends = np.isin(np.arange(mdp.n_states), setting.next_state[setting.steps.is_last])
+    last = setting.last_steps
+    likeliest = mdp.transitions[last.state * mdp.n_actions + last.done].argmax(1)
+    ends = np.isin(np.arange(mdp.n_states), np.where(last.view.has_next, last.next_state, likeliest))
     ends = ends + 1e-3 * mdp.is_terminal  # Where none of those can be reached, any ending will do.
     return np.eye(mdp.n_actions)[policy_iteration(mdp, ends, setting.discount, tolerance=1e-9).q.argmax(1)]
 

@@ -19,11 +19,13 @@ from irlkit.algorithms.likelihood.estimation import Estimator
 from irlkit.algorithms.likelihood.families import Linear, Neural
 from irlkit.algorithms.likelihood.paths import Paths
 from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.setting import Setting, place, require_discounting, states_in
+from irlkit.algorithms.tabular.placing import states_in
+from irlkit.algorithms.tabular.setting import Setting, place, require_discounting
 from irlkit.errors import IrlkitError
-from irlkit.models.state_index import has_destination, state_space_of
+from irlkit.models.state_index import has_destination
 from irlkit.models.tabular_reward import TabularReward
 from irlkit.progress import progress_bar
+from irlkit.solvers.routes import successors
 
 
 class Options(ModelOptions):
@@ -49,8 +51,9 @@ def fit(problem: Problem, options: Options) -> Result:
         options = options.model_copy(update={"discount": 1.0})
     setting = place(problem, options, trips=options.model == "paths")
     model, context = _choice_model(setting, options)
-    choices = Choices.tally(context, setting.state, setting.action, setting.steps.episode)
-    chance = float(-np.log(setting.mdp.available.sum(1)[setting.state]).mean())
+    steps = setting.steps
+    choices = Choices.tally(context, steps.state, steps.action, steps.view.episode)
+    chance = float(-np.log(setting.mdp.available.sum(1)[steps.state]).mean())
     if chance == 0:
         raise IrlkitError(
             "The expert never had a choice: each visited state has one action. No reward follows from that."
@@ -63,40 +66,42 @@ def fit(problem: Problem, options: Options) -> Result:
         form, optimum, diagnostics = estimator.estimate(choices, options.l2, options.holdout, problem.rng)
     reward = TabularReward.over(setting.features, setting.index, form)
     diagnostics["log_likelihood_of_chance"] = chance
+    if diagnostics["log_likelihood_per_step"] < chance - 0.01:
+        diagnostics["notes"].append(
+            "This reward explains the choices worse than guessing does, so do not rely on it. Where episodes can "
+            "end, the features need one for being alive (add +step); otherwise try other features."
+        )
     return setting.result(optimum.solution.policy(setting.index), reward, estimator.metrics, diagnostics)
 
 
 def _choice_model(setting: Setting, options: Options) -> tuple[ChoiceModel, np.ndarray]:
     """The model, and the context of each step's choice."""
+    time = setting.steps.view.time
     if options.model == "paths":
-        return Paths(setting.mdp), _destinations(setting)
+        destinations = _destinations(setting)
+        return Paths(setting.mdp, setting.steps.state, destinations), destinations
     if options.horizon is None:
-        return Discounted(setting.mdp, require_discounting(setting).discount), np.zeros(
-            len(setting.steps), int
+        return Discounted(setting.mdp, require_discounting(setting).discount), np.zeros_like(time)
+    if time.max() >= options.horizon:
+        raise IrlkitError(
+            f"An episode has {time.max() + 1:,} steps, more than the horizon of {options.horizon:,}."
         )
-    if (longest := setting.steps.time.max() + 1) > options.horizon:
-        raise IrlkitError(f"An episode has {longest:,} steps, more than the horizon of {options.horizon:,}.")
-    return FiniteHorizon(setting.mdp, setting.discount, options.horizon), setting.steps.time
+    return FiniteHorizon(setting.mdp, setting.discount, options.horizon), time
 
 
 def _destinations(setting: Setting) -> np.ndarray:
-    """As observed, or else where each trip ends."""
-    steps, demos = setting.steps, setting.steps.demos
-    space, every = state_space_of(demos.observation_space), demos.transitions()
-    if has_destination(demos.observation_space):
-        destinations = states_in(setting.index, space, steps.observations, "/1")
+    """As observed, or else where each trip's last action leads."""
+    view, mdp = setting.steps.view, setting.mdp
+    if has_destination(view.demos.observation_space):
+        destinations = states_in(setting.index, view, view.observations, "/1")
     else:
-        last = every[every.is_last]
-        ends = states_in(setting.index, space, last.next_observations)
-        if demos.has_actions:  # Without a final observation, the last action tells.
-            unseen = steps.is_last & ~steps.has_next
-            ends[steps.episode[unseen]] = Paths(setting.mdp).following[
-                setting.state[unseen], setting.action[unseen]
-            ]
-        destinations = ends[steps.episode]
-    if (early := np.flatnonzero(setting.state == destinations)).size:
+        last = setting.last_steps
+        destinations = successors(mdp)[last.state, last.done][
+            np.searchsorted(last.view.episode, view.episode)
+        ]
+    if (early := np.flatnonzero(setting.steps.state == destinations)).size:
         raise IrlkitError(
-            f"Trip {steps.episode[early[0]]} is at its destination, {setting.mdp.state_name(destinations[early[0]])}, "
+            f"Trip {view.episode[early[0]]} is at its destination, {mdp.state_name(destinations[early[0]])}, "
             "before it ends, which the path model rules out. Split it in two, or drop it with `irlkit filter`."
         )
     return destinations

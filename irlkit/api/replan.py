@@ -1,16 +1,19 @@
 """What the expert would do in a changed world."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from irlkit.algorithms.tabular.model import as_mdp, labelled
 from irlkit.envs.discretise import discretise
 from irlkit.envs.env_table import has_table, read_table
+from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError, listing
-from irlkit.models.feature_sources import build_features
+from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.policy import Policy
 from irlkit.models.state_index import TabularIndex, state_space_of
 from irlkit.models.tabular_policy import TabularPolicy
@@ -26,6 +29,7 @@ def replan(
     *,
     env: EnvLike | None = None,
     features: Any = None,
+    terminal: Sequence[Any] | None = None,
     discount: float | None = None,
 ) -> Run:
     """A run with the same reward, and the policy that it gives under other dynamics.
@@ -35,6 +39,7 @@ def replan(
         mdp: The changed model, in any form that `fit` takes.
         env: Or a changed environment to take the model from.
         features: The changed world's features, if they differ. A model's own are used by default.
+        terminal: The changed model's terminal states, for a table or a file; by default the run's.
         discount: By default the run's.
     """
     old, config = run.reward, run.config
@@ -45,23 +50,13 @@ def replan(
     if (mdp is None) == (env is None):
         raise IrlkitError("Give the changed world either as a model (--mdp) or as an environment (--env).")
     task = None if env is None else choose_task(env, run.schema)
-    model = labelled(as_mdp(mdp), run.schema) if task is None else _model_of(task, old)
-    index = TabularIndex.of(model, state_space_of(run.schema.observation_space))
-    if features is None and (model.features is None or config["features"] is not None):
-        if (index.state_space, model.n_states) != (old.index.state_space, len(old.table)) or (
-            old.table.ndim == 2 and index.action_codes.tolist() != old.index.action_codes.tolist()
-        ):
-            raise IrlkitError(
-                "The changed model has other states or actions. Give its features, to carry the reward over."
-            )
-        reward = TabularReward(index, old.form, old.table)
+    if task is None:
+        stored = () if isinstance(mdp, TabularMDP) else config["terminal"]
+        model = labelled(as_mdp(mdp, tuple(stored if terminal is None else terminal)), run.schema)
     else:
-        built = build_features(features, model, tuple(run.schema.observation_columns), config["per_action"])
-        if built.names != old.form.names:
-            raise IrlkitError(
-                f"The reward is over the features {listing(old.form.names)}, not {listing(built.names)}."
-            )
-        reward = TabularReward.over(built, index, old.form)
+        model = _model_of(task, old)
+    index = TabularIndex.of(model, state_space_of(run.schema.observation_space))
+    reward = _carried_over(run, old, model, index, features)
 
     discount, soft, converged = (
         config["discount"] if discount is None else discount,
@@ -85,10 +80,39 @@ def replan(
         "diagnostics": {"replanned": True, "converged": converged},
     }
     manifest = run.manifest.model_copy(update=changes | {"data": schema.to_json(), "demos": demos})
-    return Run(manifest, schema, policy, reward, pd.DataFrame(run.metrics))
+    return Run(manifest, schema, policy, reward, run.metrics)
 
 
-def _model_of(task: Task, reward: TabularReward) -> Any:
+def _carried_over(
+    run: Run, old: TabularReward, model: TabularMDP, index: TabularIndex, features: Any
+) -> TabularReward:
+    """The same weights on the new model's features or, where those cannot be built again, the same table."""
+    fitted_with = "one-hot" if run.config.get("method") == "finite" else run.config["features"]
+    if features is not None or fitted_with is None or is_named(fitted_with):
+        axes = tuple(run.schema.observation_columns)
+        built = build_features(
+            fitted_with if features is None else features, model, axes, run.config["per_action"]
+        )
+        if set(old.form.names) <= set(built.names):
+            columns = pd.Index(built.names).get_indexer(old.form.names)
+            return TabularReward.over(
+                replace(built, matrix=built.matrix[:, columns], names=old.form.names), index, old.form
+            )
+        if features is not None:
+            raise IrlkitError(
+                f"The reward is over the features {listing(old.form.names)}, not {listing(built.names)}."
+            )
+    same_states = index.state_space == old.index.state_space and model.n_states == len(old.table)
+    same_actions = old.table.ndim == 1 or np.array_equal(index.action_codes, old.index.action_codes)
+    if not (same_states and same_actions):
+        raise IrlkitError(
+            "The changed model has other states or actions. Give its features, to carry the reward over."
+        )
+    return TabularReward(index, old.form, old.table)
+
+
+def _model_of(task: Task, reward: TabularReward) -> TabularMDP:
     with task.make() as env:
         grid = reward.index.grid
-        return read_table(env)[0] if has_table(env) or grid is None else discretise(env, grid.bins[0])[0]
+        model, _ = read_table(env) if has_table(env) or grid is None else discretise(env, grid.bins[0])
+    return model

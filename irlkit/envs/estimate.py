@@ -34,6 +34,7 @@ def estimate_mdp(steps: Transitions, bins: int | None = None) -> Estimate:
 
     state, action = states_of(steps.observations[""]), steps.actions[""].astype(np.int64) - action_space.start
     next_state, ended = states_of(steps.next_observations[""]), steps.terminated
+    ended = ended | _always_last(steps, state, state * int(action_space.n) + action, next_state)
     acted_in = np.isin(np.arange(named), state)
     # An ending in a state that is also lived in, or in an unknown one, goes to an added sink.
     to_sink = ended & (~steps.has_next | acted_in[next_state] | (grid is not None))
@@ -69,6 +70,20 @@ def estimate_mdp(steps: Transitions, bins: int | None = None) -> Estimate:
             "states_with_a_choice": int(np.count_nonzero((tries > 0).sum(1) > 1)),
         },
     )
+
+
+def _always_last(
+    steps: Transitions, state: np.ndarray, pair: np.ndarray, next_state: np.ndarray
+) -> np.ndarray:
+    """Unflagged last steps that must be terminations: three or more logs stop there, and none goes on."""
+    marks = steps.demos.table[steps.episode[steps.is_last]]
+    unflagged = steps.is_last.copy()
+    unflagged[unflagged] = ~(marks["terminated"] | marks["truncated"] | marks["partial"])
+    # Where a log stops is its final state, numbered negatively, or failing that its last state-action pair.
+    keys = np.where(steps.has_next, -1 - next_state, pair)
+    stops, counts = np.unique(keys[unflagged], return_counts=True)
+    goes_on = np.concatenate([-1 - state, pair[~steps.is_last]])
+    return unflagged & np.isin(keys, np.setdiff1d(stops[counts >= 3], goes_on))
 
 
 def _smoothed(counts: sparse.csr_array, n_actions: int) -> sparse.csr_array:

@@ -136,13 +136,15 @@ class TabularMDP:
         matrix.eliminate_zeros()
         return matrix
 
-    def pair_name(self, state: int, action: int) -> str:
-        label = (
+    def action_name(self, state: int, action: int) -> str:
+        return str(
             action
             if self.actions is None
             else np.broadcast_to(self.actions, self.available.shape)[state, action]
         )
-        return f"Action {label} in state {self.state_name(state)}"
+
+    def pair_name(self, state: int, action: int) -> str:
+        return f"Action {self.action_name(state, action)} in state {self.state_name(state)}"
 
 
 def _as_matrix(transitions: Any) -> sparse.csr_array:

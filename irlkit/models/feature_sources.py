@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,11 @@ def build_features(
     if not np.isfinite(features.matrix.data if sparse.issparse(features.matrix) else features.matrix).all():
         raise IrlkitError("The features hold a value that is not a finite number.")
     return _without_actions_at_the_end(_for_each_action(features, mdp) if per_action else features, mdp)
+
+
+def is_named(source: str) -> bool:
+    """Whether the text names only built-in features, and so no file and no code."""
+    return all(re.fullmatch(rf"({'|'.join(_NAMED)})(:[\dx]+)?", part.strip()) for part in source.split("+"))
 
 
 def _build(source: Any, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:

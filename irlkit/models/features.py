@@ -29,9 +29,9 @@ class Features:
 
     @cached_property
     def scale(self) -> np.ndarray:
-        """Each feature's range; of a constant, its size. Weights times this are comparable."""
+        """Each feature's range; of one that is constant but for rounding, its size."""
         high, low = (dense(extreme).ravel() for extreme in (self.matrix.max(0), self.matrix.min(0)))
-        return np.where(high > low, high - low, np.where(high != 0, np.abs(high), 1.0))
+        return np.where(high - low > 1e-12 * np.abs(high), high - low, np.where(high != 0, np.abs(high), 1.0))
 
     def scaled(self, scale: np.ndarray | None = None) -> "Features":
         inverse = 1 / (self.scale if scale is None else scale)

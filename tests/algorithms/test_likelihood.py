@@ -36,7 +36,7 @@ def test_gradient_scores_and_hessian(seed, kind, per_action):
     model = {
         "discounted": lambda: Discounted(mdp, 0.9),
         "finite": lambda: FiniteHorizon(mdp, 0.9, 4),
-        "paths": lambda: Paths(mdp),
+        "paths": lambda: Paths(mdp, [0], [0]),
     }[kind]()
     features, weights = (
         build_features(1 + rng.random((5, 3, 2) if per_action else (5, 2)), mdp),
@@ -89,11 +89,11 @@ def test_the_path_model_matches_a_sum_over_paths_even_where_that_underflows(seed
         walks = [walk for walk in walks if walk[0] != 3]
     trip = Choices.tally(np.array([3, 3]), np.array([0, 1]), np.array([0, 1]), np.zeros(2, int))
     expected = reward[0, 0] + reward[1, 1] - logsumexp(arrived)
-    assert log_likelihood(Paths(mdp).solve(reward), trip) == pytest.approx(expected, abs=1e-7)
+    assert log_likelihood(Paths(mdp, [0], [0]).solve(reward), trip) == pytest.approx(expected, abs=1e-7)
 
 
 def test_loops_that_pay_have_no_path_model():
-    assert Paths(ring()).solve(np.full((5, 3), -1.0)) is None
+    assert Paths(ring(), [0], [0]).solve(np.full((5, 3), -1.0)) is None
 
 
 def test_the_causal_model_cannot_choose_its_luck():

@@ -97,3 +97,23 @@ def test_cut_off_episodes_do_not_bias_apprenticeship():
 def test_an_expert_with_no_preference_gives_an_error_and_not_zeros():
     with pytest.raises(IrlkitError, match="never favour"):
         irlkit.fit("lp", Demos.from_arrays([0] * 4, range(4), episode=range(4)), mdp=GRID, features="rbf:3")
+
+
+@pytest.mark.parametrize("model", ["terminal", "absorbing", "logs"])
+@pytest.mark.parametrize("subsample", [1, 3])
+@pytest.mark.parametrize(
+    ("algorithm", "options"), [("apprenticeship", {}), ("lp", {"method": "sampled"}), ("lp", {})]
+)
+def test_a_log_without_flags_or_final_observations_still_leads_to_the_goal(
+    algorithm, options, subsample, model
+):
+    corridor = np.eye(5)[[[0, 1], [0, 2], [1, 3], [2, 4], [4, 4]]]
+    mdp = (
+        "logs"
+        if model == "logs"
+        else irlkit.TabularMDP(corridor, terminal=[4] if model == "terminal" else None)
+    )
+    states = [[0, 1, 2, 3]] * 30 + [[0, 1, 2, 3, 2, 3]] * 6
+    actions = [[1, 1, 1, 1]] * 30 + [[1, 1, 1, 0, 1, 1]] * 6
+    run = irlkit.fit(algorithm, Demos.from_arrays(states, actions), mdp=mdp, subsample=subsample, **options)
+    assert run.policy.predict(np.arange(4))[0].tolist() == [1, 1, 1, 1]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -96,7 +97,9 @@ def test_the_sandwich_sees_through_copied_steps():
         [replace(e, observations=e.observations[[0] * 4], actions=e.actions[[0] * 4]) for e in demos],
         demos.schema,
     )
-    once, copied = (fit(each, mdp=MDP, features={"pit": FEATURES["pit"]}) for each in (demos, fourfold))
+    once, copied = (
+        fit(each, mdp=np.full((16, 4, 16), 1 / 16), features="action") for each in (demos, fourfold)
+    )
     for kind, ratio in (("sandwich", 1), ("hessian", 0.5), ("opg", 0.5)):
         np.testing.assert_allclose(
             copied.summary(kind)["std_error"], ratio * once.summary(kind)["std_error"], rtol=1e-2
@@ -195,3 +198,54 @@ def test_a_model_that_contradicts_the_data_is_refused():
         irlkit.fit("maxent", demos, mdp=irlkit.TabularMDP(turned, terminal=certain.terminal))
     with pytest.raises(IrlkitError, match="have 20 among their states"):
         irlkit.fit("maxent", Demos.from_arrays([20, 21], [0, 1]), mdp=MDP)
+
+
+def test_text_actions_in_another_order_than_a_slippery_models_are_noticed():
+    steps = sample(MDP, EXPERT, 100, 30, 0).to_dataframe()
+    words = ["up", "right", "down", "left"]
+    steps["action"] = np.array(words)[steps["action"]]
+    with pytest.raises(IrlkitError, match="alphabetically"):
+        fit(Demos.from_dataframe(steps))
+    assert fit(Demos.from_dataframe(steps, action_labels=words)).reward.weights["pit"] < -1
+
+
+def test_an_option_that_is_never_chosen_gets_no_tight_interval():
+    rng = np.random.default_rng(0)
+    demos = Demos.from_arrays(
+        rng.integers(4, size=200), rng.integers(2, size=200), episode=np.arange(200) // 10
+    )
+    run = fit(demos, mdp=np.full((4, 3, 4), 0.25), features="action")
+    assert run.diagnostics["l2"] > 0
+    assert run.summary()["std_error"]["action: 2"] > 1
+
+
+def test_a_feature_that_is_constant_but_for_rounding():
+    demos, wobble = sample(MDP, EXPERT, 100, 30, 0), np.sin(np.arange(16)) ** 2 + np.cos(np.arange(16)) ** 2
+    exact, rounded = (
+        fit(demos, features=FEATURES | {"one": one}).reward.table for one in (np.ones(16), wobble)
+    )
+    np.testing.assert_allclose(rounded, exact, atol=1e-6)
+
+
+def test_a_fit_that_is_worse_than_guessing_says_so():
+    with pytest.warns(IrlkitWarning, match="worse than guessing"):
+        fit(sample(MDP, EXPERT, 100, 30, 0), features={"pit": FEATURES["pit"]}, discount=0.99)
+
+
+def test_trips_keep_their_destinations_when_subsampled_and_far_off_loops_do_not_count():
+    edges = [("A", "B", 1), ("B", "D", 1), ("A", "C", 1), ("C", "D", 3), ("X", "Y", 0), ("Y", "X", 0)]
+    trips = [
+        (trip, *step) for trip, path in enumerate(["ABD"] * 800 + ["ACD"] * 200) for step in pairwise(path)
+    ]
+    demos = Demos.from_dataframe(pd.DataFrame(trips, columns=["trip", "state", "action"]))
+    graph = pd.DataFrame(edges, columns=["from", "to", "minutes"])
+    run = irlkit.fit("maxent", demos, mdp=graph, model="paths", subsample=2)
+    assert run.reward.weights["minutes"] == pytest.approx(-np.log(4) / 2, abs=0.1)
+
+
+def test_replanning_in_the_same_world_changes_nothing():
+    rows = [(s, a, (s + a) % 4, 1.0) for s in range(4) for a in (-1, 1)]
+    table = pd.DataFrame(rows, columns=["state", "action", "next_state", "probability"])
+    run = fit(Demos.from_arrays([1, 2, 1, 2, 3], [1, -1, 1, 1]), mdp=table, terminal=[3], features="step")
+    np.testing.assert_allclose(irlkit.replan(run, table).policy.probabilities, run.policy.probabilities)
+    assert (irlkit.replan(run, table, terminal=[0]).reward.table != 0).tolist() == [False, True, True, True]

@@ -114,7 +114,7 @@ class Estimator:
             optimum = newton(
                 self.model, family.scaled, choices, l2, start, self.max_iterations or 100, report
             )
-            return replace(optimum, converged=False) if l2 == 0 and runs_away(optimum, choices) else optimum
+            return replace(optimum, converged=False) if l2 == 0 and runs_away(optimum) else optimum
         limit = self.max_iterations or 1_000
         optimum = lbfgs(self.model, family.reward, family.pull_back, choices, l2, start, limit, report)
         report(log_likelihood(optimum.solution, choices))

@@ -61,7 +61,7 @@ class Neural:
 
     def __init__(self, features: Features, hidden: tuple[int, ...], rng: np.random.Generator) -> None:
         self._features, self._matrix = features, dense(features.matrix)
-        scale = np.where(np.ptp(self._matrix, axis=0), self._matrix.std(0), 1)
+        scale = np.maximum(self._matrix.std(0), 1e-6 * features.scale)
         parameters = NetworkForm.random_parameters(len(features), hidden, rng)
         self._untrained = NetworkForm(features.names, hidden, self._matrix.mean(0), scale, parameters)
 

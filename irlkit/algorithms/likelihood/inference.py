@@ -49,6 +49,9 @@ def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: fl
         kind: np.where(identified, np.sqrt(np.abs(np.diag(covariance))) / features.scale, np.nan)
         for kind, covariance in covariances.items()
     }
+    # A weight that the penalty holds in place has steady scores, and so a small sandwich error that means nothing.
+    if l2:
+        errors["sandwich"] = np.maximum(errors["sandwich"], errors["hessian"])
     unidentified = [name for name, known in zip(features.names, identified, strict=True) if not known]
     if unidentified:
         notes.append(
@@ -59,13 +62,12 @@ def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: fl
     return Inference(errors, clusters, unidentified, notes)
 
 
-def runs_away(optimum: Optimum, choices: Choices) -> bool:
+def runs_away(optimum: Optimum) -> bool:
     """Whether the weights have travelled far along a direction where the likelihood has gone flat.
 
-    That happens when some choices are predicted perfectly: the likelihood then rises for ever, ever more slowly.
+    That happens when an option is always or never chosen: the likelihood then rises for ever, ever more slowly.
     """
     assert optimum.derivatives is not None
     values, vectors = np.linalg.eigh(optimum.derivatives.information)
     flat = vectors[:, values < 1e-5]
-    certain = optimum.solution.log_probabilities(choices)[choices.counts > 0] > -1e-6
-    return bool(certain.any() and np.linalg.norm(flat.T @ optimum.parameters) > 1)
+    return bool(np.linalg.norm(flat.T @ optimum.parameters) > 5)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
 
 from irlkit.algorithms.likelihood.choices import Choices, Derivatives
 from irlkit.envs.mdp import TabularMDP
@@ -20,15 +21,24 @@ from irlkit.solvers.routes import Network, RoutePolicy, network_of, successors
 
 
 class Paths:
-    def __init__(self, mdp: TabularMDP) -> None:
-        self.following = successors(mdp)
+    """Over the edges that some trip could use. Loops elsewhere have no say in the weights."""
+
+    def __init__(self, mdp: TabularMDP, origins: np.ndarray, destinations: np.ndarray) -> None:
+        graph, self._everywhere = mdp.under(mdp.uniform_policy), successors(mdp)
+        there, back = (
+            np.isfinite(dijkstra(edges, indices=np.unique(ends), min_only=True))
+            for edges, ends in ((graph, origins), (graph.T, destinations))
+        )
+        self._usable = np.where(there[:, None] & back[self._everywhere], self._everywhere, -1)
 
     def accepts(self, reward: np.ndarray) -> bool:
         return self.solve(reward) is not None
 
     def solve(self, reward: np.ndarray) -> "PathSolution | None":
-        network = network_of(self.following, reward)
-        return None if network.factors is None else PathSolution(network)
+        network = network_of(self._usable, reward)
+        return (
+            None if network.factors is None else PathSolution(network, network_of(self._everywhere, reward))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +73,11 @@ class _Batch:
 
 
 class PathSolution:
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, whole: Network) -> None:
+        self.network, self._whole = network, whole
 
     def policy(self, index: TabularIndex) -> RoutePolicy:
-        return RoutePolicy(index, self.network)
+        return RoutePolicy(index, self._whole if self._whole.factors else self.network)
 
     def log_probabilities(self, choices: Choices) -> np.ndarray:
         values = np.empty(len(choices.state))

@@ -6,14 +6,14 @@ from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
-from scipy import sparse
 from scipy.optimize import nnls
 
 from irlkit.algorithms.base import Problem
+from irlkit.algorithms.tabular.placing import Placed
 from irlkit.algorithms.tabular.setting import Setting
+from irlkit.algorithms.tabular.visits import discounted_visits
 from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
-from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
 from irlkit.models.reward_forms import LinearForm
@@ -45,7 +45,7 @@ class Expert:
 
     @classmethod
     def of(cls, setting: Setting) -> "Expert":
-        pairs = visit_weights(setting, setting.steps, setting.state, setting.action, setting.next_state)
+        pairs = discounted_visits(setting.mdp, setting.discount, setting.steps, setting.last_steps)
         sums, episodes = pairs @ setting.unit_features.by_pair(), pairs.shape[0]
         mean, one_visit = dense(sums.mean(0)), setting.features.scale / setting.units
         return cls(mean, (dense((sums * sums).mean(0)) - mean**2 + one_visit**2 / episodes) / episodes)
@@ -55,38 +55,6 @@ class Expert:
         return min(
             responses, key=lambda each: np.sum((each.expectations - self.expectations) ** 2 / self.variance)
         )
-
-
-def visit_weights(
-    setting: Setting, steps: Transitions, state: np.ndarray, action: np.ndarray, next_state: np.ndarray
-) -> sparse.csr_array:
-    """(episodes, S·A): discounted visits.
-
-    An episode that was cut off would have gone on, and a learner's sum does. So it is taken to go on
-    for ever as in its second half. One that reaches a terminal state collects that state's features once.
-    """
-    mdp, discount, table = setting.mdp, setting.discount, steps.demos.table
-    kept, episode = np.unique(steps.episode, return_inverse=True)
-    last = np.flatnonzero(np.diff(episode, append=-1))
-    # Steps that were subsampled away are stood in for by the kept one before them.
-    time, length = steps.time, steps.time[last] + 1
-    until = np.append(time[1:], 0)
-    until[last] = length = np.where(mdp.is_terminal[next_state[last]], length, table["length"][kept])
-    since = np.where(np.diff(episode, prepend=-1) > 0, 0, time)
-    weight = (discount**since - discount**until) / (1 - discount)
-
-    final = next_state[last]
-    unseen_end = table["terminated"][kept] & ~mdp.is_terminal[final] & mdp.is_terminal.any()
-    if unseen_end.any():  # The likeliest terminal state after the last action; failing that, the last one.
-        chances = mdp.transitions[state[last] * mdp.n_actions + action[last]][:, mdp.terminal[::-1]]
-        final = np.where(unseen_end, mdp.terminal[::-1][chances.argmax(1)], final)
-    ended = mdp.is_terminal[final]
-    late = (2 * until > length[episode]) & ~ended[episode]
-    weight += late * (discount**length / (1 - discount) / np.maximum(np.bincount(episode, late), 1))[episode]
-    rows = np.concatenate([episode, np.flatnonzero(ended)])
-    columns = np.concatenate([state * mdp.n_actions + action, final[ended] * mdp.n_actions])
-    values = np.concatenate([weight, discount ** length[ended]])
-    return sparse.csr_array((values, (rows, columns)), (len(kept), mdp.available.size))
 
 
 class Planner:
@@ -155,12 +123,9 @@ class Simulator:
         steps = Demos.from_episodes(
             episodes[:-1] or episodes, Schema(index.observation_space, index.action_space)
         ).transitions()
-        state, next_state = index.states(steps.observations), index.states(steps.next_observations)
-        pairs = (
-            visit_weights(setting, steps, state, index.slots(state, steps.actions), next_state)
-            .mean(0)
-            .reshape(table.shape)
-        )
+        placed = Placed.of(steps, setting.mdp, index)
+        visits = discounted_visits(setting.mdp, setting.discount, placed, placed[steps.is_last])
+        pairs = visits.mean(0).reshape(table.shape)
         return Response(weights, table, pairs.sum(1), self._features.totals(pairs))
 
 

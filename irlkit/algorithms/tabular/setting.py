@@ -1,17 +1,15 @@
-"""Demonstrations as indices into a model, with its features."""
+"""Everything that a planning method starts from: the model, its features, and the expert's choices in it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, Space
 
 from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.tabular.model import Model, find_model
 from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.data.spaces import Leaves, discrete_values, flatten, unflatten
-from irlkit.data.transitions import Transitions
+from irlkit.algorithms.tabular.placing import Placed, check_dynamics
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
 from irlkit.models.feature_sources import build_features
@@ -19,7 +17,6 @@ from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex, has_destination, state_space_of
-from irlkit.solvers.routes import successors
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +24,8 @@ class Setting:
     model: Model
     index: TabularIndex
     features: Features
-    steps: Transitions
-    state: np.ndarray
-    action: np.ndarray
-    """The expert's choice, as a column of the model's tables."""
-    next_state: np.ndarray
-    """Where `steps.has_next` is false, the step's own state."""
+    steps: Placed
+    """Those that are a choice in the model."""
     notes: list[str]
 
     @property
@@ -46,15 +39,22 @@ class Setting:
     @cached_property
     def counts(self) -> np.ndarray:
         """(S, A): how often the expert chose each action."""
-        pairs = self.state * self.mdp.n_actions + self.action
+        pairs = self.steps.state * self.mdp.n_actions + self.steps.action
         return np.bincount(pairs, minlength=self.mdp.available.size).reshape(self.mdp.available.shape)
 
     @cached_property
     def initial(self) -> np.ndarray:
         if self.mdp.initial is not None:
             return self.mdp.initial
-        first = self.state[np.diff(self.steps.episode, prepend=-1) > 0]
+        first = self.steps.state[np.diff(self.steps.view.episode, prepend=-1) > 0]
         return np.bincount(first, minlength=self.mdp.n_states) / len(first)
+
+    @cached_property
+    def last_steps(self) -> Placed:
+        """Each episode's last choice, whether or not subsampling kept it."""
+        every = Placed.of(self.steps.view.demos.transitions(), self.mdp, self.index)
+        choices = every[~self.mdp.is_terminal[every.state]]
+        return choices[np.diff(choices.view.episode, append=-1) != 0]
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -67,7 +67,7 @@ class Setting:
             np.repeat(~self.mdp.is_terminal, self.mdp.n_actions if self.features.per_action else 1)
         )
         collected_once = dense(abs(self.features.matrix[living]).sum(0)) == 0
-        duration = np.mean((1 - self.discount**self.steps.demos.lengths) / (1 - self.discount))
+        duration = np.mean((1 - self.discount**self.steps.view.demos.lengths) / (1 - self.discount))
         return self.features.scale / np.where(collected_once, duration, 1)
 
     @cached_property
@@ -79,7 +79,7 @@ class Setting:
 
     def agreement(self, policy: np.ndarray) -> float:
         """The share of demonstrated actions that are the policy's likeliest."""
-        return float(np.mean(policy.argmax(1)[self.state] == self.action))
+        return float(np.mean(policy.argmax(1)[self.steps.state] == self.steps.action))
 
     def result(
         self,
@@ -104,45 +104,33 @@ def place(
     problem: Problem, options: ModelOptions, *, trips: bool = False, only_shape: bool = False
 ) -> Setting:
     """`trips` is for the path model, whose observations may carry a destination."""
-    demos, steps = problem.demos, problem.transitions
+    demos = problem.demos
     if has_destination(demos.observation_space) and not trips:
         raise IrlkitError(
             "These observations are pairs. If they are a state and a destination, use maxent with --model paths."
         )
     model = find_model(problem, options, only_shape=only_shape)
-    mdp, space = model.mdp, state_space_of(demos.observation_space)
-    index = TabularIndex.of(mdp, space)
+    mdp = model.mdp
+    index = TabularIndex.of(mdp, state_space_of(demos.observation_space))
     index = index.with_destinations() if trips else index
-    state, next_state = (
-        states_in(index, space, each) for each in (steps.observations, steps.next_observations)
-    )
-    if demos.has_actions:
-        action, done = (
-            _slots(index, state, demos.action_space, each) for each in (steps.expert_actions, steps.actions)
-        )
-        known = np.ones(len(steps), bool)
-    else:
-        action = done = _inferred_actions(mdp, state, next_state, steps.has_next)
-        known = steps.has_next
-
-    notes = []
-    if (after_end := mdp.is_terminal[state] & known).any():
+    steps, notes = Placed.of(problem.transitions, mdp, index), []
+    after_end, closed = mdp.is_terminal[steps.state], ~mdp.available[steps.state, steps.action]
+    if after_end.any():
         notes.append(
             f"{np.count_nonzero(after_end):,} step(s) are taken in terminal states, and were not used."
         )
-    if (closed := ~mdp.available[state, action] & known).any():
+    if closed.any():
         if model.source != "logs":
-            raise IrlkitError(
-                f"{mdp.pair_name(state[closed][0], action[closed][0])} is demonstrated, but is not available."
-            )
+            pair = mdp.pair_name(steps.state[closed][0], steps.action[closed][0])
+            raise IrlkitError(f"{pair} is demonstrated, but is not available.")
         notes.append(f"{np.count_nonzero(closed):,} step(s) whose outcome the logs never show were not used.")
-    used = known & ~after_end & ~closed
-    if not used.any():
+    steps = steps[~after_end & ~closed]
+    if not len(steps.state):
         raise IrlkitError(
             "None of the demonstrated steps is a choice in the model. Are its terminal states right?"
         )
     if model.source in ("given", "environment") and mdp.grid is None:
-        notes += _check_dynamics(mdp, state, done, next_state, used & steps.has_next & ~steps.terminated)
+        notes += check_dynamics(mdp, steps)
     if model.coverage and not only_shape:
         notes.append(
             f"The dynamics are estimated from the logs, which show {model.coverage['share_of_their_actions_seen']:.0%} "
@@ -152,78 +140,10 @@ def place(
     features = build_features(
         options.features, mdp, tuple(demos.schema.observation_columns), options.per_action
     )
-    return Setting(model, index, features, steps[used], state[used], action[used], next_state[used], notes)
+    return Setting(model, index, features, steps, notes)
 
 
 def require_discounting(setting: Setting) -> Setting:
     if setting.discount == 1:
         raise IrlkitError("This method needs a discount below 1.")
     return setting
-
-
-def states_in(index: TabularIndex, space: Space, observations: Leaves, path: str = "/0") -> np.ndarray:
-    values = observations.get("", observations.get(path))
-    if index.grid is not None:
-        return index.states({"": np.asarray(values)})
-    return index.states(_translated(space, index.state_space, values, "states"))
-
-
-def _slots(index: TabularIndex, states: np.ndarray, space: Space, actions: Leaves) -> np.ndarray:
-    return index.slots(states, _translated(space, index.action_space, actions.get(""), "actions"))
-
-
-def _translated(ours: Space, theirs: Any, stored: Any, what: str) -> Leaves:
-    """From the demonstrations' space to the model's, by the values that users see."""
-    if not (isinstance(ours, Discrete) or (isinstance(ours, Box) and ours.low.size == 1)):
-        raise IrlkitError(f"The model's {what} are {theirs}, but the demonstrations' are {ours}.")
-    values = unflatten(ours, {"": stored}).reshape(-1)
-    distinct = np.unique(values)
-    if hasattr(theirs, "labels") and theirs.labels.dtype.kind == "U":
-        spelling = {label.casefold(): label for label in theirs.labels} | {
-            label: label for label in theirs.labels
-        }
-        respelled = [spelling.get(text, spelling.get(text.casefold(), text)) for text in distinct.astype(str)]
-        values, distinct = np.array(respelled)[np.searchsorted(distinct, values)], np.array(respelled)
-    allowed = discrete_values(theirs)
-    if (strangers := distinct[~np.isin(distinct, allowed)]).size:
-        raise IrlkitError(
-            f"The demonstrations have {strangers[0]} among their {what}, but the model's are {theirs}."
-        )
-    return flatten(theirs, values.astype(allowed.dtype))
-
-
-def _inferred_actions(
-    mdp: TabularMDP, state: np.ndarray, next_state: np.ndarray, known: np.ndarray
-) -> np.ndarray:
-    if np.diff(mdp.transitions.indptr).max() > 1:
-        raise IrlkitError(
-            "These demonstrations hold no actions, and with random dynamics the states do not tell them."
-        )
-    leads_there = successors(mdp)[state] == next_state[:, None]
-    if (gaps := np.flatnonzero(known & ~leads_there.any(1) & ~mdp.is_terminal[state])).size:
-        ends = mdp.state_name(state[gaps[0]]), mdp.state_name(next_state[gaps[0]])
-        raise IrlkitError(
-            "The demonstrations go from {} to {}, but no action of the model does.".format(*ends)
-        )
-    return leads_there.argmax(1)
-
-
-def _check_dynamics(
-    mdp: TabularMDP, state: np.ndarray, action: np.ndarray, next_state: np.ndarray, checkable: np.ndarray
-) -> list[str]:
-    if not checkable.any():
-        return []
-    state, action, next_state = state[checkable], action[checkable], next_state[checkable]
-    impossible = mdp.transitions[state * mdp.n_actions + action, next_state] == 0
-    if not impossible.any():
-        return []
-    first = impossible.argmax()
-    message = (
-        f"{np.count_nonzero(impossible):,} of {len(state):,} demonstrated transitions are impossible in the model. "
-        f"{mdp.pair_name(state[first], action[first])} cannot lead to {mdp.state_name(next_state[first])}."
-    )
-    # One action that is nearly always wrong gives a mix-up away, however rare it is.
-    tries, failures = np.bincount(action), np.bincount(action, impossible)
-    if ((failures > 0.9 * tries) & (tries >= 10)).any():
-        raise IrlkitError(f"{message} Are its states and actions numbered as in the demonstrations?")
-    return [message]

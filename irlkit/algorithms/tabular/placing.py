@@ -1,0 +1,124 @@
+"""Demonstrated steps as indices into a model, and the checks that the two belong together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
+
+from irlkit.data.spaces import Leaves, discrete_values, flatten, unflatten
+from irlkit.data.transitions import Transitions
+from irlkit.envs.mdp import TabularMDP
+from irlkit.errors import IrlkitError
+from irlkit.models.state_index import TabularIndex, state_space_of
+from irlkit.solvers.routes import successors
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    view: Transitions
+    state: np.ndarray
+    action: np.ndarray
+    """The expert's choice, as a column of the model's tables."""
+    done: np.ndarray
+    """The action that was carried out."""
+    next_state: np.ndarray
+    """Where `view.has_next` is false, the step's own state."""
+
+    @classmethod
+    def of(cls, view: Transitions, mdp: TabularMDP, index: TabularIndex) -> "Placed":
+        demos = view.demos
+        state, next_state = (
+            states_in(index, view, each) for each in (view.observations, view.next_observations)
+        )
+        if demos.has_actions:
+            action, done = (
+                index.slots(
+                    state, _translated(demos.action_space, index.action_space, each.get(""), "actions")
+                )
+                for each in (view.expert_actions, view.actions)
+            )
+            return cls(view, state, action, done, next_state)
+        action = _inferred_actions(mdp, state, next_state, view.has_next)
+        return cls(view, state, action, action, next_state)[view.has_next]
+
+    def __getitem__(self, rows: np.ndarray) -> "Placed":
+        return Placed(*(column[rows] for column in vars(self).values()))
+
+
+def states_in(index: TabularIndex, view: Transitions, observations: Leaves, path: str = "/0") -> np.ndarray:
+    """Of a pair of state and destination, `path` says which."""
+    values = observations[path if path in observations else ""]
+    if index.grid is not None:
+        return index.states({"": values})
+    return index.states(
+        _translated(state_space_of(view.demos.observation_space), index.state_space, values, "states")
+    )
+
+
+def check_dynamics(mdp: TabularMDP, steps: Placed) -> list[str]:
+    """Refuse a model whose actions are mixed up, and note transitions that it rules out."""
+    steps = steps[steps.view.has_next & ~steps.view.terminated]
+    if not len(steps.state):
+        return []
+    sample = steps[np.arange(0, len(steps.state), max(1, len(steps.state) // 50_000))]
+    rows = sample.state[:, None] * mdp.n_actions + np.arange(mdp.n_actions)
+    chances = mdp.transitions[rows.ravel(), np.repeat(sample.next_state, mdp.n_actions)].reshape(rows.shape)
+    for action in np.unique(sample.done):
+        fits = np.log(chances[sample.done == action] + 0.01)
+        lead = fits.sum(0) - fits[:, action].sum()
+        if lead.max() > max(20, 0.3 * len(fits)):
+            state = sample.state[sample.done == action][0]
+            raise IrlkitError(
+                f"What follows the action {mdp.action_name(state, action)} in the demonstrations is what the model "
+                f"expects of {mdp.action_name(state, int(lead.argmax()))}. Are its actions numbered as in the "
+                "demonstrations? Text is matched alphabetically unless the model's `actions` are named."
+            )
+    impossible = mdp.transitions[steps.state * mdp.n_actions + steps.done, steps.next_state] == 0
+    if not impossible.any():
+        return []
+    first = impossible.argmax()
+    message = (
+        f"{np.count_nonzero(impossible):,} of {len(impossible):,} demonstrated transitions are impossible in the "
+        f"model. {mdp.pair_name(steps.state[first], steps.done[first])} cannot lead to "
+        f"{mdp.state_name(steps.next_state[first])}."
+    )
+    if impossible.mean() > 0.9 and len(impossible) >= 10:
+        raise IrlkitError(f"{message} Are its states numbered as in the demonstrations?")
+    return [message]
+
+
+def _translated(ours: Space, theirs: Any, stored: Any, what: str) -> Leaves:
+    """From the demonstrations' space to the model's, by the values that users see."""
+    if not (isinstance(ours, Discrete) or (isinstance(ours, Box) and ours.low.size == 1)):
+        raise IrlkitError(f"The model's {what} are {theirs}, but the demonstrations' are {ours}.")
+    values = unflatten(ours, {"": stored}).reshape(-1)
+    distinct = np.unique(values)
+    if hasattr(theirs, "labels") and theirs.labels.dtype.kind == "U":
+        spelling = {label.casefold(): label for label in theirs.labels} | {
+            label: label for label in theirs.labels
+        }
+        respelled = [spelling.get(text, spelling.get(text.casefold(), text)) for text in distinct.astype(str)]
+        values, distinct = np.array(respelled)[np.searchsorted(distinct, values)], np.array(respelled)
+    allowed = discrete_values(theirs)
+    if (strangers := distinct[~np.isin(distinct, allowed)]).size:
+        raise IrlkitError(
+            f"The demonstrations have {strangers[0]} among their {what}, but the model's are {theirs}."
+        )
+    return flatten(theirs, values.astype(allowed.dtype))
+
+
+def _inferred_actions(
+    mdp: TabularMDP, state: np.ndarray, next_state: np.ndarray, known: np.ndarray
+) -> np.ndarray:
+    if np.diff(mdp.transitions.indptr).max() > 1:
+        raise IrlkitError(
+            "These demonstrations hold no actions, and with random dynamics the states do not tell them."
+        )
+    leads_there = successors(mdp)[state] == next_state[:, None]
+    if (gaps := np.flatnonzero(known & ~leads_there.any(1) & ~mdp.is_terminal[state])).size:
+        ends = mdp.state_name(state[gaps[0]]), mdp.state_name(next_state[gaps[0]])
+        raise IrlkitError(
+            "The demonstrations go from {} to {}, but no action of the model does.".format(*ends)
+        )
+    return leads_there.argmax(1)
