@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from irlkit.algorithms.base import Config, Problem, Result
 from irlkit.algorithms.stopping import StoppingRule
+from irlkit.data.spaces import category_ranges, leaves
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Tensors, as_tensors, has_images
@@ -22,6 +24,9 @@ from irlkit.models.examples import Examples, sample_of
 from irlkit.models.networks import Activation, choose_device, is_heavy, reproducibly, threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.progress import progress_bar
+
+MAX_CATEGORIES = 50_000
+"""Each is an input or output of the network."""
 
 
 class Options(Config):
@@ -43,6 +48,13 @@ class Options(Config):
 
 def fit(problem: Problem, options: Options) -> Result:
     demos = problem.demos
+    for space in (demos.observation_space, demos.action_space):
+        for leaf in leaves(space).values():
+            if not isinstance(leaf, Box) and (count := category_ranges(leaf)[1].sum()) > MAX_CATEGORIES:
+                raise IrlkitError(
+                    f"{leaf} has {count:,} values, and cloning takes {MAX_CATEGORIES:,}. If they are quantities, "
+                    "import them with --obs-space continuous or --action-space continuous."
+                )
     with reproducibly(options.seed):
         network = PolicyNetwork(
             demos.observation_space, demos.action_space, options.hidden, options.activation

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Space
 
 from irlkit.data.episode import Episode, episode_table
 from irlkit.data.frames import Column, concatenate_rows, select_rows
+from irlkit.data.relabelling import with_common_labels
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import check_values, flatten, leaves, row_count, take, unflatten
 from irlkit.data.transitions import Transitions
@@ -45,6 +46,7 @@ class Demos:
     def concatenate(cls, parts: Sequence["Demos"]) -> "Demos":
         if not parts:
             raise IrlkitError("There are no episodes.")
+        parts = with_common_labels(parts)
         schema = next((part.schema for part in parts if part.schema.task), parts[0].schema)
         for part in parts:
             if part.schema is not schema and (difference := schema.difference(part.schema)):
@@ -73,7 +75,7 @@ class Demos:
         arrays = {"obs": observations, "action": actions, "reward": rewards, "episode": episode}
         arrays |= {"terminated": terminated, "truncated": truncated}
         source: Any = {name: array for name, array in arrays.items() if array is not None}
-        if all(isinstance(each, list) for each in source.values()) and _is_episode_list(
+        if all(isinstance(each, list) and each for each in source.values()) and _is_episode_list(
             observations, actions
         ):
             source = [dict(zip(source, parts, strict=True)) for parts in zip(*source.values(), strict=True)]

@@ -1,10 +1,11 @@
-"""Changes that keep a part of each episode."""
+"""Changes within episodes."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from irlkit.data.demos import Demos, rows_of
+from irlkit.data.episode import episode_table
 from irlkit.errors import IrlkitError, warn
 
 
@@ -39,6 +40,21 @@ def end_early(demos: Demos, lengths: np.ndarray) -> Demos:
     }.items():
         table[name][cut] = value
     return _keeping(demos, table, first_step=0)
+
+
+def split_episodes(demos: Demos, steps: np.ndarray) -> Demos:
+    """Start new episodes at the given steps. An ending stays with the last piece, and a seed with the first."""
+    starts = np.union1d(demos.step_offsets[:-1], steps)
+    origin = np.searchsorted(demos.step_offsets, starts, "right") - 1
+    old, is_last = demos.table[origin], np.diff(origin, append=len(demos)) > 0
+    marks = {
+        name: old[name] & is_last for name in ("terminated", "truncated", "partial", "has_final_observation")
+    }
+    marks |= {name: old[name] for name in ("has_rewards", "seed", "expert", "name")}
+    has_seed = old["has_seed"] & (starts == demos.step_offsets[origin])
+    return replace(
+        demos, table=episode_table(np.diff(starts, append=demos.steps), has_seed=has_seed, **marks)
+    )
 
 
 def _keeping(demos: Demos, table: np.ndarray, first_step: int) -> Demos:

@@ -1,6 +1,7 @@
 """Reading HDF5 files from anywhere, and writing them on any disk, safely."""
 
 import io
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,15 +47,19 @@ def reporting_damage(path: Path) -> Iterator[None]:
 
 def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset:
     """A group or dataset whose data is really in this file, and of a believable size."""
-    node, filename = group, group.file.filename
+    # The low-level calls take a third of the time, which counts when a file is small.
+    node, what = group, f"In {os.fsdecode(h5py.h5f.get_name(group.id))}, {name}"
     for step in name.split("/"):
-        if not isinstance(node.get(step, getlink=True), h5py.HardLink | None):
-            raise IrlkitError(f"In {filename}, {name} is a link, which irlkit does not follow.")
+        links, key = node.id.links, step.encode()
+        if links.exists(key) and links.get_info(key).type != h5py.h5l.TYPE_HARD:
+            raise IrlkitError(f"{what} is a link, which irlkit does not follow.")
         node = node[step]
     if isinstance(node, h5py.Dataset):
-        if node.is_virtual or node.external:
-            raise IrlkitError(f"In {filename}, {name} points into other files, which irlkit does not open.")
-        check_expansion(f"In {filename}, {name}", node.nbytes, node.file.id.get_filesize())
+        creation = node.id.get_create_plist()
+        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
+            raise IrlkitError(f"{what} points into other files, which irlkit does not open.")
+        claimed = node.id.get_space().get_simple_extent_npoints() * node.id.get_type().get_size()
+        check_expansion(what, claimed, h5py.h5i.get_file_id(node.id).get_filesize())
     return node
 
 

@@ -113,7 +113,10 @@ def _read_table(file: h5py.File) -> np.ndarray:
     fields = {name: member(group, name)[()] for name in EPISODE_TABLE.names or ()}
     table = np.zeros(len(fields["id"]), EPISODE_TABLE)
     for name, values in fields.items():
-        table[name] = [text.decode() for text in values.tolist()] if table[name].dtype == object else values
+        if table[name].dtype == object:
+            alike = (values == values[:1]).all()  # As experts' names mostly are.
+            values = [text.decode() for text in values[: 1 if alike else None].tolist()]
+        table[name] = values
     return table
 
 

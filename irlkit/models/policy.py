@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 
 from irlkit.data.spaces import Leaves, as_batch, flatten, row_count, take, unflatten
 
@@ -14,6 +14,8 @@ class Policy(ABC):
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.rng = np.random.default_rng()
+        self.observation_names: tuple[str, ...] | None = None
+        """Where these are known, a DataFrame's columns are taken by name."""
 
     def seed(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
@@ -25,6 +27,13 @@ class Policy(ABC):
 
         The signature is that of Stable-Baselines3. A `state` of None starts an episode.
         """
+        names = self.observation_names
+        if (
+            names
+            and isinstance(self.observation_space, Box)
+            and set(names) <= set(getattr(observation, "columns", ()))
+        ):
+            observation = observation[list(names)]
         observations, single = as_batch(self.observation_space, observation)
         starts = np.zeros(row_count(observations), bool)
         starts[:] = state is None if episode_start is None else episode_start

@@ -39,6 +39,9 @@ class Run:
     reward: Reward | None
     metrics: pd.DataFrame
 
+    def __post_init__(self) -> None:
+        self.policy.observation_names = self.schema.observation_names
+
     @property
     def algorithm(self) -> str:
         return self.manifest.algorithm

@@ -59,3 +59,16 @@ def test_real_files(real_data, name, env, episodes, terminated, truncated, parti
     marks = [demos.table[mark].sum() for mark in ("terminated", "truncated", "partial")]
     assert [len(demos), *marks] == [episodes, terminated, truncated, partial]
     assert len(irlkit.import_demos(real_data / name)) == episodes
+
+
+def test_unmarked_episodes_are_parted_where_the_simulator_resets():
+    recorded = irlkit.record("CartPole-v1", "random", 4)
+    steps = recorded.transitions()
+    demos = Demos.from_arrays(steps.observations[""], steps.actions[""], env="CartPole-v1")
+    assert demos.lengths.tolist() == recorded.lengths.tolist()
+    assert demos.table["terminated"].all()
+
+
+def test_a_short_last_episode_is_partial_even_without_flags():
+    frame = pd.DataFrame({"episode": np.arange(250) // 100, "state": 0, "action": 1})
+    assert Demos.from_dataframe(frame, env="FrozenLake-v1").table["partial"].tolist() == [False, False, True]

@@ -319,3 +319,14 @@ def test_exported_text_stays_text_and_comes_back():
     assert not any(text.startswith(tuple("=+-@1")) for text in texts)
     assert written["'=x"][0] == -1
     assert irlkit.import_demos("d.csv").to_dataframe()[frame.columns].equals(frame)
+
+
+def test_ones_own_names_and_spaces_come_back_from_an_export():
+    frame = pd.DataFrame({"a": [0.5, 1.5], "state_of_charge": [3, 4], "throttle": [0.1, 0.2], "gear": [1, 3]})
+    demos = Demos.from_dataframe(frame, obs=["a", "state_of_charge"], action=["throttle", "gear"])
+    irlkit.export_demos(demos, "d.parquet")
+    assert irlkit.import_demos("d.parquet").schema == demos.schema
+    with pytest.warns(irlkit.IrlkitWarning, match="--obs a state_of_charge --action throttle gear"):
+        irlkit.export_demos(demos, "d.csv")
+    irlkit.export_demos(irlkit.record("FrozenLake-v1", episodes=2), "lake.parquet")
+    assert irlkit.replay(irlkit.import_demos("lake.parquet"))["diverges_at"].isna().all()

@@ -198,7 +198,13 @@ def test_columns_by_pattern_come_in_numerical_order():
         ("x,action,done\n.1,0,maybe\n", "not a flag"),
         ("x;action\n1,234;0\n", "--decimal"),
         ("date,x,action\n01/02/2024,.1,0\n02/01/2024,.2,0\n01/01/2024,.3,0\n", "day-first or month-first"),
-        ("t,x,action\n0,.1,0\n1,.2,0\n0,.3,0\n1,.1,0\n", "--episode"),
+        ("t,x,action\n0,.1,0\n1,.2,0\n2,.3,0\n1,.1,0\n", "--episode"),
+        ("episode,month,x,action\n0,11,.1,0\n0,12,.2,0\n0,1,.3,0\n", "--time month"),
+        ("episode,T,x,action\n0,20.5,.1,0\n0,19.5,.2,0\n0,21,.3,0\n", "--time T"),
+        ("time,x,action\n23:58,.1,0\n23:59,.2,0\n00:00,.3,0\n", "--time time"),
+        ("a,b,push\n.1,.2,0\n", "--action"),
+        ("x,action\n10 kg,0\n20 kg,1\n", "'10 kg' is not a number"),
+        ('{"obs": [[0.5], [0.2], [0.1]], "actions": [0, 1]}', "whole episode"),
         ("episode,x,action\na,.1,0\nA,.2,0\n", "--keep-case"),
         ("episode,x,action,done\n0,.1,0,1\n0,.2,0,1\n", "still set"),
         ("car,x,action\n" + "".join(f"{i // 5},.{i},0\n" for i in range(10)), "looks like an id"),
@@ -260,3 +266,60 @@ def test_arrays():
     ]
     with pytest.raises(IrlkitError, match="states only"):
         irlkit.fit("bc", Demos.from_arrays(np.zeros((3, 2)), None))
+
+
+@pytest.mark.parametrize(
+    ("text", "lengths"),
+    [
+        ("step,x,action\n0,.1,0\n1,.2,0\n0,.3,0\n1,.1,0\n", [2, 2]),
+        ("x,action\n.1,0\n.2,1\n.3,\n.1,0\n.4,\n", [2, 1]),
+        (
+            "subject,episode,x,action\n"
+            + "".join(f"{s},{e},.{s}{e},0\n" * 2 for s in (1, 2) for e in (1, 2)),
+            [2] * 4,
+        ),
+        ("episode,x,action\n1.1,.1,0\n1.10,.2,0\n", [1, 1]),
+        ("eps,x,action\n.9,.1,0\n.8,.2,0\n", [2]),
+        ("episode,x,action\n1,.1,0\nepisode,x,action\n1,.2,1\nTotal,.3,1\n", [2]),
+        ("from,action\ns0,a0\ns1,done\ns2,done\n", [3]),
+    ],
+    ids=["restarts", "empty actions", "ids used again", "dotted ids", "not an id", "furniture", "all text"],
+)
+def test_less_usual_boundaries(text, lengths):
+    assert read(text).lengths.tolist() == lengths
+
+
+@pytest.mark.parametrize(("first", "rewards"), [("", [1, 10]), ("0", [1, 10]), ("2", [2, 11])])
+def test_a_reward_on_the_final_row_is_not_lost(first, rewards):
+    assert read(f"x,action,reward\n.1,0,{first}\n.2,1,1\n.3,,10\n")[0].rewards.tolist() == rewards
+
+
+@pytest.mark.parametrize("header", ["s,a,r,s2,logprob", "x,action_taken,reward,x_prime,action_prob"])
+def test_the_future_never_becomes_a_feature(header):
+    (episode,) = read(f"{header}\n.1,0,5,.2,.9\n")
+    assert (episode.observations.tolist(), episode.actions.tolist(), episode.total_reward) == (
+        [[0.1], [0.2]],
+        [0],
+        5,
+    )
+
+
+def test_arrays_with_an_axis_of_episodes():
+    demos = Demos.from_arrays(np.random.default_rng(0).random((3, 6, 2)), np.ones((3, 5), int))
+    assert (demos.lengths.tolist(), demos[2].observations.shape) == ([5] * 3, (6, 2))
+
+
+def test_logs_that_show_different_labels_can_be_joined():
+    joined = read("state,action\n1,l\n5,r\n") + read("state,action\n2,s\n1,r\n")
+    assert joined.to_dataframe()[["state", "action"]].to_numpy().tolist() == [
+        [1, "l"],
+        [5, "r"],
+        [2, "s"],
+        [1, "r"],
+    ]
+
+
+def test_a_dataframes_columns_are_taken_by_name():
+    frame = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 0.0], "action": ["l", "r"]})
+    policy = irlkit.fit("bc", Demos.from_dataframe(frame), max_updates=100, holdout=0).policy
+    assert policy.predict(frame[["y", "x"]])[0].tolist() == ["l", "r"]

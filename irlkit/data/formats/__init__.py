@@ -87,5 +87,5 @@ def _read_folder(folder: Path, options: ImportOptions) -> Table:
         raise IrlkitError(f"{folder} holds no tables, and is not a Minari, LeRobot or imitation folder.")
     tables = {path.name: table for path in files if len(table := _read_file(path, options))}
     if skipped := [path.name for path in entries if path.name not in tables]:
-        warn(f"Skipped what is not a table with rows: {listing(skipped)}.")
+        warn(f"Skipped what is empty or not named like a table: {listing(skipped)}.")
     return Table.concatenate(tables) if tables else Table({}, str)

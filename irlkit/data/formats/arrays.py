@@ -17,7 +17,7 @@ from irlkit.data.limits import check_expansion, check_zip
 from irlkit.data.tables.conventions import CONVENTIONS, matches
 from irlkit.data.tables.importing import import_table
 from irlkit.data.tables.options import ImportOptions
-from irlkit.data.tables.table import Table
+from irlkit.data.tables.table import Table, holds_episodes
 from irlkit.errors import IrlkitError, listing, warn
 
 
@@ -51,18 +51,20 @@ def table_of(arrays: Mapping[str, Any], source: str) -> Table:
             )
     flat.pop("episode_returns", None)  # One value an episode, which the rewards already give.
     sizes = {name: len(array) for name, array in flat.items() if array.ndim}
-    is_observation = {name: any(matches(each, name) for each in CONVENTIONS["obs"]) for name in sizes}
-    actions = [
-        size for name, size in sizes.items() if any(matches(each, name) for each in CONVENTIONS["action"])
-    ]
-    rows = actions[0] if actions else max(sizes.values(), default=0)
+    seen, done = (
+        [name for name in sizes if matches("|".join(CONVENTIONS[role]), name)] for role in ("obs", "action")
+    )
+    if seen and done and holds_episodes(flat[seen[0]], flat[done[0]]):
+        episodes = [{name: flat[name][i] for name in sizes} for i in range(sizes[done[0]])]
+        return Table.concatenate({str(i): table_of(each, f"episode {i}") for i, each in enumerate(episodes)})
+    rows = sizes[done[0]] if done else max(sizes.values(), default=0)
     columns = {}
     for name, size in sizes.items():
         if size == rows:
             columns[name] = flat[name]
-        elif is_observation[name] and size == rows + 1:
+        elif name in seen and size == rows + 1:
             columns |= {name: flat[name][:-1], f"next_{name}": flat[name][1:]}
-        elif is_observation[name]:
+        elif name in seen:
             raise IrlkitError(
                 f"In {source}, {name!r} has {size:,} rows for {rows:,} actions. Give as many, or one more for a "
                 "single episode; for several with their final observations, give a list of arrays for each."

@@ -63,7 +63,7 @@ def read_folder(folder: Path, options: ImportOptions) -> Demos:
         lambda row: f"frame {rows['frame_index'][row]} of episode {rows['episode_index'][row]}",
     )
     demos = import_table(
-        table, replace(options, obs=observed, action=acted, episode="episode_index", ignore=())
+        table, replace(options, obs=observed, action=acted, episode=["episode_index"], ignore=())
     )
     schema = demos.schema
     observation_names = _names(features, observed, schema.observation_names)

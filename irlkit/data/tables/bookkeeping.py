@@ -17,6 +17,8 @@ _ENOUGH_ROWS = 8  # Fewer can look like anything by chance.
 def with_episode_column(reader: CellReader, roles: Roles, date_format: str | None) -> Roles:
     """Where nothing marks episodes, look for a column that changes just where the time starts again."""
     table = reader.table
+    if len(roles.episode) == 1 and not roles.time:
+        return _with_outer_id(reader, roles)
     if roles.episode or roles.terminated or roles.truncated or roles.start or table.source is not None:
         return roles
     guessed = roles.obs if roles.obs_guessed and len(roles.obs) > 1 else []
@@ -29,7 +31,7 @@ def with_episode_column(reader: CellReader, roles: Roles, date_format: str | Non
                 warn(
                     f"Took {name!r} for the episode id, since it changes just where {roles.time!r} starts again."
                 )
-                return _without(replace(roles, episode=name), [name], note=False)
+                return _without(replace(roles, episode=[name]), [name], note=False)
     for name in candidates:
         if matches(IDENTIFIER, name) or (name == next(iter(table.columns)) and name in guessed):
             runs = 1 + np.count_nonzero(_changes(reader, name))
@@ -39,6 +41,31 @@ def with_episode_column(reader: CellReader, roles: Roles, date_format: str | Non
                     f"feature, list the features with --obs; otherwise add --ignore {name}."
                 )
     return roles
+
+
+def _with_outer_id(reader: CellReader, roles: Roles) -> Roles:
+    """Episode numbers that start again for each seed or subject make an id only together with that."""
+    names, episode = list(reader.table.columns), roles.episode[0]
+    outer = [*names[: names.index(episode)], *([roles.seed] if roles.seed else [])]
+    outer = [name for name in outer if is_arrow(reader.table.columns[name]) and name not in roles.action]
+    for name in (name for name in outer if name not in roles.obs or roles.obs_guessed):
+        if _reuses_ids(reader, name, episode):
+            warn(
+                f"The ids in {episode!r} are used again for each {name!r}, so the two together mark an episode."
+            )
+            return _without(replace(roles, episode=[name, episode]), [name], note=False)
+    return roles
+
+
+def _reuses_ids(reader: CellReader, outer: str, inner: str) -> bool:
+    """Whether `outer` comes in blocks of whole episodes, and an id recurs in different blocks but in no one."""
+    outer_changes, starts = _changes(reader, outer), np.append(True, _changes(reader, inner))
+    blocks = 1 + np.count_nonzero(outer_changes)
+    if blocks == 1 or blocks != len(reader.table.columns[outer].unique()) or 2 * starts.sum() > len(starts):
+        return False
+    pairs = np.column_stack([reader.ids(name)[0][starts] for name in (outer, inner)])
+    whole_episodes = not (outer_changes & ~starts[1:]).any()
+    return whole_episodes and len(np.unique(pairs, axis=0)) == len(pairs) > len(np.unique(pairs[:, 1]))
 
 
 def without_bookkeeping(

@@ -8,9 +8,9 @@ import numpy as np
 
 from irlkit.data.tables.cells import CellReader
 from irlkit.data.tables.conventions import ANY_ENDING, matches
+from irlkit.data.tables.grouping import group_rows, order_rows
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.roles import Roles
-from irlkit.data.tables.times import order_by_time, readings_of_time
 from irlkit.errors import IrlkitError, warn
 
 
@@ -60,68 +60,40 @@ def find_episodes(reader: CellReader, roles: Roles, options: ImportOptions) -> L
     def flags(name: str | None) -> np.ndarray:
         return reader.flags(name) if name else np.zeros(size, bool)
 
-    group, group_names = _groups(reader, roles)
     terminated, truncated, start = flags(roles.terminated), flags(roles.truncated), flags(roles.start)
     if roles.terminated and matches(ANY_ENDING, roles.terminated):
         terminated = terminated & ~truncated
-    order = _order(reader, roles, group, options, by_flags=bool((terminated | truncated | start).any()))
-    group, terminated, truncated, start = (each[order] for each in (group, terminated, truncated, start))
-    idle = (
-        np.all([reader.values(name).missing for name in roles.action], 0)[order]
-        if roles.action
-        else start & False
+    ends = terminated | truncated
+    idle = np.all([reader.values(name).missing for name in roles.action] or [flags(None)], 0)
+    group, group_names = group_rows(reader, roles)
+    order, restarts = order_rows(reader, roles, options, group, start | _shifted(ends | idle))
+    group, terminated, truncated, ends, idle = (
+        each[order] for each in (group, terminated, truncated, ends, idle)
     )
 
-    ends, first = terminated | truncated, start.copy()
+    first = (start | restarts)[order]
     first[0] = True
     first[1:] |= group[1:] != group[:-1]
     if options.state_after_action:
-        first[1:] |= ends[:-1]
+        first |= _shifted(ends)
         acts = ~(idle & first)
     else:
         # An empty action closes an episode if it stands on the flagged row, just after it, or last.
-        follows_end = np.append(False, ends[:-1] & ~idle[:-1]) & ~first
-        acts = ~(idle & (ends | follows_end | np.append(first[1:], True)))
-        first[1:] |= (ends[:-1] & (acts[1:] | ~acts[:-1])) | ~acts[:-1]
+        closes = ends | (_shifted(ends & ~idle) & ~first) | np.append(first[1:], True)
+        if idle[-1] and not (roles.episode or ends.any() or first[1:].any()) and idle[:-1].any():
+            warn("Nothing else marks episodes, so each row with an empty action was taken to close one.")
+            closes = idle
+        acts = ~(idle & closes)
+        first |= _shifted(~acts) | (_shifted(ends) & acts)
     layout = Layout(order, group, group_names, first, acts, terminated, truncated)
     if roles.episode:
         _check_flags_within_ids(reader, roles, layout)
     return _cut_by_length(layout, options.episode_length) if options.episode_length else layout
 
 
-def _groups(reader: CellReader, roles: Roles) -> tuple[np.ndarray, list[str]]:
-    table = reader.table
-    if not roles.episode:
-        return (
-            (np.zeros(len(table), np.int64), [""])
-            if table.source is None
-            else (table.source, list(table.source_names))
-        )
-    ids, names = reader.ids(roles.episode)
-    if table.source is None:
-        return ids, names
-    pairs, group = np.unique(table.source * len(names) + ids, return_inverse=True)
-    return group, [f"{table.source_names[pair // len(names)]}: {names[pair % len(names)]}" for pair in pairs]
-
-
-def _order(
-    reader: CellReader, roles: Roles, group: np.ndarray, options: ImportOptions, by_flags: bool
-) -> Any:
-    readings = readings_of_time(reader, roles.time, options.date_format) if roles.time else []
-    # Where only flags part the episodes, a time that starts again with each of them says nothing about order.
-    if by_flags and readings and not roles.episode:
-        ended = np.any(
-            [reader.flags(name) for name in (roles.terminated, roles.truncated) if name] or [group < 0], 0
-        )
-        restarts = np.diff(readings[0].astype(float)) < 0
-        explained = (
-            ended[:-1]
-            | np.append(False, ended[:-2])
-            | (reader.flags(roles.start)[1:] if roles.start else False)
-        )
-        if (explained | (np.diff(group) != 0))[restarts].all():
-            readings = []
-    return order_by_time(roles.time or "", group, readings)
+def _shifted(flags: np.ndarray) -> np.ndarray:
+    """For each row, the flag of the row before."""
+    return np.append(False, flags[:-1])
 
 
 def _check_flags_within_ids(reader: CellReader, roles: Roles, layout: Layout) -> None:
@@ -133,7 +105,9 @@ def _check_flags_within_ids(reader: CellReader, roles: Roles, layout: Layout) ->
             f"episode ended. Delete the rows past the end, or add --ignore {roles.terminated or roles.truncated}."
         )
     if inside.any():
-        warn(f"End flags split the ids of {roles.episode!r} in {np.count_nonzero(inside):,} more place(s).")
+        warn(
+            f"End flags split the ids of {roles.episode[-1]!r} in {np.count_nonzero(inside):,} more place(s)."
+        )
 
 
 def _cut_by_length(layout: Layout, length: int) -> Layout:

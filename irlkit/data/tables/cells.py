@@ -17,7 +17,7 @@ from irlkit.errors import IrlkitError, listing, warn
 _MISSING = ["", "na", "n/a", "nan", "#n/a", "null", "<na>", "nat"]
 _TRUE, _FALSE = ["true", "yes", "wahr", "vrai"], ["false", "no", "falsch", "faux"]
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
-_WITH_UNIT = r"^([$€£] ?[-+]?[\d.,]+|[-+]?[\d.,]*\d[.,]\d+ ?[^\d\s.,]{1,5})$"
+_WITH_UNIT = r"^([$€£] ?[-+]?[\d.,]+|[-+]?[\d.,]*\d[.,]\d+ ?[^\d\s.,]{1,5}|[-+]?\d+( ?%| [a-z°/]{1,3}))$"
 _NUMERAL = r"^[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?$"
 
 
@@ -92,13 +92,16 @@ class CellReader:
                 )
         return np.array([numbers[key] for key in keys], np.int64)[codes], list(numbers)
 
+    def correct(self, column: Column) -> None:
+        self._read[column.name] = column
+
     def repeat_previous(self, name: str, rows: np.ndarray, gaps: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Fill the `gaps` among `rows` from earlier in their episode, and return those that cannot be."""
         source = np.maximum.accumulate(np.where(gaps & ~first, 0, np.arange(len(rows))))
         filled = gaps & ~gaps[source]
         lookup = np.arange(len(self.table))
         lookup[rows[filled]] = rows[source[filled]]
-        self._read[name] = self.values(name).take(lookup)
+        self.correct(self.values(name).take(lookup))
         warn(
             f"In column {name!r}, filled {np.count_nonzero(filled):,} missing value(s) with the previous one."
         )
@@ -111,11 +114,11 @@ class CellReader:
             if is_arrow(cells) and cells[int(row)].is_valid and (text := str(cells[int(row)]).strip())
             else ""
         )
-        remedy = (
-            "Fill it in, or choose --on-missing previous or skip-episode."
-            if problem == "is missing"
-            else "Correct it or, if it marks a missing value, name it with --missing."
-        )
+        remedy = "Correct it or, if it marks a missing value, name it with --missing."
+        if problem == "is missing":
+            remedy = "Fill it in, or choose --on-missing previous or skip-episode."
+        elif problem.startswith("is not in"):
+            remedy = "Number the values as that space does."
         return IrlkitError(
             f"In column {name!r}, {self.table.place(int(row))}, the value{shown} {problem}. {remedy}"
         )

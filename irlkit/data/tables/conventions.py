@@ -2,14 +2,17 @@
 
 import re
 
+_ABOUT_ACTION = r"(log_?)?prob"
 _PART = r"(_?\d+|[_./].+)?"
 ANY_ENDING = r"(is_)?done|dones|is_last|next\.done"
 """Flags that are set at time limits as well as terminations."""
+DOUBTFUL_TIME = r"t|period|month"
+"""Names that may as well be a feature's, or wrap round."""
 
 # For each role, patterns of normalised names. The first pattern that matches any column is used.
 CONVENTIONS = {
     "episode": [
-        r"(episode|ep)s?(_?(id|idx|index|no|num|number))?",
+        r"(episodes?|ep)(_?(id|idx|index|no|num|number))?",
         r"(trajectory|traj|trip|rollout|demo)(_?(id|idx|index|no|num|number))?",
     ],
     "time": [
@@ -26,13 +29,19 @@ CONVENTIONS = {
     "start": [r"episode_starts?|is_first"],
     "partial": [r"partial"],
     "seed": [r"seed"],
-    "action": [r"actions?|acts?", r"(action|act)(_?\d+|[_./].+)", r"decision|choice", r"[au](_?\d+)?"],
-    "obs": [rf"(obs|observations?){_PART}", rf"states?{_PART}", r"s(_?\d+)?"],
+    "action": [
+        r"actions?|acts?",
+        rf"(action|act)(?!_?{_ABOUT_ACTION})(_?\d+|[_./].+)",
+        r"decision|choice|move|command|control",
+        r"[au](_?\d+)?",
+    ],
+    "obs": [rf"(obs|observations?){_PART}", r"states?(_?\d+|[./].+)?", r"s(_?\d+)?"],
 }
 
 IDENTIFIER = r"(.*_)?(id|idx|index|uuid)|unnamed.*|row(_?(no|num|number))|level_0|no\.?|#|__index_level_\d+__"
 HINDSIGHT = (
     r"(episode|total|cumulative)_(return|reward|length)s?|returns?|(is_|next\.)?success|infos?([_./].+)?"
+    r"|(action_?)?log_?probs?|action_?probs?"
 )
 
 
@@ -45,21 +54,18 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def is_conventional(name: str) -> bool:
-    return any(matches(pattern, name) for patterns in CONVENTIONS.values() for pattern in patterns)
+    """Leaving out the short names, which are as likely to be labels: a0, s1."""
+    patterns = (pattern for role in CONVENTIONS.values() for pattern in role)
+    return not matches(r".[_\d]*", name) and any(matches(pattern, name) for pattern in patterns)
 
 
 def next_names(name: str) -> list[str]:
     """What the column of an observation's next value may be called, normalised."""
     name = normalised(name)
-    stem, number = re.fullmatch(r"(.*?)(_?\d*)", name).groups()  # type: ignore[union-attr]
-    return [
-        f"next_{name}",
-        f"next.{name}",
-        f"next{name}",
-        f"{name}_next",
-        f"{stem}_next{number}",
-        f"new_{name}",
-    ]
+    stem = name.rstrip("0123456789").removesuffix("_") if name[-1:].isdigit() else name
+    spellings = ["next_{}", "next.{}", "next{}", "new_{}", "{}_next", "{}_prime", "{}'"]
+    spellings += ["{}2", "{}p"] if name in ("s", "obs", "state") else []
+    return [spelling.format(name) for spelling in spellings] + [f"{stem}_next{name[len(stem) :]}"]
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -7,15 +7,16 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-import pandas as pd
 import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 from pyarrow import csv as arrow_csv
 
-from irlkit.data.tables.header import SAMPLE_ROWS, find_header
+from irlkit.data.tables.conventions import CONVENTIONS, matches
+from irlkit.data.tables.furniture import header_position, no_header, note_title, without_furniture
+from irlkit.data.tables.header import SAMPLE_ROWS
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.table import Table
-from irlkit.errors import IrlkitError, warn
+from irlkit.errors import IrlkitError
 
 # Between equals the first wins, so that decimal commas are not taken for separators.
 _SEPARATORS = "\t;,| "
@@ -37,43 +38,35 @@ def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
     headers = {each: header_position(rows, options) for each, rows in samples.items()}
     separator = max(samples, key=lambda each: _agreement(samples[each], headers[each], each))
     rows, header = samples[separator], headers[separator]
-    if header is None:
+    if header is None or (separator == " " and len(rows[header]) == 1 and "," in rows[header][0]):
         raise no_header(path)
     note_title(path, rows[:header])
     names = [name.lstrip("# ") or name for name in rows[header]]
     if separator == " " and names[0] == "#":  # As numpy.savetxt writes a header.
         names = names[1:]
     columns = None
+    # The ids 1.1 and 1.10 differ only as text.
+    ids = [
+        name.casefold() in map(str.casefold, options.episode)
+        or matches("|".join(CONVENTIONS["episode"]), name)
+        for name in names
+    ]
+    plain = _plain_types(rows[header + 1 :], len(names))
+    plain = [
+        pa.string() if is_id and kind == pa.float64() else kind
+        for is_id, kind in zip(ids, plain, strict=True)
+    ]
     # From the fastest way to the most forgiving.
-    for types in (_plain_types(rows[header + 1 :], len(names)), [pa.string()] * len(names)):
+    for types in (plain, [pa.string()] * len(names)):
         with suppress(pa.ArrowInvalid):
             columns = columns or _regular_cells(path, text, separator, header + 1, types)
     columns = columns or _ragged_cells(path, text, separator, header + 1, len(names))
-    return Table.of(
+    table = Table.of(
         list(zip(names, columns, strict=True)),
         lambda row: f"row {row + header + 2} of {path.name}",
         escaped=True,
     )
-
-
-def header_position(rows: list[list[str]], options: ImportOptions) -> int | None:
-    if options.header_row is None:
-        return find_header(rows)
-    return (
-        options.header_row - 1 if options.header_row <= len(rows) and rows[options.header_row - 1] else None
-    )
-
-
-def no_header(path: Path) -> IrlkitError:
-    return IrlkitError(
-        f"Found no row of column names in {path}. Add one above the data or, if it is there, give its "
-        "number with --header-row."
-    )
-
-
-def note_title(path: Path, rows: list[list[str]]) -> None:
-    if titles := [" ".join(row).strip() for row in rows if "".join(row).strip()]:
-        warn(f"Skipped {len(titles)} row(s) above the header of {path.name}, beginning {titles[0]!r:.60}.")
+    return without_furniture(table, rows[header])
 
 
 def _first_rows(path: Path, text: str, separator: str) -> list[list[str]]:
@@ -140,7 +133,7 @@ def _lines_in(text: str, separator: str, rows: int) -> int:
     return reader.line_num
 
 
-def _ragged_cells(path: Path, text: str, separator: str, skip: int, width: int) -> list[pd.Series]:
+def _ragged_cells(path: Path, text: str, separator: str, skip: int, width: int) -> list[pa.Array]:
     """Short rows are padded, and empty cells past the last column are dropped."""
     rows: list[list[str]] = []
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)

@@ -1,18 +1,26 @@
 """Demonstrations as a table with a row a step, which imports back to the same episodes."""
 
+import json
 import math
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from gymnasium.spaces import Space
+from pyarrow import parquet
 
 from irlkit.data.demos import Demos
 from irlkit.data.limits import MAX_COLUMNS
+from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, leaves, shape_of, unflatten
-from irlkit.data.tables.table import escape
-from irlkit.errors import IrlkitError
+from irlkit.data.tables.options import ImportOptions
+from irlkit.data.tables.roles import assign_roles
+from irlkit.data.tables.table import SCHEMA_KEY, escape
+from irlkit.errors import IrlkitError, warn
 
 
 def to_dataframe(demos: Demos) -> pd.DataFrame:
@@ -37,6 +45,8 @@ def to_dataframe(demos: Demos) -> pd.DataFrame:
     ]
     if not (table["terminated"] | table["truncated"]).all() or table["partial"].any():
         columns.append(("partial", table["partial"][steps.episode]))
+    if table["has_seed"].any():
+        columns.append(("seed", _where(table["has_seed"][steps.episode], table["seed"][steps.episode])))
     if table["has_final_observation"].any():
         following = scalar_columns(demos.observation_space, steps.next_observations)
         columns += [
@@ -60,7 +70,9 @@ def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def write_csv(demos: Demos, path: Path) -> None:
-    frame = spreadsheet_safe(to_dataframe(demos))
+    frame = to_dataframe(demos)
+    _note_import_flags(demos.schema, list(frame))
+    frame = spreadsheet_safe(frame)
     # Excel takes a file without the byte-order mark for Windows-1252; plain ASCII is the same in both.
     texts = [
         *frame.columns,
@@ -76,7 +88,19 @@ def _text_columns(frame: pd.DataFrame) -> list[str]:
 
 
 def write_parquet(demos: Demos, path: Path) -> None:
-    to_dataframe(demos).to_parquet(path, index=False)
+    table = pa.Table.from_pandas(to_dataframe(demos), preserve_index=False)
+    metadata = table.schema.metadata | {SCHEMA_KEY: json.dumps(demos.schema.to_json())}
+    parquet.write_table(table.replace_schema_metadata(metadata), path)
+
+
+def _note_import_flags(schema: Schema, header: list[str]) -> None:
+    """A CSV file has nowhere to say which column is what."""
+    with suppress(IrlkitError):
+        roles = assign_roles(header, ImportOptions(no_actions=not schema.has_actions))
+        if (roles.obs, roles.action) == (schema.observation_columns, schema.action_columns):
+            return
+    flags = shlex.join(["--obs", *schema.observation_columns, "--action", *schema.action_columns])
+    warn(f"The column names do not show their roles. To import this file again, add: {flags}")
 
 
 def scalar_columns(space: Space, arrays: Leaves) -> list[np.ndarray]:

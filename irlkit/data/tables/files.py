@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ import pyarrow as pa
 from pyarrow import parquet
 from python_calamine import CalamineError, CalamineWorkbook
 
+from irlkit.data.hdf5 import reporting_damage
 from irlkit.data.limits import MAX_SHEET_CELLS, check_expansion, check_zip
-from irlkit.data.tables.delimited import header_position, no_header, note_title, read_delimited, read_text
+from irlkit.data.schema import Schema
+from irlkit.data.tables.delimited import read_delimited, read_text
+from irlkit.data.tables.furniture import header_position, no_header, note_title, without_furniture
 from irlkit.data.tables.header import SAMPLE_ROWS
 from irlkit.data.tables.options import ImportOptions
-from irlkit.data.tables.table import Table
+from irlkit.data.tables.table import SCHEMA_KEY, Table
 from irlkit.errors import IrlkitError, listing, unknown
 
 
@@ -32,6 +36,10 @@ def read_table(path: Path, options: ImportOptions) -> Table:
         raise IrlkitError(
             f"{path} is a pickle, and opening one can run code. If you trust it, load it in Python and use "
             "irlkit.Demos.from_arrays."
+        )
+    if start.startswith(b"\x93NUMPY"):
+        raise IrlkitError(
+            f"{path} is one array. Save named ones together: numpy.savez(path, obs=..., actions=...)."
         )
     if start.startswith(b"\x1f\x8b"):
         raise IrlkitError(f"{path} is compressed with gzip. Unpack it first.")
@@ -58,9 +66,12 @@ def read_parquet(path: Path) -> pa.Table:
 
 
 def from_arrow(table: pa.Table, path: Path) -> Table:
-    return Table.of(
-        list(zip(table.column_names, table.columns, strict=True)), lambda row: f"row {row + 1} of {path.name}"
-    )
+    columns = list(zip(table.column_names, table.columns, strict=True))
+    read = Table.of(columns, lambda row: f"row {row + 1} of {path.name}")
+    if (stored := (table.schema.metadata or {}).get(SCHEMA_KEY)) is None:
+        return read
+    with reporting_damage(path):
+        return replace(read, schema=Schema.from_json(json.loads(stored)))
 
 
 def _read_json(path: Path, text: str) -> Table:
@@ -128,7 +139,9 @@ def _read_workbook(path: Path, options: ImportOptions) -> Table:
         (name, pa.array([row[j] for row in rows[header + 1 :]], pa.string()))
         for j, name in enumerate(rows[header])
     ]
-    return Table.of(columns, lambda row: f"row {row + header + 2} of {path.name}")
+    return without_furniture(
+        Table.of(columns, lambda row: f"row {row + header + 2} of {path.name}"), rows[header]
+    )
 
 
 def _cell_text(cell: Any) -> str:

@@ -1,20 +1,20 @@
 """Finding the row of column names, below whatever title there is."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from irlkit.data.tables.conventions import is_conventional
 
 SAMPLE_ROWS = 200
 
-_NUMBER = re.compile(r"[-+−]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+−]?[.,]*\d[\d.,]*([eE][-+]?\d+)?")
 
 
 def looks_numeric(text: str) -> bool:
     return _NUMBER.fullmatch(text.strip()) is not None
 
 
-def find_header(rows: Sequence[Sequence[str]]) -> int | None:
+def find_header(rows: Sequence[Sequence[str]], named: Collection[str] = ()) -> int | None:
     """The position of the header among a table's first rows; None if there seems to be none."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     counts = sorted(count for count in filled if count)
@@ -34,8 +34,19 @@ def find_header(rows: Sequence[Sequence[str]]) -> int | None:
     candidates = [
         i for i in candidates if i <= candidates[0] + 20 and (i == full[0] or _only_titles(rows[:i], usual))
     ]
-    # A title is narrower than the header, and uses none of the usual names. Between equals, the first.
-    return max(candidates, key=lambda i: (sum(map(is_conventional, rows[i])), filled[i]), default=None)
+
+    def likeness(i: int) -> tuple[int, int, int]:
+        """A header holds the names that the user gave, or usual ones that are not also labels below it."""
+        cells = [cell.strip().casefold() for cell in rows[i]]
+        usual_names = sum(is_conventional(cell) and not _recurs(rows, i, j) for j, cell in enumerate(cells))
+        return sum(cell in named for cell in cells), usual_names, filled[i]
+
+    # Between equals, the first.
+    return max(candidates, key=likeness, default=None)
+
+
+def _recurs(rows: Sequence[Sequence[str]], i: int, j: int) -> bool:
+    return any(row[j : j + 1] == rows[i][j : j + 1] and row != rows[i] for row in rows[i + 1 :])
 
 
 def _only_titles(rows: Sequence[Sequence[str]], width: int) -> bool:

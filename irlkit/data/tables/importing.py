@@ -11,10 +11,11 @@ from irlkit.data.editing import pair_actions_with_earlier_states
 from irlkit.data.episode import episode_table
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import NO_ACTIONS
+from irlkit.data.tables.arrival_rewards import credit_final_rewards
 from irlkit.data.tables.bookkeeping import with_episode_column, without_bookkeeping
 from irlkit.data.tables.boundaries import Layout, find_episodes
 from irlkit.data.tables.cells import CellReader, Column
-from irlkit.data.tables.conventions import ANY_ENDING, matches
+from irlkit.data.tables.conventions import ANY_ENDING, DOUBTFUL_TIME, matches
 from irlkit.data.tables.gaps import usable_episodes
 from irlkit.data.tables.next_observations import rows_with_finals, split_at_jumps, stacked_with_next
 from irlkit.data.tables.options import ImportOptions
@@ -27,7 +28,7 @@ from irlkit.data.tables.space_inference import (
     scalar_names,
     with_label_order,
 )
-from irlkit.data.tables.table import Table
+from irlkit.data.tables.table import Table, holds_episodes
 from irlkit.errors import IrlkitError, listing, warn
 
 
@@ -43,11 +44,14 @@ class _Part:
 def import_table(table: Table, options: ImportOptions) -> Demos:
     if not len(table):
         raise IrlkitError("The table has no rows of data.")
+    options, task = _as_exported(table, options)
     reader = CellReader(table, options)
     roles = with_episode_column(reader, assign_roles(list(table.columns), options), options.date_format)
     layout = find_episodes(reader, roles, options)
     roles = without_bookkeeping(reader, roles, layout.order, layout.first)
-    _check_roles(table, roles, options)
+    _check_roles(reader, roles, options)
+    if roles.reward and not (options.state_after_action or layout.acts.all()):
+        credit_final_rewards(reader, roles.reward, layout)
     layout = usable_episodes(reader, roles, layout, options.on_missing)
 
     has_final = ~layout.acts[layout.lasts]
@@ -68,22 +72,49 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
     rewards, has_rewards = _rewards(reader, roles, steps, length)
     marks = _marks(reader, roles, layout)
     demos = Demos(
-        Schema(observations.space, actions.space, None, observations.names, actions.names),
+        Schema(observations.space, actions.space, task, observations.names, actions.names),
         episode_table(length, has_final_observation=has_final, has_rewards=has_rewards, **marks),
         observations.columns | actions.columns | rewards,
     ).validated()
     return pair_actions_with_earlier_states(demos) if options.state_after_action else demos
 
 
-def _check_roles(table: Table, roles: Roles, options: ImportOptions) -> None:
+def _as_exported(table: Table, options: ImportOptions) -> tuple[ImportOptions, dict[str, Any] | None]:
+    """A table that carries its schema needs no guessing, unless the user chooses other columns."""
+    schema = table.schema
+    if schema is None or options.obs or options.action or options.ignore:
+        return options, None
+    known = replace(
+        options,
+        obs=schema.observation_columns,
+        action=schema.action_columns,
+        no_actions=options.no_actions or not schema.has_actions,
+        obs_space=schema.observation_space if options.obs_space is None else options.obs_space,
+        action_space=schema.action_space if options.action_space is None else options.action_space,
+        keep_case=True,
+    )
+    return known, schema.task
+
+
+def _check_roles(reader: CellReader, roles: Roles, options: ImportOptions) -> None:
+    table = reader.table
     if not roles.obs:
         raise IrlkitError(
             f"No column is left for the observation. Choose from {listing(table.columns)} with --obs."
+        )
+    if roles.action and holds_episodes(
+        *(reader.values(names[0]).values for names in (roles.obs, roles.action))
+    ):
+        raise IrlkitError(
+            f"Each row seems to hold a whole episode: {roles.obs[0]!r} and {roles.action[0]!r} are lists of about the "
+            "same length. Give a row a step, or pass a list of episodes to Demos.from_arrays."
         )
     if options.state_after_action and roles.next_obs:
         raise IrlkitError(
             "With next-observation columns, the rows cannot also hold the state after the action."
         )
+    if roles.time and options.time is None and matches(DOUBTFUL_TIME, roles.time):
+        warn(f"Took {roles.time!r} for the time, and not for a feature.")
     if unused := [name for name in roles.unused if not name.startswith("unnamed ")]:
         warn(
             f"Left out the column(s) {listing(unused)}. To use any, list the observation's columns with --obs."

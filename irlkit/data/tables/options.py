@@ -1,5 +1,6 @@
 """How a source is to be read. One definition gives the Python options and the flags."""
 
+import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
@@ -12,8 +13,8 @@ from irlkit.errors import IrlkitError, unknown
 
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions:
-    episode: str | None = None
-    """The column of episode ids. Its rows may be interleaved."""
+    episode: Sequence[str] = ()
+    """The column of episode ids, or several that make one together. Their rows may be interleaved."""
     obs: Sequence[str] = ()
     """Observation columns, by name or by a pattern like 'joint_*'."""
     action: Sequence[str] = ()
@@ -77,7 +78,26 @@ class ImportOptions:
             tidy[name] = value
         return cls(**tidy)
 
+    @property
+    def named_columns(self) -> set[str]:
+        named = [
+            *self.episode,
+            *self.obs,
+            *self.action,
+            self.reward,
+            self.terminated,
+            self.truncated,
+            self.time,
+        ]
+        return {str(name).casefold() for name in named if name}
+
     def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise IrlkitError(
+                f"There is no encoding {self.encoding!r}. Use a name like cp1251 or shift_jis."
+            ) from None
         for space in (self.obs_space, self.action_space):
             if not (isinstance(space, Space) or space in (None, "discrete", "continuous")):
                 raise IrlkitError(f"A space must be discrete or continuous, not {space!r}.")

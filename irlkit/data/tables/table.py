@@ -11,7 +11,10 @@ import pyarrow.compute as pc
 
 from irlkit.data.frames import Frames, concatenate_rows, select_rows
 from irlkit.data.limits import MAX_COLUMNS, check_nesting
+from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError, listing
+
+SCHEMA_KEY = b"irlkit.schema"
 
 Cells = Any
 """An Arrow array of single values, or a NumPy array or `Frames` of vectors or images."""
@@ -27,6 +30,8 @@ class Table:
     source_names: Sequence[str] = ()
     escaped: bool = False
     """Whether text may carry the apostrophe that keeps it text in a spreadsheet."""
+    schema: Schema | None = None
+    """The spaces and the task, which a Parquet file from `export` carries."""
 
     @classmethod
     def of(
@@ -202,3 +207,9 @@ def _joined(name: str, parts: list[Cells]) -> Cells:
     return pa.chunked_array(
         [chunk for part in parts for chunk in getattr(part, "chunks", [part])], parts[0].type
     )
+
+
+def holds_episodes(observations: Any, actions: Any) -> bool:
+    """Whether arrays are (episodes, T or T + 1, ...) and (episodes, T, ...), rather than a row a step."""
+    series = observations.ndim == 5 or (observations.ndim == 3 and observations.dtype.kind == "f")
+    return bool(series and actions.ndim > 1 and observations.shape[1] - actions.shape[1] in (0, 1))

@@ -1,5 +1,6 @@
 """Ordering rows by a column of numbers or dates."""
 
+import re
 import warnings
 from typing import Any
 
@@ -35,6 +36,11 @@ def readings_of_time(reader: CellReader, name: str, date_format: str | None) -> 
     return [column.values]
 
 
+def is_time_of_day(reader: CellReader, name: str) -> bool:
+    cells = reader.table.columns[name]
+    return re.match(r"\s*\d\d?:\d\d", str(cells[0])) is not None
+
+
 def _is_number(text: str | None) -> bool:
     return text is None or (looks_numeric(text) and text.count(".") < 2)
 
@@ -42,23 +48,8 @@ def _is_number(text: str | None) -> bool:
 def _dates(reader: CellReader, name: str, cells: Any, date_format: str | None) -> list[np.ndarray]:
     codes, texts = pd.factorize(cells.to_pandas().str.strip())
     with warnings.catch_warnings(action="ignore"):
-        if date_format:
-            attempts = [[_parse(texts, format=date_format)]]
-        else:
-            guesses = {guess_datetime_format(texts[0], dayfirst=dayfirst) for dayfirst in (False, True)}
-            # No one writes the year, the day and then the month.
-            formats = sorted(
-                each for each in guesses if each and not each.startswith(("%Y-%d", "%Y/%d", "%Y.%d"))
-            )
-            attempts = (  # type: ignore[assignment]
-                [_parse(texts, **options) for options in group]
-                for group in (
-                    [{"format": "ISO8601"}],
-                    [{"format": each} for each in formats],
-                    [{"format": "mixed", "dayfirst": dayfirst} for dayfirst in (False, True)],
-                )
-            )
-        for parsed in attempts:
+        for attempt in _attempts(texts[0], date_format):
+            parsed = [pd.to_datetime(texts, errors="coerce", utc=True, **options) for options in attempt]
             if whole := [dates.asi8[codes] for dates in parsed if not dates.hasnans]:
                 return whole
     row = int(np.argmax(parsed[0].isna()[codes]))
@@ -68,8 +59,18 @@ def _dates(reader: CellReader, name: str, cells: Any, date_format: str | None) -
     )
 
 
-def _parse(texts: pd.Index, **options: Any) -> pd.DatetimeIndex:
-    return pd.to_datetime(texts, errors="coerce", utc=True, **options)
+def _attempts(example: str, date_format: str | None) -> list[list[dict[str, Any]]]:
+    """Ways to parse, from the strictest. Those in one list are rivals."""
+    if date_format:
+        return [[{"format": date_format}]]
+    guesses = {guess_datetime_format(example, dayfirst=dayfirst) for dayfirst in (False, True)}
+    # No one writes the year, the day and then the month.
+    formats = sorted(each for each in guesses if each and not re.match("%Y.%d", each))
+    return [
+        [{"format": "ISO8601"}],
+        [{"format": each} for each in formats],
+        [{"format": "mixed", "dayfirst": dayfirst} for dayfirst in (False, True)],
+    ]
 
 
 def order_by_time(name: str, group: np.ndarray, readings: list[np.ndarray]) -> np.ndarray | slice:
