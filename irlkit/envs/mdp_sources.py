@@ -10,8 +10,8 @@ from scipy import sparse
 
 from irlkit.data.formats.arrays import read_npz
 from irlkit.data.hdf5 import reporting_damage
+from irlkit.data.labels import respelled
 from irlkit.data.limits import check_expansion
-from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.plain import PlainTable
 from irlkit.envs.mdp import TabularMDP, transition_matrix
 from irlkit.errors import IrlkitError, listing
@@ -30,13 +30,13 @@ def read_mdp(source: Any, terminal: Sequence[Any] = ()) -> TabularMDP:
     """
     if not isinstance(source, pd.DataFrame) and Path(source).suffix.lower() in (".npz", ".npy"):
         return _from_arrays(Path(source), terminal)
-    table = PlainTable(source, ImportOptions(keep_case=True))
+    table = PlainTable(source)
     origin, target = (
         table.labels(table.required(pattern, name))
         for pattern, name in ((_FROM, "state"), (_TO, "next_state"))
     )
-    if origin.dtype.kind != target.dtype.kind:
-        origin, target = origin.astype(str), target.astype(str)
+    if "U" in (origin.dtype.kind, target.dtype.kind):
+        origin, target = origin.astype(str), respelled(target, np.unique(origin))
     states, positions = np.unique(np.concatenate([origin, target]), return_inverse=True)
     state, next_state = np.split(positions, 2)
     ends = np.bincount(state, minlength=len(states)) == 0

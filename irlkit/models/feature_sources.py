@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import sparse
 
 from irlkit.data.hdf5 import reporting_damage
-from irlkit.data.tables.options import ImportOptions
+from irlkit.data.labels import respelled
 from irlkit.data.tables.plain import PlainTable
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.user_code import import_object
@@ -165,7 +165,7 @@ def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
 
 def _from_table(source: Any, mdp: TabularMDP) -> Features:
     """A `state` column, perhaps an `action` column, and a column for each feature. Without them, a row a state."""
-    table = PlainTable(source, ImportOptions(keep_case=True))
+    table = PlainTable(source)
     state, action = table.find("state|node"), table.find("action|decision|choice")
     columns = table.remaining_numbers()
     if not columns:
@@ -180,7 +180,9 @@ def _from_table(source: Any, mdp: TabularMDP) -> Features:
         given.append(table.labels(action).astype(str))
         wanted.append(_action_labels(mdp)[: len(states)].astype(str).ravel())
         needed = (mdp.available[: len(states)] & needed[:, None]).ravel()
-    index = pd.MultiIndex.from_arrays(given)
+    index = pd.MultiIndex.from_arrays(
+        [respelled(ours, np.unique(known)) for ours, known in zip(given, wanted, strict=True)]
+    )
     if index.has_duplicates:
         raise IrlkitError(f"The table of features lists {', '.join(index[index.duplicated()][0])} twice.")
     rows = index.get_indexer(pd.MultiIndex.from_arrays(wanted))

@@ -323,3 +323,22 @@ def test_a_dataframes_columns_are_taken_by_name():
     frame = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 0.0], "action": ["l", "r"]})
     policy = irlkit.fit("bc", Demos.from_dataframe(frame), max_updates=100, holdout=0).policy
     assert policy.predict(frame[["y", "x"]])[0].tolist() == ["l", "r"]
+
+
+def test_lookalike_names_and_integer_quantities():
+    demos = read("cases,new_cases,a,u\n" + "".join(f".{i},.5,.1,{7 * i}\n" for i in range(12)))
+    assert (len(demos), demos.schema.observation_columns) == (1, ["cases", "new_cases", "a"])
+    assert isinstance(demos.action_space, spaces.Box)
+
+
+def test_a_sheet_of_notes_is_passed_over_and_two_tables_are_not():
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    for row in (["x", "action"], [0.5, "Go."], [0.5, "go"]):
+        (book["log"] if "log" in book else book.create_sheet("log")).append(row)
+    book.save("log.xlsx")
+    assert irlkit.import_demos("log.xlsx").action_space.n == 1
+    book.copy_worksheet(book["log"])
+    book.save("log.xlsx")
+    with pytest.raises(IrlkitError, match="--sheet"):
+        irlkit.import_demos("log.xlsx")

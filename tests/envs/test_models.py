@@ -60,7 +60,7 @@ def test_an_ending_in_a_state_that_is_lived_in_goes_to_a_sink():
 
 def test_a_table_of_transitions_as_people_type_it():
     rows = "State;Action;Next state;Probability\n"
-    rows += "new;use;new;0,333\nnew;use;worn;0,666\nworn;fix;new;1\nworn;use;broken;1\n"
+    rows += "new;use;new;0,333\nnew;use;worn;0,666\nworn;fix;NEW;1\nworn;use;broken;1\n"
     Path("model.csv").write_text("My model\n\n" + rows)
     mdp = read_mdp("model.csv")
     assert (mdp.states.tolist(), mdp.terminal.tolist()) == (["broken", "new", "worn"], [0])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
+from irlkit.data.labels import respelled
 from irlkit.data.spaces import Leaves, discrete_values, flatten, unflatten
 from irlkit.data.transitions import Transitions
 from irlkit.envs.mdp import TabularMDP
@@ -93,15 +94,10 @@ def _translated(ours: Space, theirs: Any, stored: Any, what: str) -> Leaves:
     if not (isinstance(ours, Discrete) or (isinstance(ours, Box) and ours.low.size == 1)):
         raise IrlkitError(f"The model's {what} are {theirs}, but the demonstrations' are {ours}.")
     values = unflatten(ours, {"": stored}).reshape(-1)
-    distinct = np.unique(values)
-    if hasattr(theirs, "labels") and theirs.labels.dtype.kind == "U":
-        spelling = {label.casefold(): label for label in theirs.labels} | {
-            label: label for label in theirs.labels
-        }
-        respelled = [spelling.get(text, spelling.get(text.casefold(), text)) for text in distinct.astype(str)]
-        values, distinct = np.array(respelled)[np.searchsorted(distinct, values)], np.array(respelled)
     allowed = discrete_values(theirs)
-    if (strangers := distinct[~np.isin(distinct, allowed)]).size:
+    if allowed.dtype.kind == "U":
+        values = respelled(values, allowed)
+    if (strangers := values[~np.isin(values, allowed)]).size:
         raise IrlkitError(
             f"The demonstrations have {strangers[0]} among their {what}, but the model's are {theirs}."
         )

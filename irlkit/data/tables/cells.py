@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
-from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from irlkit.data.frames import Frames, select_rows
+from irlkit.data.labels import label_key
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.table import Table, as_array, is_arrow, is_text, unescape
 from irlkit.errors import IrlkitError, listing, warn
@@ -102,9 +102,10 @@ class CellReader:
         lookup = np.arange(len(self.table))
         lookup[rows[filled]] = rows[source[filled]]
         self.correct(self.values(name).take(lookup))
-        warn(
-            f"In column {name!r}, filled {np.count_nonzero(filled):,} missing value(s) with the previous one."
-        )
+        if filled.any():
+            warn(
+                f"In column {name!r}, filled {np.count_nonzero(filled):,} missing value(s) with the previous one."
+            )
         return gaps & ~filled
 
     def bad_cell(self, name: str, row: int, problem: str) -> IrlkitError:
@@ -190,14 +191,14 @@ class CellReader:
 
     def _labelled(self, name: str, cells: Any) -> Column:
         codes, texts = _encoded(cells, self.table.escaped)
-        keys = texts if self._options.keep_case else [normalize("NFKC", text).casefold() for text in texts]
+        keys = texts if self._options.keep_case else [label_key(text) for text in texts]
         spelling: dict[str, str] = {}
         for code in np.argsort(-np.bincount(codes), kind="stable"):  # The commonest spelling stands for all.
             if texts[code].casefold() not in self._markers:
                 spelling.setdefault(keys[code], texts[code])
         if merged := [text for key, text in zip(keys, texts, strict=True) if spelling.get(key, text) != text]:
             warn(
-                f"In column {name!r}, letter case was ignored in {listing(merged)}. To keep it, add --keep-case."
+                f"In column {name!r}, took {listing(merged)} for other spellings. To keep them apart, add --keep-case."
             )
         ordered = sorted(spelling, key=lambda key: (key.casefold(), key))
         position = {key: index for index, key in enumerate(ordered)}

@@ -33,15 +33,19 @@ CONVENTIONS = {
         r"actions?|acts?",
         rf"(action|act)(?!_?{_ABOUT_ACTION})(_?\d+|[_./].+)",
         r"decision|choice|move|command|control",
-        r"[au](_?\d+)?",
+        r"u(_?\d+)?",
+        r"a(_?\d+)?",
     ],
-    "obs": [rf"(obs|observations?){_PART}", r"states?(_?\d+|[./].+)?", r"s(_?\d+)?"],
+    "obs": [rf"(obs|observations?){_PART}", r"states?(_?\d+|[./].+)?"],
 }
 
-IDENTIFIER = r"(.*_)?(id|idx|index|uuid)|unnamed.*|row(_?(no|num|number))|level_0|no\.?|#|__index_level_\d+__"
-HINDSIGHT = (
+IDENTIFIER = (
+    r"(.*_)?(id|idx|index|uuid)|unnamed.*|row(_?(no|num|number))|level_0|no\.?|#|__index_level_\d+__"
+    r"|run|game|session|subject|participant|trial|user"
+)
+COMMENTARY = (
     r"(episode|total|cumulative)_(return|reward|length)s?|returns?|(is_|next\.)?success|infos?([_./].+)?"
-    r"|(action_?)?log_?probs?|action_?probs?"
+    r"|(action_?)?log_?probs?|action_?probs?|(remark|note|comment)s?"
 )
 
 
@@ -63,8 +67,8 @@ def next_names(name: str) -> list[str]:
     """What the column of an observation's next value may be called, normalised."""
     name = normalised(name)
     stem = name.rstrip("0123456789").removesuffix("_") if name[-1:].isdigit() else name
-    spellings = ["next_{}", "next.{}", "next{}", "new_{}", "{}_next", "{}_prime", "{}'"]
-    spellings += ["{}2", "{}p"] if name in ("s", "obs", "state") else []
+    spellings = ["next_{}", "next.{}", "next{}", "{}_next", "{}_prime", "{}'"]
+    spellings += ["{}2", "{}p", "new_{}"] if name in ("s", "obs", "state") else []
     return [spelling.format(name) for spelling in spellings] + [f"{stem}_next{name[len(stem) :]}"]
 
 

@@ -38,7 +38,7 @@ def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
     headers = {each: header_position(rows, options) for each, rows in samples.items()}
     separator = max(samples, key=lambda each: _agreement(samples[each], headers[each], each))
     rows, header = samples[separator], headers[separator]
-    if header is None or (separator == " " and len(rows[header]) == 1 and "," in rows[header][0]):
+    if header is None or (len(rows[header]) == 1 and "," in rows[header][0]):
         raise no_header(path)
     note_title(path, rows[:header])
     names = [name.lstrip("# ") or name for name in rows[header]]

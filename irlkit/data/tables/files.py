@@ -22,7 +22,7 @@ from irlkit.data.tables.furniture import header_position, no_header, note_title,
 from irlkit.data.tables.header import SAMPLE_ROWS
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.table import SCHEMA_KEY, Table
-from irlkit.errors import IrlkitError, listing, unknown
+from irlkit.errors import IrlkitError, listing, unknown, warn
 
 
 def read_table(path: Path, options: ImportOptions) -> Table:
@@ -122,6 +122,10 @@ def _read_workbook(path: Path, options: ImportOptions) -> Table:
             f"{path} is not a workbook that irlkit can read: {error}. If it is an archive, unpack it."
         ) from None
     sheets = [sheet for sheet in sheets if sheet.height]
+    tables = [sheet for sheet in sheets if min(sheet.height, sheet.width) > 1]
+    if len(sheets) > len(tables) == 1:
+        warn(f"Read the sheet {tables[0].name!r} of {path.name}; the others hold no table.")
+        sheets = tables
     if len(sheets) > 1:
         raise IrlkitError(
             f"{path} has several sheets: {listing(s.name for s in sheets)}. Choose one with --sheet."

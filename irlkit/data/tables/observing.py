@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
+from irlkit.data.labels import respelled
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, leaves
 from irlkit.data.tables.cells import CellReader, Column
@@ -41,8 +41,4 @@ def observations_in(source: pd.DataFrame | Table, schema: Schema) -> Leaves:
 def _respelled(column: Column, known: list[str]) -> Column:
     if column.labels is None:
         return column
-    spelling = {label.casefold(): label for label in known} | {label: label for label in known}
-    return replace(
-        column,
-        labels=np.array([spelling.get(each, spelling.get(each.casefold(), each)) for each in column.labels]),
-    )
+    return replace(column, labels=respelled(column.labels, known))

@@ -17,7 +17,8 @@ from irlkit.errors import IrlkitError, listing, warn
 class PlainTable:
     """Columns by conventional name, with no cell missing."""
 
-    def __init__(self, source: Any, options: ImportOptions) -> None:
+    def __init__(self, source: Any) -> None:
+        options = ImportOptions()
         table = (
             Table.of_dataframe(source)
             if isinstance(source, pd.DataFrame)

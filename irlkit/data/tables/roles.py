@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from irlkit.data.tables.conventions import (
+    COMMENTARY,
     CONVENTIONS,
-    HINDSIGHT,
     IDENTIFIER,
     is_conventional,
     matches,
@@ -111,7 +111,7 @@ def _observation_among(names: list[str]) -> tuple[list[str], bool]:
         return conventional, False
     other_roles = [each for role in ("episode", *_SINGLE, "action") for each in CONVENTIONS[role][:2]]
     return [
-        name for name in names if not matches("|".join([IDENTIFIER, HINDSIGHT, *other_roles]), name)
+        name for name in names if not matches("|".join([IDENTIFIER, COMMENTARY, *other_roles]), name)
     ], True
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
 from irlkit.data.frames import Frames
+from irlkit.data.labels import respelled
 from irlkit.data.limits import check_value_size
 from irlkit.data.spaces import Categories, category_ranges, discrete_space, discrete_values, leaves, shape_of
 from irlkit.data.tables.cells import Column
@@ -32,7 +33,7 @@ def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_val
     integers = all(column.is_integer and column.values.ndim <= 1 + (role == "action") for column in columns)
     choices = integers and (role == "action" or len(columns) == 1)
     discrete = kind == "discrete" or (
-        kind is None and choices and all(len(_distinct(c.values)) <= most_values for c in columns)
+        kind is None and choices and all(_are_choices(column.values, most_values) for column in columns)
     )
     if kind is None and role == "action" and not discrete and all(map(_is_whole, columns)):
         warn(
@@ -85,12 +86,8 @@ def scalar_names(columns: Sequence[Column], space: Space) -> tuple[str, ...] | N
 def with_label_order(column: Column, labels: Sequence[str], complain: Complaint) -> Column:
     if column.labels is None:
         raise IrlkitError(f"--action-labels goes with text actions, and {column.name!r} holds numbers.")
-    position = {label.casefold(): index for index, label in enumerate(labels)} | {
-        label: i for i, label in enumerate(labels)
-    }
-    values = np.array([position.get(label, position.get(label.casefold(), -1)) for label in column.labels])[
-        column.values
-    ]
+    position = {label: index for index, label in enumerate(labels)}
+    values = np.array([position.get(label, -1) for label in respelled(column.labels, labels)])[column.values]
     if (values < 0).any():
         raise complain(column.name, int(values.argmin()), f"is not among the labels {listing(labels)}")
     return replace(column, values=values, labels=np.array(labels))
@@ -182,6 +179,12 @@ def _scalars(column: Column) -> list[Column]:
         return [column]
     flat = column.values.reshape(len(column.values), -1)
     return [replace(column, name=f"{column.name}_{i}", values=flat[:, i]) for i in range(flat.shape[1])]
+
+
+def _are_choices(integers: np.ndarray, most_values: float) -> bool:
+    """Quantities take many values or, in a short table, a new one in nearly every row."""
+    count = len(_distinct(integers))
+    return math.isinf(most_values) or count <= min(most_values, max(10, integers.size / 2))
 
 
 def _distinct(integers: np.ndarray) -> np.ndarray:
