@@ -77,7 +77,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
     if isinstance(value, Mapping):
-        return ", ".join(f"{key} {as_text(item)}" for key, item in value.items() if item is not None)
+        return ", ".join(f"{key} {as_text(item)}" for key, item in value.items() if item not in (None, []))
     return ", ".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
 
 

@@ -37,9 +37,10 @@ def _show_run(folder: Path, json: bool) -> None:
     if json:
         print_json(facts)
     else:
-        print_fields(
-            {name: value for name, value in facts.items() if name != "diagnostics"} | manifest.diagnostics
-        )
+        diagnostics = dict(manifest.diagnostics)
+        diagnostics |= {"unidentified": listing(diagnostics.get("unidentified", ())) or None}
+        diagnostics |= {"notes": _lines(diagnostics.get("notes", ()))}
+        print_fields(facts | {"diagnostics": None} | diagnostics)
 
 
 def _show_demos(demos: irlkit.Demos, json: bool) -> None:

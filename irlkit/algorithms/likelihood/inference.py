@@ -55,7 +55,7 @@ def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: fl
     unidentified = [name for name, known in zip(features.names, identified, strict=True) if not known]
     if unidentified:
         notes.append(
-            f"The data cannot identify the weight of {listing(unidentified, 6)}: {blind.shape[1]} way(s) of changing "
+            f"The data cannot identify the weight of {listing(unidentified, 4)}: {blind.shape[1]} way(s) of changing "
             "them, such as adding a constant to every reward, alter no demonstrated choice. The smallest weights that "
             "fit were taken, and they have no standard errors."
         )
