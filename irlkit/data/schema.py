@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from gymnasium.spaces import Space
 
 from irlkit.data.space_json import space_from_json, space_to_json
-from irlkit.data.spaces import NO_ACTIONS, leaves, shape_of
+from irlkit.data.spaces import NO_ACTIONS, leaves, scalar_count, shape_of
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Schema:
 
     def with_spaces(self, observation_space: Space, action_space: Space) -> Self:
         """For a policy over a whole model, which has more states and actions than were demonstrated."""
-        changed = replace(self, observation_space=observation_space, action_space=action_space)
-        for names, space in (("observation_names", observation_space), ("action_names", action_space)):
-            if len(getattr(self, names) or ()) != sum(
-                math.prod(shape_of(leaf)) for leaf in leaves(space).values()
-            ):
-                changed = replace(changed, **{names: None})  # type: ignore[arg-type]
-        return changed
+        return replace(
+            self,
+            observation_space=observation_space,
+            action_space=action_space,
+            observation_names=_if_they_fit(self.observation_names, observation_space),
+            action_names=_if_they_fit(self.action_names, action_space),
+        )
 
     def difference(self, other: Self) -> str | None:
         """Why episodes of the two cannot share a file; None if they can."""
@@ -89,6 +89,10 @@ def numbered(prefix: str, path: str, leaf: Space) -> list[str]:
     """Names for the scalars of a leaf that the user has not named."""
     name = prefix + unquote(path.replace("/", "."))
     return [f"{name}_{i}" for i in range(math.prod(shape_of(leaf)))] if leaf.shape else [name]
+
+
+def _if_they_fit(names: tuple[str, ...] | None, space: Space) -> tuple[str, ...] | None:
+    return names if names and len(names) == scalar_count(space) else None
 
 
 def _numbered(prefix: str, space: Space) -> list[str]:

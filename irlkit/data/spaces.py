@@ -4,6 +4,7 @@ Users see nested values and their own labels; storage and networks see one array
 each leaf of the space. `flatten` and `unflatten` are the only crossing between the two.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -89,6 +90,10 @@ def leaves(space: Space) -> dict[str, Space]:
         f"irlkit cannot work with the space {space}. Wrap the environment so that it uses Box, Discrete, "
         "MultiDiscrete or MultiBinary spaces, or a Dict or Tuple of those."
     )
+
+
+def scalar_count(space: Space) -> int:
+    return sum(math.prod(shape_of(leaf)) for leaf in leaves(space).values())
 
 
 def flatten(space: Space, value: Any) -> Leaves:

@@ -24,13 +24,13 @@ class Estimate:
 
 
 def estimate_mdp(steps: Transitions, bins: int | None = None) -> Estimate:
-    space, action_space = steps.demos.observation_space, steps.demos.action_space
-    assert isinstance(action_space, Discrete)
+    space: Any = steps.demos.observation_space
+    action_space: Any = steps.demos.action_space
     grid = None if isinstance(space, Discrete) else _grid_for(steps, bins)
-    named = int(space.n) if isinstance(space, Discrete) else grid.size  # type: ignore[union-attr]
+    named = grid.size if grid else int(space.n)
 
     def states_of(values: np.ndarray) -> np.ndarray:
-        return grid.cell_of(values) if grid else values.astype(np.int64) - space.start  # type: ignore[attr-defined]
+        return grid.cell_of(values) if grid else values.astype(np.int64) - space.start
 
     state, action = states_of(steps.observations[""]), steps.actions[""].astype(np.int64) - action_space.start
     next_state, ended = states_of(steps.next_observations[""]), steps.terminated

@@ -1,13 +1,12 @@
 """Demonstrated steps as a network's inputs and targets."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from irlkit.data.spaces import leaves, shape_of
+from irlkit.data.spaces import scalar_count
 from irlkit.data.transitions import Transitions
 from irlkit.models.encoder import Tensors, as_tensors, has_images
 from irlkit.models.neural_policy import PolicyNetwork
@@ -18,7 +17,7 @@ _NUMBERS_AT_ONCE = 2**23
 
 def sample_of(transitions: Transitions, rng: np.random.Generator) -> Transitions:
     """As many of the steps as are quick to read: enough for statistics and checks."""
-    numbers = sum(math.prod(shape_of(leaf)) for leaf in leaves(transitions.demos.observation_space).values())
+    numbers = scalar_count(transitions.demos.observation_space)
     count = int(np.clip(2 * _NUMBERS_AT_ONCE // numbers, 128, 50_000))
     if len(transitions) <= count:
         return transitions

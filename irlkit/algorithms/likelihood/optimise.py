@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import OptimizeResult, minimize
 
 from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices, Derivatives, Solution
 from irlkit.errors import IrlkitError
@@ -103,7 +103,7 @@ def lbfgs(
             l2 * parameters @ parameters / 2 - log_likelihood(solution, choices)
         ) / steps, -gradient / steps
 
-    def callback(intermediate_result) -> None:  # type: ignore[no-untyped-def]
+    def callback(intermediate_result: OptimizeResult) -> None:
         report(l2 * intermediate_result.x @ intermediate_result.x / 2 - steps * intermediate_result.fun)
 
     options = {"maxiter": limit, "ftol": 1e-7, "gtol": 1e-6, "maxcor": 30}

@@ -16,7 +16,7 @@ from pyarrow import parquet
 from irlkit.data.demos import Demos
 from irlkit.data.limits import MAX_COLUMNS
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves, leaves, shape_of, unflatten
+from irlkit.data.spaces import Leaves, leaves, scalar_count, shape_of, unflatten
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.roles import assign_roles
 from irlkit.data.tables.table import SCHEMA_KEY, escape
@@ -25,7 +25,7 @@ from irlkit.errors import IrlkitError, warn
 
 def to_dataframe(demos: Demos) -> pd.DataFrame:
     schema, table, steps = demos.schema, demos.table, demos.transitions()
-    if 2 * sum(math.prod(shape_of(leaf)) for leaf in leaves(demos.observation_space).values()) > MAX_COLUMNS:
+    if 2 * scalar_count(demos.observation_space) > MAX_COLUMNS:
         raise IrlkitError("These observations have too many numbers for a table. Export to Minari instead.")
     observed, acted = schema.observation_columns, schema.action_columns
     columns = [("episode", _episode_ids(table["name"])[steps.episode]), ("step", steps.time)]
