@@ -14,9 +14,8 @@ demo: setup
 	$(BIN)/irlkit record Pendulum-v1 --expert builtin --episodes 10 --out out/pendulum.h5 --force
 	$(BIN)/irlkit fit bc out/pendulum.h5 --out out/bc --force
 	$(BIN)/irlkit eval out/bc
-	$(BIN)/irlkit record FrozenLake8x8-v1 --expert builtin --episodes 50 --out out/lake.h5 --force
-	$(BIN)/irlkit fit maxent out/lake.h5 --out out/maxent --force
-	$(BIN)/irlkit eval out/maxent
+	$(BIN)/irlkit record irlkit/RoadNetwork-v0 --stochastic --episodes 300 --out out/trips.h5 --force
+	$(BIN)/irlkit fit maxent out/trips.h5 --model paths --out out/routes --force
 
 test: setup
 	$(BIN)/pytest --numprocesses 2

@@ -10,6 +10,8 @@ from irlkit import Demos, Episode, Schema
 from irlkit.models.networks import choose_device
 from tests.helpers import awkward_quiz, picture_quiz
 
+pytestmark = pytest.mark.filterwarnings("ignore:bc stopped before it converged")
+
 
 def score(demos, env, **options):
     return irlkit.evaluate(irlkit.fit("bc", demos, **options), env, 10).mean_return / env.length

@@ -10,6 +10,8 @@ import irlkit
 from irlkit import IrlkitError
 from tests.helpers import assert_same, awkward_quiz
 
+pytestmark = pytest.mark.filterwarnings("ignore:bc stopped before it converged")
+
 
 @pytest.fixture(scope="module")
 def demos():
