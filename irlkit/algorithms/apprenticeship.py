@@ -25,7 +25,7 @@ from irlkit.algorithms.tabular.responses import (
 from irlkit.algorithms.tabular.setting import place, require_discounting
 from irlkit.errors import IrlkitError
 from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_policy import TabularPolicy, always_best
 from irlkit.models.tabular_reward import TabularReward
 from irlkit.progress import progress_bar
 
@@ -84,7 +84,7 @@ def fit(problem: Problem, options: Options) -> Result:
     nearest = greedy = demonstrated.most_alike(responses[1:])
     # The mixture's likeliest actions can go round in circles; then its nearest member acts in their place.
     if responder.is_exact:
-        likeliest = responder.assess(nearest.weights, np.eye(setting.mdp.n_actions)[policy.argmax(1)])
+        likeliest = responder.assess(nearest.weights, always_best(policy))
         greedy = demonstrated.most_alike([likeliest, nearest])
     form = LinearForm(
         setting.features.names, nearest.weights / np.linalg.norm(nearest.weights) / setting.units

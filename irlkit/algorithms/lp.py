@@ -20,7 +20,7 @@ from irlkit.algorithms.tabular.setting import Setting, place, require_discountin
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
 from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_policy import TabularPolicy, always_best
 from irlkit.models.tabular_reward import TabularReward
 from irlkit.progress import progress_bar
 from irlkit.solvers.planning import policy_iteration
@@ -59,7 +59,7 @@ def fit(problem: Problem, options: Options) -> Result:
 
 def _fit_margins(setting: Setting, options: Options, method: str) -> Result:
     counts, solve = setting.counts, _finite if method == "finite" else _linear
-    visited, commonest = counts.any(1, keepdims=True), np.eye(setting.mdp.n_actions)[counts.argmax(1)]
+    visited, commonest = counts.any(1, keepdims=True), always_best(counts)
     metrics: list[dict[str, Any]] = []
     policy, best, converged = np.where(visited, commonest, _first_guess(setting)), None, False
     with progress_bar("Linear programs", None) as advance:
@@ -145,18 +145,18 @@ def _first_guess(setting: Setting) -> np.ndarray:
         cells = mdp.grid.centres / (mdp.grid.high - mdp.grid.low)
         nearest = visited[KDTree(cells[visited]).query(cells)[1]]
         votes = np.resize(setting.counts[nearest], mdp.available.shape) + 1.0
-        return np.eye(mdp.n_actions)[(votes * mdp.available).argmax(1)]
+        return always_best(votes * mdp.available)
     last = setting.last_steps
-    likeliest = mdp.transitions[last.state * mdp.n_actions + last.done].argmax(1)
+    likeliest = mdp.outcomes(last.state, last.done).argmax(1)
     ends = np.isin(np.arange(mdp.n_states), np.where(last.view.has_next, last.next_state, likeliest))
     ends = ends + 1e-3 * mdp.is_terminal  # Where none of those can be reached, any ending will do.
-    return np.eye(mdp.n_actions)[policy_iteration(mdp, ends, setting.discount, tolerance=1e-9).q.argmax(1)]
+    return always_best(policy_iteration(mdp, ends, setting.discount, tolerance=1e-9).q)
 
 
 def _optimal_policy(setting: Setting, weights: np.ndarray, preferred: np.ndarray) -> np.ndarray:
     """A linear program's answer is full of ties, and those go to the `preferred` action."""
     plan = policy_iteration(setting.mdp, setting.features.reward(weights), setting.discount, tolerance=1e-9)
-    return np.eye(setting.mdp.n_actions)[(plan.q + 1e-5 * np.abs(plan.values).max() * preferred).argmax(1)]
+    return always_best(plan.q + 1e-5 * np.abs(plan.values).max() * preferred)
 
 
 def _result(

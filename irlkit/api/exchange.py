@@ -43,8 +43,7 @@ def import_demos(
     settings = ImportOptions.checked(options)
     if out is not None:
         refuse_overwrite(Path(out), force)
-        if isinstance(source, str | os.PathLike) and Path(out).resolve() == Path(source).resolve():
-            raise IrlkitError("The output would replace its own source. Choose another name.")
+        _refuse_replacing(source, Path(out))
     if env is None:
         demos = _read(source, settings, None)
     else:
@@ -59,6 +58,11 @@ def import_demos(
     if out is not None:
         demos.save(out, force=force)
     return demos
+
+
+def _refuse_replacing(source: Any, out: Path) -> None:
+    if isinstance(source, str | os.PathLike) and Path(source).resolve() == out.resolve():
+        raise IrlkitError("The output would replace its own source. Choose another name.")
 
 
 def _read(source: Any, options: ImportOptions, time_limit: int | None) -> Demos:
@@ -100,8 +104,7 @@ def export_demos(
     else:
         refuse_overwrite(out, force)
     if not isinstance(demos, Demos):
-        if Path(demos).resolve() == out.resolve():
-            raise IrlkitError("The output would replace its own source. Choose another name.")
+        _refuse_replacing(demos, out)
         demos = load_demos(demos)
     with replacing(out) as draft:
         if to == "minari":

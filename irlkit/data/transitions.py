@@ -80,9 +80,14 @@ class Transitions:
         """
         episodes = np.flatnonzero(np.bincount(self.episode))
         units = len(episodes) if len(episodes) > 1 else len(self)
-        count = min(max(round(share * units), 1), units - 1) if share else 0
+        count = held_out_count(share, units) if share else 0
         if len(episodes) > 1:
             held_out = np.isin(self.episode, rng.choice(episodes, count, replace=False))
         else:
             held_out = np.arange(units) >= units - count
         return self[~held_out], self[held_out]
+
+
+def held_out_count(share: float, units: int) -> int:
+    """About that share of them, leaving neither side empty."""
+    return min(max(round(share * units), 1), units - 1)

@@ -8,15 +8,22 @@ from scipy.sparse.csgraph import dijkstra
 
 from irlkit.data.spaces import discrete_values
 from irlkit.envs.mdp import TabularMDP, transition_matrix
+from irlkit.envs.task import has_own_spaces
 from irlkit.errors import IrlkitError, warn
+
+DEFAULT_DISCOUNT = 0.99
+
+
+def discount_of(env: gym.Env) -> float:
+    """The one that the built-in expert plans with, and so the one that a fit assumes."""
+    return getattr(env.unwrapped, "discount", DEFAULT_DISCOUNT)
 
 
 def has_table(env: gym.Env) -> bool:
     """Whether the environment has a `tabular_model` method, or a table `P` as Gymnasium's toy-text ones do."""
     core = env.unwrapped
-    unchanged = env.observation_space == core.observation_space and env.action_space == core.action_space
     discrete = isinstance(core.observation_space, Discrete) and isinstance(core.action_space, Discrete)
-    return unchanged and (hasattr(core, "tabular_model") or (discrete and hasattr(core, "P")))
+    return has_own_spaces(env) and (hasattr(core, "tabular_model") or (discrete and hasattr(core, "P")))
 
 
 def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:

@@ -1,5 +1,6 @@
 """TabularMDP: the one sparse, validated model that every planner reads."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +78,15 @@ class TabularMDP:
             state if self.states is None else self.states[state] if state < len(self.states) else "end"
         )
 
+    @property
+    def action_labels(self) -> np.ndarray:
+        """(A,), or (S, A) where they differ by state. Actions without a label go by their index."""
+        return np.arange(self.n_actions) if self.actions is None else self.actions
+
+    def outcomes(self, states: np.ndarray, actions: np.ndarray) -> sparse.csr_array:
+        """P(· | s, a), with a row for each pair."""
+        return self.transitions[states * self.n_actions + actions]
+
     def expected_next(self, values: np.ndarray) -> np.ndarray:
         """E[values(s′) | s, a], for values of shape (S,) or (S, K)."""
         return (self.transitions @ values).reshape(self.n_states, self.n_actions, *values.shape[1:])
@@ -87,11 +97,7 @@ class TabularMDP:
 
     def under(self, policy: np.ndarray) -> sparse.csr_array:
         """The (S, S) transition matrix of a policy given as (S, A) probabilities."""
-        pairs = policy.size
-        chooser = sparse.csr_array(
-            (policy.ravel(), np.arange(pairs), np.arange(0, pairs + 1, self.n_actions))
-        )
-        return chooser @ self.transitions
+        return averaging_over_actions(policy) @ self.transitions
 
     @cached_property
     def uniform_policy(self) -> np.ndarray:
@@ -137,11 +143,7 @@ class TabularMDP:
         return matrix
 
     def action_name(self, state: int, action: int) -> str:
-        return str(
-            action
-            if self.actions is None
-            else np.broadcast_to(self.actions, self.available.shape)[state, action]
-        )
+        return str(np.broadcast_to(self.action_labels, self.available.shape)[state, action])
 
     def pair_name(self, state: int, action: int) -> str:
         return f"Action {self.action_name(state, action)} in state {self.state_name(state)}"
@@ -192,3 +194,15 @@ def transition_matrix(
     return sparse.csr_array(
         (values, (state * shape[1] + action, next_state)), (shape[0] * shape[1], shape[0])
     )
+
+
+def interleaved(by_action: Sequence[Any]) -> sparse.csr_array:
+    """The (S·A, S) matrix of one sparse (S, S) matrix for each action."""
+    stacked = sparse.vstack(by_action, "csr")
+    return stacked[np.arange(stacked.shape[0]).reshape(len(by_action), -1).T.ravel()]
+
+
+def averaging_over_actions(policy: np.ndarray) -> sparse.csr_array:
+    """(S, S·A): takes a row for each state-action pair to each state's mean under the policy."""
+    pairs, actions = policy.size, policy.shape[1]
+    return sparse.csr_array((policy.ravel(), np.arange(pairs), np.arange(0, pairs + 1, actions)))

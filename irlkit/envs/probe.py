@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
+from irlkit.envs.task import has_own_spaces
+
 
 class Probe:
     def __init__(self, env: gym.Env) -> None:
@@ -15,11 +17,7 @@ class Probe:
     def works_on(env: gym.Env) -> bool:
         """Whether the environment keeps a `state` that is the observation, as MountainCar and CartPole do."""
         core, space = env.unwrapped, env.observation_space
-        if (
-            not isinstance(space, Box)
-            or space != core.observation_space
-            or env.action_space != core.action_space
-        ):
+        if not (isinstance(space, Box) and has_own_spaces(env)):
             return False
         observation, _ = env.reset(seed=0)
         state = getattr(core, "state", None)

@@ -158,3 +158,9 @@ def time_limit_of(env: gym.Env) -> int | None:
 class _Borrowed(gym.Wrapper):
     def close(self) -> None:
         """Its owner closes it."""
+
+
+def has_own_spaces(env: gym.Env) -> bool:
+    """Whether its wrappers have left both spaces as they were."""
+    core = env.unwrapped
+    return env.observation_space == core.observation_space and env.action_space == core.action_space

@@ -4,15 +4,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from irlkit.envs.env_table import has_table, read_table
+from irlkit.envs.env_table import discount_of, has_table, read_table
+from irlkit.envs.task import has_own_spaces
 from irlkit.errors import IrlkitError
 from irlkit.experts.controllers import CONTROLLERS
 from irlkit.models.state_index import TabularIndex, has_destination
 from irlkit.models.tabular_policy import TabularPolicy
 from irlkit.solvers.planning import policy_iteration
 from irlkit.solvers.routes import RoutePolicy, network_of, successors
-
-DISCOUNT = 0.99
 
 
 def builtin_expert(env: gym.Env) -> Any:
@@ -21,7 +20,7 @@ def builtin_expert(env: gym.Env) -> Any:
         mdp, reward = read_table(env)
         if has_destination(env.observation_space):
             return RoutePolicy(TabularIndex.of(mdp), network_of(successors(mdp), reward))
-        plan = policy_iteration(mdp, reward, getattr(core, "discount", DISCOUNT))
+        plan = policy_iteration(mdp, reward, discount_of(env))
         return TabularPolicy(TabularIndex.of(mdp, env.observation_space), plan.policy)
     kinds = [kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.envs")]
     controller = CONTROLLERS.get((kinds[0], type(core.action_space).__name__)) if kinds else None
@@ -31,7 +30,7 @@ def builtin_expert(env: gym.Env) -> Any:
             "Pendulum, MountainCar, Acrobot, LunarLander and any environment with a transition table. "
             "Give your own with --expert file.py:function, or use an SB3 .zip or the keyboard."
         )
-    if env.observation_space != core.observation_space or env.action_space != core.action_space:
+    if not has_own_spaces(env):
         raise IrlkitError(
             "The built-in expert needs the environment's own spaces, and a wrapper has changed them."
         )

@@ -81,7 +81,7 @@ def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
         low, high = (mdp.grid.low, mdp.grid.high) if mdp.grid else (points.min(0), points.max(0))
         axes = axes if len(axes) == len(low) else tuple(f"x{axis}" for axis in range(len(low)))
         feature_map = FeatureMap.parse(text, low, high, axes)
-        return _from_array(_padded(feature_map(points), states), mdp, feature_map.names)
+        return _from_array(feature_map(points), mdp, feature_map.names)
     if ":" in text:
         return _build(import_object(text), mdp, axes)
     raise unknown("file, or kind of features,", text, _NAMED)
@@ -107,9 +107,7 @@ def _state_values(mdp: TabularMDP) -> np.ndarray:
 
 
 def _action_labels(mdp: TabularMDP) -> np.ndarray:
-    return np.broadcast_to(
-        np.arange(mdp.n_actions) if mdp.actions is None else mdp.actions, mdp.available.shape
-    )
+    return np.broadcast_to(mdp.action_labels, mdp.available.shape)
 
 
 def _from_array(values: Any, mdp: TabularMDP, names: list[str] | None = None) -> Features:

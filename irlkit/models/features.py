@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from irlkit.envs.mdp import averaging_over_actions
+
 
 @dataclass(frozen=True, eq=False)
 class Features:
@@ -75,8 +77,7 @@ class Features:
         """Dense (S, K): each state's mean over the policy's actions."""
         if not self.per_action:
             return dense(self.matrix)
-        pairs = np.arange(policy.size + 1)
-        return dense(sparse.csr_array((policy.ravel(), pairs[:-1], pairs[:: self.n_actions])) @ self.matrix)
+        return dense(averaging_over_actions(policy) @ self.matrix)
 
     def by_pair(self) -> Any:
         return (

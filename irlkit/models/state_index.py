@@ -26,7 +26,7 @@ class TabularIndex:
     @classmethod
     def of(cls, mdp: TabularMDP, divided: Space | None = None) -> Self:
         """Spaces that cover the whole model, in its own labels. `divided` is the space that its grid divides."""
-        labels = np.arange(mdp.n_actions) if mdp.actions is None else mdp.actions
+        labels = mdp.action_labels
         action_space = discrete_space(labels if labels.ndim == 1 else np.unique(labels))
         if mdp.grid is None:
             space: Space = discrete_space(np.arange(mdp.n_states) if mdp.states is None else mdp.states)

@@ -49,3 +49,8 @@ def choose(probabilities: np.ndarray, rng: np.random.Generator | None) -> np.nda
         return probabilities.argmax(1)
     totals = probabilities.cumsum(1)
     return (totals > rng.random((len(totals), 1)) * totals[:, -1:]).argmax(1)
+
+
+def always_best(scores: np.ndarray) -> np.ndarray:
+    """The (S, A) probabilities of the policy that takes each state's first highest-scoring action."""
+    return np.eye(scores.shape[1])[scores.argmax(1)]

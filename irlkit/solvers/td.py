@@ -16,7 +16,7 @@ from irlkit.envs.task import time_limit_of
 from irlkit.errors import IrlkitError, blaming
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex
-from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_policy import TabularPolicy, always_best
 from irlkit.rollout import FALLBACK_TIME_LIMIT, episode_seeds
 
 
@@ -121,7 +121,7 @@ class TemporalDifferenceSolver:
         self.q, self.env_steps = np.array(q), self.env_steps + steps
 
     def policy(self) -> TabularPolicy:
-        return TabularPolicy(self._index, np.eye(self.q.shape[1])[self.q.argmax(1)])
+        return TabularPolicy(self._index, always_best(self.q))
 
     def _state(self, observation: Any) -> int:
         if self._index.grid is None and type(space := self._index.observation_space) is gym.spaces.Discrete:

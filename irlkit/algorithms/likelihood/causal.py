@@ -154,7 +154,7 @@ class _Step:
         )
 
     def scores(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        ahead = self._mdp.transitions[states * self._mdp.n_actions + actions] @ self._later
+        ahead = self._mdp.outcomes(states, actions) @ self._later
         return dense(self._features.of_pairs(states, actions)) + ahead - self._now[states]
 
     def spread(self, visits: np.ndarray) -> np.ndarray:

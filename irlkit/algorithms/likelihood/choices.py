@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 from scipy import sparse
 
+from irlkit.data.transitions import held_out_count
 from irlkit.models.features import Features
 from irlkit.models.policy import Policy
 from irlkit.models.state_index import TabularIndex
@@ -41,12 +42,9 @@ class Choices:
 
     def split(self, share: float, rng: np.random.Generator) -> tuple[Self, Self]:
         """By episode; the second has about `share` of them."""
-        held_out = rng.permutation(self.episodes) < min(
-            max(round(share * self.episodes), 1), self.episodes - 1
-        )
-        return replace(self, by_episode=self.by_episode[~held_out]), replace(
-            self, by_episode=self.by_episode[held_out]
-        )
+        held_out = rng.permutation(self.episodes) < held_out_count(share, self.episodes)
+        rows = self.by_episode
+        return replace(self, by_episode=rows[~held_out]), replace(self, by_episode=rows[held_out])
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,9 +38,7 @@ class Comparisons:
         most = counts.max(1, keepdims=True)
         state, other = np.nonzero(mdp.available & (counts < most))
         chosen = counts.argmax(1)[state]
-        outcomes = (
-            mdp.transitions[state * mdp.n_actions + chosen] - mdp.transitions[state * mdp.n_actions + other]
-        )
+        outcomes = mdp.outcomes(state, chosen) - mdp.outcomes(state, other)
         # No reward on states can part two actions with the same outcomes.
         telling = (abs(outcomes).sum(1) > 1e-12) | per_action
         if not (telling & seen[state]).any():

@@ -14,15 +14,13 @@ from irlkit.algorithms.tabular.options import ModelOptions
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Categories, discrete_values
 from irlkit.envs.discretise import DEFAULT_SAMPLES, can_discretise, discretise, grid_over
-from irlkit.envs.env_table import has_table, read_table
+from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table
 from irlkit.envs.estimate import estimate_mdp
 from irlkit.envs.grid import MAX_GRID_AXES, has_few_states
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.mdp_sources import read_mdp
 from irlkit.errors import IrlkitError, listing
 from irlkit.models.state_index import state_space_of
-
-DEFAULT_DISCOUNT = 0.99
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ def labelled(mdp: TabularMDP, schema: Schema) -> TabularMDP:
 
 
 def _of_environment(env: gym.Env, options: ModelOptions, only_shape: bool) -> Model | None:
-    discount = getattr(env.unwrapped, "discount", DEFAULT_DISCOUNT)
+    discount = discount_of(env)
     if has_table(env):
         return Model(read_table(env)[0], "environment", discount)
     if only_shape or not can_discretise(env):

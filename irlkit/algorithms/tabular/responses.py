@@ -17,7 +17,7 @@ from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
 from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_policy import TabularPolicy, always_best
 from irlkit.models.tabular_reward import TabularReward
 from irlkit.rollout import episode_seeds, run_episodes
 from irlkit.solvers.planning import occupancy, policy_iteration
@@ -73,7 +73,7 @@ class Planner:
         setting, reward = self._setting, self._features.reward(weights / np.linalg.norm(weights))
         plan = policy_iteration(setting.mdp, reward, setting.discount, start=self._values, tolerance=1e-7)
         self._values = plan.values
-        return self.assess(weights, np.eye(setting.mdp.n_actions)[plan.q.argmax(1)])
+        return self.assess(weights, always_best(plan.q))
 
     def assess(self, weights: np.ndarray, policy: np.ndarray) -> Response:
         setting = self._setting

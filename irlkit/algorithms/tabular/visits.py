@@ -40,12 +40,13 @@ def _endings(mdp: TabularMDP, last: Placed) -> sparse.csr_array:
     seen = last.view.has_next & is_end[last.next_state]
     # A log that stops just where the model can end probably did end, unless it is marked otherwise.
     inferred = ~seen & (marks["terminated"] | ~(last.view.has_next | marks["truncated"] | marks["partial"]))
-    chances = mdp.transitions[last.state * mdp.n_actions + last.action] @ sparse.diags_array(1.0 * is_end)
+    chances = mdp.outcomes(last.state, last.action) @ sparse.diags_array(1.0 * is_end)
     total = chances.sum(1)
     endings = sparse.diags_array(inferred / np.where(total > 0, total, np.inf)) @ chances
     endings += sparse.csr_array((1.0 * seen, (np.arange(count), last.next_state)), endings.shape)
-    if mdp.is_terminal[-1]:  # A model's added sink takes the endings that it cannot otherwise explain.
-        stray = marks["terminated"] & (endings.sum(1) == 0) & (mdp.grid is not None)
+    # A grid's added sink takes the endings that the model cannot otherwise explain.
+    if mdp.grid is not None and mdp.is_terminal[-1]:
+        stray = marks["terminated"] & (endings.sum(1) == 0)
         endings += sparse.csr_array(
             (1.0 * stray, (np.arange(count), np.full(count, mdp.n_states - 1))), endings.shape
         )

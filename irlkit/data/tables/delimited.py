@@ -34,7 +34,7 @@ def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
     separator = (options.separator or "").replace("\\t", "\t")
     if len(separator) > 1:
         raise IrlkitError(f"The separator must be one character, not {separator!r}.")
-    samples = {each: _first_rows(path, text, each) for each in separator or _SEPARATORS}
+    samples = {each: _first_rows(text, each) for each in separator or _SEPARATORS}
     headers = {each: header_position(rows, options) for each, rows in samples.items()}
     separator = max(samples, key=lambda each: _agreement(samples[each], headers[each], each))
     rows, header = samples[separator], headers[separator]
@@ -69,7 +69,7 @@ def read_delimited(path: Path, text: str, options: ImportOptions) -> Table:
     return without_furniture(table, rows[header])
 
 
-def _first_rows(path: Path, text: str, separator: str) -> list[list[str]]:
+def _first_rows(text: str, separator: str) -> list[list[str]]:
     lines = io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
     try:
         return list(islice(csv.reader(lines, delimiter=separator, skipinitialspace=True), SAMPLE_ROWS))

@@ -105,8 +105,5 @@ class ImportOptions:
             raise unknown(
                 "way to treat missing values", self.on_missing, ["error", "previous", "skip-episode"]
             )
-        if min(self.episode_length or 1, self.header_row or 1) < 1 or 0 in (
-            self.episode_length,
-            self.header_row,
-        ):
+        if any(count is not None and count < 1 for count in (self.episode_length, self.header_row)):
             raise IrlkitError("--episode-length and --header-row must be at least 1.")

@@ -11,7 +11,15 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 from irlkit.data.frames import Frames
 from irlkit.data.labels import respelled
 from irlkit.data.limits import check_value_size
-from irlkit.data.spaces import Categories, category_ranges, discrete_space, discrete_values, leaves, shape_of
+from irlkit.data.spaces import (
+    Categories,
+    category_ranges,
+    discrete_space,
+    discrete_values,
+    leaves,
+    scalar_count,
+    shape_of,
+)
 from irlkit.data.tables.cells import Column
 from irlkit.errors import IrlkitError, listing, warn
 
@@ -56,20 +64,21 @@ def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_val
 def arrange(columns: Sequence[Column], space: Space, role: str, complain: Complaint) -> dict[str, Any]:
     """The columns, in order, as the leaves of the space."""
     parts = leaves(space)
-    sizes = [math.prod(column.values.shape[1:]) for column in columns]
-    if sum(sizes) != (wanted := sum(math.prod(shape_of(leaf)) for leaf in parts.values())):
+    held, wanted = sum(map(_width, columns)), scalar_count(space)
+    if held != wanted:
         raise IrlkitError(
             f"The {role} space {space} holds {wanted} number(s), but the columns "
-            f"{listing(column.name for column in columns)} hold {sum(sizes)}. Choose the columns with --{role}."
+            f"{listing(column.name for column in columns)} hold {held}. Choose the columns with --{role}."
         )
     waiting, arrays = _by_key(list(columns), space), {}
     for path, leaf in parts.items():
         taken: list[Column] = []
-        while sum(math.prod(column.values.shape[1:]) for column in taken) < math.prod(shape_of(leaf)):
-            whole = len(parts) == 1 or math.prod(waiting[0].values.shape[1:]) <= math.prod(shape_of(leaf))
-            if not whole:
+        size = lacking = scalar_count(leaf)
+        while lacking > 0:
+            if len(parts) > 1 and _width(waiting[0]) > size:
                 waiting[:1] = _scalars(waiting[0])
             taken.append(waiting.pop(0))
+            lacking -= _width(taken[-1])
         arrays[path] = _leaf_array(taken, leaf, complain)
     return arrays
 
@@ -91,6 +100,10 @@ def with_label_order(column: Column, labels: Sequence[str], complain: Complaint)
     if (values < 0).any():
         raise complain(column.name, int(values.argmin()), f"is not among the labels {listing(labels)}")
     return replace(column, values=values, labels=np.array(labels))
+
+
+def _width(column: Column) -> int:
+    return math.prod(column.values.shape[1:])
 
 
 def _by_key(columns: list[Column], space: Space) -> list[Column]:
@@ -183,8 +196,7 @@ def _scalars(column: Column) -> list[Column]:
 
 def _are_choices(integers: np.ndarray, most_values: float) -> bool:
     """Quantities take many values or, in a short table, a new one in nearly every row."""
-    count = len(_distinct(integers))
-    return math.isinf(most_values) or count <= min(most_values, max(10, integers.size / 2))
+    return math.isinf(most_values) or len(_distinct(integers)) <= min(most_values, max(10, integers.size / 2))
 
 
 def _distinct(integers: np.ndarray) -> np.ndarray:

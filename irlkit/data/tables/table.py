@@ -45,14 +45,12 @@ class Table:
         cells: dict[str, Cells] = {}
         for position, (name, values) in enumerate(columns):
             name = (unescape if escaped else str)(str(name).strip()) or f"unnamed {position + 1}"
-            for part, part_cells in _spread(name, _as_cells(name, values), place):
+            for part, part_cells in _spread(name, _as_cells(name, values)):
                 if part in cells:
                     raise IrlkitError(f"Two columns are called {part!r}. Rename one.")
                 cells[part] = part_cells
-        if (
-            len(sizes := {name: len(column) for name, column in cells.items()})
-            and len(set(sizes.values())) > 1
-        ):
+        sizes = {name: len(column) for name, column in cells.items()}
+        if len(set(sizes.values())) > 1:
             raise IrlkitError(
                 f"The columns differ in length: {listing(f'{n} {s}' for n, s in sizes.items())}."
             )
@@ -155,16 +153,16 @@ def _check_nesting(name: str, value: Any, depth: int = 0) -> None:
         _check_nesting(name, inner, depth + 1)
 
 
-def _spread(name: str, cells: Cells, place: Callable[[int], str]) -> list[tuple[str, Cells]]:
+def _spread(name: str, cells: Cells) -> list[tuple[str, Cells]]:
     if not is_arrow(cells):
         return [(name, cells)]
     if isinstance(cells.type, pa.BaseExtensionType):
-        return _spread(name, cells.cast(cells.type.storage_type), place)
+        return _spread(name, cells.cast(cells.type.storage_type))
     if pa.types.is_dictionary(cells.type):
         return [(name, cells.cast(cells.type.value_type))]
     if pa.types.is_struct(cells.type):
         parts = zip(cells.type.names, cells.flatten(), strict=True)
-        return [each for key, part in parts for each in _spread(f"{name}.{key}", part, place)]
+        return [each for key, part in parts for each in _spread(f"{name}.{key}", part)]
     # Vectors that are ragged or not numbers stay as they are, and are an error only if they are wanted.
     if pa.types.is_nested(cells.type) and (array := as_array(cells)) is not None:
         return [(name, _as_cells(name, array))]

@@ -1,5 +1,6 @@
 """An environment that plays out a TabularMDP."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import gymnasium as gym
@@ -7,15 +8,15 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from PIL import Image
 
+from irlkit.envs.env_table import DEFAULT_DISCOUNT
 from irlkit.envs.mdp import TabularMDP
 
 AGENT = "#111111"
 
 
-class World(gym.Env):
+class World(gym.Env, ABC):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
-    discount = 0.99
-    """The one that the built-in expert plans with."""
+    discount = DEFAULT_DISCOUNT
 
     def __init__(self, render_mode: str | None) -> None:
         self.render_mode = render_mode
@@ -23,8 +24,9 @@ class World(gym.Env):
     def render(self) -> Any:
         return np.asarray(self.draw()) if self.render_mode else None
 
+    @abstractmethod
     def draw(self) -> Image.Image:
-        raise NotImplementedError
+        """The world as it stands, with the agent in it."""
 
 
 class TabularWorld(World):

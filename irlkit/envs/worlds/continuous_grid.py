@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from scipy import sparse
 
 from irlkit.envs.grid import Grid
-from irlkit.envs.mdp import TabularMDP
+from irlkit.envs.mdp import TabularMDP, interleaved
 from irlkit.envs.worlds.base import AGENT, World, shaded
 from irlkit.envs.worlds.grids import ARROW_KEYS
 
@@ -42,11 +42,9 @@ class ContinuousGrid(World):
     def tabular_model(self) -> tuple[TabularMDP, np.ndarray]:
         """From each cell's centre. The two coordinates move independently."""
         grid = self._grid
-        by_action = sparse.vstack([sparse.kron(self._along(dx), self._along(dy)) for dx, dy in _STEPS], "csr")
-        matrix = by_action[np.arange(4 * grid.size).reshape(4, -1).T.ravel()]
-        return TabularMDP(matrix, np.full(grid.size, 1 / grid.size), grid=grid), 1.0 * (
-            grid.centres.min(1) >= _GOAL
-        )
+        matrix = interleaved([sparse.kron(self._along(dx), self._along(dy)) for dx, dy in _STEPS])
+        reward = 1.0 * (grid.centres.min(1) >= _GOAL)
+        return TabularMDP(matrix, np.full(grid.size, 1 / grid.size), grid=grid), reward
 
     def draw(self) -> Image.Image:
         picture = shaded(np.pad([[1.0]], ((0, 4), (4, 0))), 80)

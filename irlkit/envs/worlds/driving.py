@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from scipy import sparse
 
-from irlkit.envs.mdp import TabularMDP
+from irlkit.envs.mdp import TabularMDP, interleaved
 from irlkit.envs.worlds.base import AGENT, TabularWorld
 
 LANES = ("off-road left", "left lane", "middle lane", "right lane", "off-road right")
@@ -68,7 +68,4 @@ def _transitions() -> sparse.csr_array:
     traffic = sparse.kron(sparse.kron(sparse.csr_array(one_lane), one_lane, "csr"), one_lane, "csr")
     lanes = np.arange(len(LANES))
     steering = [np.eye(len(LANES))[lanes + np.sign(target - lanes)] for target in lanes]
-    by_action = sparse.vstack(
-        [sparse.kron(sparse.csr_array(moves), traffic, "csr") for moves in steering], "csr"
-    )
-    return by_action[np.arange(by_action.shape[0]).reshape(len(LANES), -1).T.ravel()]
+    return interleaved([sparse.kron(sparse.csr_array(moves), traffic, "csr") for moves in steering])
