@@ -45,6 +45,11 @@ def _minari_root(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
 
+def assert_refuses_to_shift(source):
+    with pytest.raises(IrlkitError, match="--state-after-action is for tables"):
+        irlkit.import_demos(source, state_after_action=True)
+
+
 @pytest.mark.parametrize(
     ("storage", "jpeg"), [("hdf5", True), ("hdf5", False), ("arrow", True), ("parquet", False)]
 )
@@ -74,6 +79,7 @@ def test_from_minari(storage, jpeg):
     )
     demos = irlkit.import_demos("made-v0")
     assert demos.schema == NESTED
+    assert_refuses_to_shift("made-v0")
     assert_same(
         [replace(e, observations=t.observations) for e, t in zip(episodes, theirs, strict=True)], demos
     )
@@ -155,6 +161,8 @@ def test_robomimic():
     demos = irlkit.import_demos("source", out="d.h5")
     assert [(e.name, len(e), e.terminated) for e in demos] == [("demo_2", 3, False), ("demo_10", 3, False)]
     assert_same(demos[0].observations, seen)
+    assert_refuses_to_shift("source")
+    assert_refuses_to_shift("d.h5")
     (only,) = irlkit.import_demos("source", split="valid", obs="arm")
     assert_same(only.observations, STEPS[:4] + 10)
 
@@ -177,6 +185,7 @@ def test_imitation_npz_is_read_without_its_pickle(indices):
     )
     demos = irlkit.import_demos("d.npz")
     assert_same(demos[-1].observations, STEPS[3 * len(indices) :])
+    assert_refuses_to_shift("d.npz")
     Path("d.pkl").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(IrlkitError, match="is a pickle"):
         irlkit.import_demos("d.pkl")
@@ -194,6 +203,7 @@ def test_imitation_arrow_folder():
         '{"_data_files": [{"filename": "b.arrow"}, {"filename": "a.arrow"}]}'
     )
     assert_same([e.observations for e in irlkit.import_demos("rollouts.npz")], [STEPS[:3], STEPS[3:]])
+    assert_refuses_to_shift("rollouts.npz")
 
 
 def test_old_stable_baselines_npz():

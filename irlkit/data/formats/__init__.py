@@ -37,25 +37,32 @@ def read_source(path: Path, options: ImportOptions, time_limit: int | None) -> D
     if not path.exists():
         raise IrlkitError(f"{path} does not exist.")
     with reporting_damage(path):
-        if (demos := _read_other_tools(path, options, time_limit)) is not None:
+        if (demos := _read_whole_episodes(path, options, time_limit)) is not None:
+            if options.state_after_action:
+                raise IrlkitError(
+                    f"--state-after-action is for tables. {path} is in a format that already pairs each action "
+                    "with the state before it."
+                )
             return demos
+        if path.is_dir() and lerobot.is_folder(path):
+            return lerobot.read_folder(path, options)
+        if h5py.is_hdf5(path):
+            with open_hdf5(path) as file:
+                return arrays.read_d4rl(file, options, time_limit)
     return import_table(_read_folder(path, options) if path.is_dir() else _read_file(path, options), options)
 
 
-def _read_other_tools(path: Path, options: ImportOptions, time_limit: int | None) -> Demos | None:
+def _read_whole_episodes(path: Path, options: ImportOptions, time_limit: int | None) -> Demos | None:
+    """None for the formats that hold a row a step."""
     if folder := minari.data_folder(path):
         return minari.read(folder, options)
     if path.is_dir():
-        if imitation.is_folder(path):
-            return imitation.read_folder(path, options, time_limit)
-        return lerobot.read_folder(path, options) if lerobot.is_folder(path) else None
+        return imitation.read_folder(path, options, time_limit) if imitation.is_folder(path) else None
     if h5py.is_hdf5(path):
         with open_hdf5(path) as file:
             if str(file.attrs.get("format")) == FORMAT:
                 return load_demos(path)
-            if robomimic.is_file(file):
-                return robomimic.read(file, options)
-            return arrays.read_d4rl(file, options, time_limit)
+            return robomimic.read(file, options) if robomimic.is_file(file) else None
     if "indices.npy" in _zipped_names(path):
         return imitation.read_npz(arrays.read_npz(path), options, time_limit)
     return None
