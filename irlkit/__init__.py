@@ -10,10 +10,12 @@ from irlkit.errors import IrlkitError, IrlkitWarning
 if TYPE_CHECKING:
     from irlkit.api.exchange import export_demos as export_demos
     from irlkit.api.exchange import import_demos as import_demos
+    from irlkit.api.export_policy import export_policy as export_policy
     from irlkit.api.fit import fit as fit
     from irlkit.api.record import record as record
     from irlkit.api.recorder import Recorder as Recorder
     from irlkit.api.replan import replan as replan
+    from irlkit.api.train import train as train
     from irlkit.data.demos import Demos as Demos
     from irlkit.data.episode import Episode as Episode
     from irlkit.data.schema import Schema as Schema
@@ -44,6 +46,7 @@ _HOMES = {
     "Task": "envs.task",
     "evaluate": "evaluation.returns",
     "export_demos": "api.exchange",
+    "export_policy": "api.export_policy",
     "fit": "api.fit",
     "import_demos": "api.exchange",
     "load_demos": "data.store",
@@ -51,6 +54,7 @@ _HOMES = {
     "record": "api.record",
     "replan": "api.replan",
     "replay": "evaluation.replay",
+    "train": "api.train",
 }
 
 __all__ = ["IrlkitError", "IrlkitWarning"]

@@ -13,6 +13,11 @@ class IrlkitError(ValueError):
     """A mistake that the user can put right. The message names the cause and the remedy."""
 
 
+class Diverged(IrlkitError):
+    def __init__(self, sign: str) -> None:
+        super().__init__(f"Training diverged: {sign}. Lower --learning-rate.")
+
+
 class IrlkitWarning(UserWarning):
     """Something that the user should know, although the work went on."""
 

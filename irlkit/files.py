@@ -1,5 +1,6 @@
 """Writing files and folders so that each is either whole or absent."""
 
+import math
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from uuid import uuid4
 
 from irlkit.errors import IrlkitError
@@ -75,16 +77,23 @@ def replacing(path: Path, *, drafts: Path | None = None, ours: Collection[str] =
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends. Inside h5py's callbacks it would be lost."""
+def uninterrupted(patience: float = math.inf) -> Iterator[list[int]]:
+    """Hold Ctrl-C back until the block ends, or is pressed more than `patience` times. Yields those held."""
     previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
     held: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield held
+        return
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(number)
+        if len(held) > patience:
+            held.clear()
+            previous(number, frame)
+
+    signal.signal(signal.SIGINT, hold)
     try:
-        yield
+        yield held
     finally:
         signal.signal(signal.SIGINT, previous)
         if held:

@@ -10,16 +10,21 @@ from gymnasium.spaces import Space
 
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import Leaves, flatten, leaves, take, unflatten
-from irlkit.envs.task import Task, time_limit_of
+from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
 from irlkit.errors import IrlkitError, blaming, warn
 from irlkit.models.policy import Policy, stack
 
-FALLBACK_TIME_LIMIT = 10_000
-"""Where an episode is cut off if the environment has no limit of its own."""
-
-Purpose = Literal["record", "train", "evaluate"]
+Purpose = Literal["record", "train", "trial", "evaluate"]
 Intervention = Callable[[Any], Any]
 """Given the policy's action, returns the one to carry out."""
+
+
+class DiscardEpisode(Exception):
+    """From a person at the controls: throw this episode away and start another."""
+
+
+class StopRecording(Exception):
+    """From a person at the controls: throw this episode away and keep the finished ones."""
 
 
 def episode_seeds(seed: int, purpose: Purpose) -> Iterator[int]:

@@ -7,6 +7,7 @@ from typing import Any
 from irlkit.algorithms import needs
 from irlkit.algorithms.base import Config, Problem, Result
 from irlkit.algorithms.needs import Need
+from irlkit.algorithms.trainer import Trainer
 from irlkit.data.demos import Demos
 from irlkit.errors import unknown
 
@@ -22,7 +23,7 @@ class Algorithm:
     def options(self) -> type[Config]:
         return self._module.Options
 
-    def fit(self, problem: Problem, options: Config) -> Result:
+    def fit(self, problem: Problem, options: Config) -> Result | Trainer:
         return self._module.fit(problem, options)
 
     def lacks(self, demos: Demos, given: set[str]) -> list[str]:
@@ -42,10 +43,24 @@ ALGORITHMS = {
         ),
         Algorithm("maxent", "Maximum entropy: the likeliest reward, with standard errors.", (needs.a_model,)),
         Algorithm(
-            "lp", "Ng and Russell: the reward that makes the expert clearly optimal.", (needs.a_model,)
+            "lp",
+            "Ng and Russell: the reward that makes the expert clearly optimal.",
+            (needs.a_model_or_a_simulator,),
         ),
         Algorithm(
-            "apprenticeship", "Abbeel and Ng: a policy with the expert's feature counts.", (needs.a_model,)
+            "apprenticeship",
+            "Abbeel and Ng: a policy with the expert's feature counts.",
+            (needs.a_model_or_a_simulator,),
+        ),
+        Algorithm(
+            "dagger",
+            "DAgger: cloning, with an expert to ask wherever the learner goes.",
+            (needs.actions, needs.a_simulator, needs.an_expert),
+        ),
+        Algorithm(
+            "dqfd",
+            "Deep Q-learning from demonstrations: start at the expert, then do better.",
+            (needs.actions, needs.one_discrete_action, needs.rewards, needs.a_simulator),
         ),
     )
 }

@@ -14,29 +14,17 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from irlkit.algorithms.base import Problem, Result
-from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.responses import (
-    Expert,
-    SolverName,
-    mixed_policy,
-    mixture_weights,
-    open_responder,
-)
-from irlkit.algorithms.tabular.setting import place, require_discounting
+from irlkit.algorithms.matching.responses import mixture_weights
+from irlkit.algorithms.matching.rounds import Matching, MatchingOptions
+from irlkit.algorithms.trainer import Row
 from irlkit.errors import IrlkitError
-from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_policy import TabularPolicy, always_best
-from irlkit.models.tabular_reward import TabularReward
-from irlkit.progress import progress_bar
 
 
-class Options(ModelOptions):
+class Options(MatchingOptions):
     method: Literal["max-margin", "projection"] = "max-margin"
     """max-margin projects onto all the policies so far; projection onto the line to the latest."""
-    solver: SolverName = "value-iteration"
-    """value-iteration plans exactly in the model; the others step the simulator."""
-    max_iterations: PositiveInt = 100
-    """A ceiling on rounds."""
+    max_iterations: PositiveInt | None = None
+    """A ceiling on rounds: by default 100, or 10 with a deep solver."""
     tolerance: NonNegativeFloat = 0.005
     """Stop when no policy can shrink the distance to the expert by this share of the expert's own norm."""
 
@@ -47,61 +35,43 @@ def project(mean: np.ndarray, latest: np.ndarray, expert: np.ndarray) -> np.ndar
     return mean + np.clip(direction @ (expert - mean) / (direction @ direction or 1), 0, 1) * direction
 
 
-def fit(problem: Problem, options: Options) -> Result:
-    setting = require_discounting(place(problem, options, only_shape=options.solver != "value-iteration"))
-    demonstrated = Expert.of(setting)
-    expert = demonstrated.expectations
-    enough = options.tolerance * np.linalg.norm(expert)
-    responder, closing = open_responder(
-        problem, setting, options.solver, options.steps, options.max_iterations, options.seed
-    )
-    metrics, converged = [], False
-    with closing, progress_bar("Apprenticeship", options.max_iterations) as advance:
-        responses = [responder.random()]
-        mean = responses[0].expectations
-        while not converged and len(responses) <= options.max_iterations and (weights := expert - mean).any():
-            responses.append(latest := responder.respond(weights))
-            # No mixture at all can come nearer than this.
-            floor = max(0.0, weights @ (expert - latest.expectations) / np.linalg.norm(weights))
-            found = np.array([response.expectations for response in responses])
-            if options.method == "projection":
-                mean = project(mean, latest.expectations, expert)
-            else:
-                mean = mixture_weights(expert - found) @ found
-            distance = float(np.linalg.norm(expert - mean))
-            converged = bool(distance - floor * responder.is_exact <= enough)
-            metrics.append(
-                {"iteration": len(responses) - 1, "distance": distance, "env_steps": responder.env_steps}
-            )
-            advance(1, f"distance {distance:.3g}")
-    if not metrics:
-        raise IrlkitError(
-            "A random policy already has the expert's feature expectations. Use features that tell them apart."
+def fit(problem: Problem, options: Options) -> "Apprenticeship":
+    return Apprenticeship(problem, options)
+
+
+class Apprenticeship(Matching):
+    remembered = "_mean"
+
+    def __init__(self, problem: Problem, options: Options) -> None:
+        super().__init__(problem, options, options.max_iterations, usual_rounds=100)
+        self._options = options
+        self._mean: np.ndarray | None = None
+        """μ̄."""
+
+    def result(self) -> Result:
+        gaps = self.gaps
+        shares = mixture_weights(gaps)
+        return self.completed(
+            self.responder.mixed(self.responses, shares, self.nearest),
+            distance=float(np.linalg.norm(shares @ gaps)),
+            distance_of_random=float(np.linalg.norm(gaps[0])),
+            policies_mixed=int(np.count_nonzero(shares)),
         )
 
-    shares = mixture_weights(expert - found)
-    policy = mixed_policy(responses, shares)
-    nearest = greedy = demonstrated.most_alike(responses[1:])
-    # The mixture's likeliest actions can go round in circles; then its nearest member acts in their place.
-    if responder.is_exact:
-        likeliest = responder.assess(nearest.weights, always_best(policy))
-        greedy = demonstrated.most_alike([likeliest, nearest])
-    form = LinearForm(
-        setting.features.names, nearest.weights / np.linalg.norm(nearest.weights) / setting.units
-    )
-    diagnostics = {
-        "converged": converged,
-        "iterations": len(metrics),
-        "distance": float(np.linalg.norm(expert - shares @ found)),
-        "distance_of_random": float(np.linalg.norm(expert - found[0])),
-        "policies_mixed": int(np.count_nonzero(shares)),
-        "agreement": setting.agreement(policy),
-    }
-    reward = TabularReward.over(setting.features, setting.index, form)
-    return setting.result(
-        TabularPolicy(setting.index, policy, greedy.policy.argmax(1)),
-        reward,
-        metrics,
-        diagnostics,
-        responder.env_steps,
-    )
+    def _iterate(self) -> Row:
+        expert, mean = self.expert, self.responses[0].expectations if self._mean is None else self._mean
+        if not (weights := expert - mean).any():
+            raise IrlkitError(
+                "A random policy already has the expert's feature expectations. Use features that tell them apart."
+            )
+        self.responses.append(latest := self.responder.respond(weights))
+        # No mixture at all can come nearer than this.
+        floor = max(0.0, weights @ (expert - latest.expectations) / np.linalg.norm(weights))
+        if self._options.method == "projection":
+            self._mean = project(mean, latest.expectations, expert)
+        else:
+            self._mean = mixture_weights(self.gaps) @ np.array([each.expectations for each in self.responses])
+        distance = float(np.linalg.norm(expert - self._mean))
+        enough = self._options.tolerance * np.linalg.norm(expert)
+        self.converged = bool(distance - floor * self.responder.is_exact <= enough)
+        return {"distance": distance}

@@ -1,51 +1,56 @@
 """What every algorithm is given, and what it gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from irlkit.data.demos import Demos
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
-from irlkit.errors import IrlkitError, unknown
 from irlkit.models.policy import Policy
+from irlkit.options import Input, RunOptions, Settings
 
 if TYPE_CHECKING:
     from irlkit.models.reward import Reward
 
 
-class Config(BaseModel):
-    """Options that all algorithms take. A subclass gives the Python options, the flags and the saved JSON."""
+class Config(RunOptions):
+    """Options that all algorithms take."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    """The same seed gives the same run."""
-    steps: NonNegativeInt | None = None
-    """A ceiling on environment steps, all of them counted."""
     subsample: PositiveInt = 1
     """Keep one transition in this many."""
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    """auto, cpu or cuda. auto takes a GPU, if there is one, for images and large networks only."""
 
+
+class SolverChoice(Settings):
+    solver_options: dict[str, Any] = {}
+    """Options of a deep solver, as in `irlkit train`: --solver-options.learning-rate 0.001."""
+
+    @field_validator("solver_options")
     @classmethod
-    def checked(cls, options: Mapping[str, Any]) -> Self:
-        for name in options.keys() - cls.model_fields.keys():
-            raise unknown("option", name, cls.model_fields)
-        try:
-            return cls(**options)
-        except ValidationError as error:
-            raise IrlkitError(describe_invalid(error)) from None
+    def _with_underscores(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {name.replace("-", "_"): value for name, value in options.items()}
 
 
-def describe_invalid(error: ValidationError) -> str:
-    first = error.errors()[0]
-    if not first["loc"]:
-        return first["msg"].removeprefix("Value error, ")
-    return f"The option {first['loc'][0]} cannot be {first['input']!r:.60}. {first['msg']}."
+class ExpertOptions(Settings):
+    expert: Input = None
+    """Whom to ask: builtin, keyboard, a run folder, an SB3 .zip, module:function or file.py:function."""
+    vecnormalize: Input = None
+    """An SB3 expert's VecNormalize file, or none."""
+    trust: bool = False
+    """Unpickle a zip that cannot be read otherwise. This runs code from the file."""
+    keys: dict[str, Any] | None = None
+    """The keyboard's key map: --keys.left 0 --keys.right 2."""
+    speed: PositiveFloat = 1.0
+    """The keyboard's starting speed, as a multiple of real time."""
+
+
+ExpertSession = Callable[[], AbstractContextManager[tuple[gym.Env, Policy]]]
+"""Opens an environment, and the expert for it."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Problem:
     """The demonstrated steps, after subsampling."""
     task: Task | None
     rng: np.random.Generator
+    expert_session: ExpertSession | None = None
 
 
 @dataclass(frozen=True)
@@ -68,3 +74,4 @@ class Result:
     env_steps: int = 0
     resolved: dict[str, Any] = field(default_factory=dict)
     """The values that were taken for options left open."""
+    aggregated: Demos | None = None

@@ -6,6 +6,7 @@ data decide how long to train, and none of them are wasted.
 """
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,19 @@ from torch import Tensor
 
 from irlkit.algorithms.base import Config, Problem, Result
 from irlkit.algorithms.stopping import StoppingRule
+from irlkit.algorithms.trainer import Row, Trainer
 from irlkit.data.spaces import category_ranges, leaves
 from irlkit.data.transitions import Transitions
-from irlkit.errors import IrlkitError
+from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.encoder import Tensors, as_tensors, has_images
 from irlkit.models.examples import Examples, sample_of
+from irlkit.models.heads import Style
 from irlkit.models.networks import Activation, choose_device, is_heavy, reproducibly, threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
-from irlkit.progress import progress_bar
 
 MAX_CATEGORIES = 50_000
 """Each is an input or output of the network."""
+_FINAL_ROUNDS = 10
 
 
 class Options(Config):
@@ -46,8 +49,16 @@ class Options(Config):
     """A ceiling on gradient updates."""
 
 
-def fit(problem: Problem, options: Options) -> Result:
-    demos = problem.demos
+def fit(problem: Problem, options: Options) -> "Cloner":
+    network = network_for(problem.transitions, options, options.seed, problem.rng)
+    return Cloner(network, problem.transitions, options, problem.rng)
+
+
+def network_for(
+    steps: Transitions, options: Options, seed: int, rng: np.random.Generator, style: Style = "plain"
+) -> PolicyNetwork:
+    """An untrained one, standardised by the steps."""
+    demos = steps.demos
     for space in (demos.observation_space, demos.action_space):
         for leaf in leaves(space).values():
             if not isinstance(leaf, Box) and (count := category_ranges(leaf)[1].sum()) > MAX_CATEGORIES:
@@ -55,15 +66,13 @@ def fit(problem: Problem, options: Options) -> Result:
                     f"{leaf} has {count:,} values, and cloning takes {MAX_CATEGORIES:,}. If they are quantities, "
                     "import them with --obs-space continuous or --action-space continuous."
                 )
-    with reproducibly(options.seed):
+    with reproducibly(seed):
         network = PolicyNetwork(
-            demos.observation_space, demos.action_space, options.hidden, options.activation
+            demos.observation_space, demos.action_space, options.hidden, options.activation, style
         )
-    sample = sample_of(problem.transitions, problem.rng)
+    sample = sample_of(steps, rng)
     network.adapt(as_tensors(sample.observations), as_tensors(sample.expert_actions))
-    cloner = Cloner(network, options, problem.rng)
-    diagnostics = cloner.train(problem.transitions)
-    return Result(NeuralPolicy(network), cloner.metrics, diagnostics)
+    return network
 
 
 def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> Tensor:
@@ -73,60 +82,83 @@ def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> 
     return sum(others, first)
 
 
-class Cloner:
-    """Trains a network in place, from whatever weights it has."""
+class Cloner(Trainer):
+    """Trains a network in place, from whatever weights it has. Once finished, it is back on the CPU."""
 
-    def __init__(self, network: PolicyNetwork, options: Options, rng: np.random.Generator) -> None:
-        self.network, self.options, self.rng = network, options, rng
+    remembered = "network rng updates _rule _optimiser _verdict _final_updates _final_rounds"
+
+    def __init__(
+        self, network: PolicyNetwork, transitions: Transitions, options: Options, rng: np.random.Generator
+    ) -> None:
+        super().__init__()
+        self.network, self.options, self.rng, self._transitions = network, options, rng, transitions
         self.batch_size = options.batch_size or (64 if has_images(network.observation_space) else 256)
         self.heavy = is_heavy(network, self.batch_size)
         self.device = choose_device(options.device, self.heavy)
-        self.metrics: list[dict[str, Any]] = []
-        self.updates = 0
+        self._training, held_out = transitions.split(options.holdout, rng)
+        self._held_out, self._held_out_steps = sample_of(held_out, rng), len(held_out)
+        self._rule = StoppingRule(network.to(self.device), min_updates=400 if self.heavy else 1500)
+        self._optimiser = self._new_optimiser()
+        self._verdict: dict[str, Any] = {}
+        self._final_updates = None if len(held_out) else options.max_updates
+        """Unknown until the search is over."""
+        self.updates = self._final_rounds = 0
 
-    def train(self, transitions: Transitions) -> dict[str, Any]:
-        training, held_out = transitions.split(self.options.holdout, self.rng)
-        with threads_for(self.heavy), progress_bar("Cloning", None) as self._advance:
-            self.network.to(self.device)
-            diagnostics: dict[str, Any] = {}
-            remaining = self.options.max_updates
-            if len(held_out):
-                remaining, diagnostics = self._search(training, held_out)
-            self._anneal(self._examples(transitions), remaining)
-            self._calibrate(self._examples(sample_of(transitions, self.rng)))
-            self.network.cpu()
-        return {"updates": self.updates, "device": str(self.device), **diagnostics}
+    @property
+    def finished(self) -> bool:
+        return self._final_updates is not None and self._final_rounds == min(
+            self._final_updates, _FINAL_ROUNDS
+        )
 
-    def _search(self, training: Transitions, held_out: Transitions) -> tuple[int, dict[str, Any]]:
-        """Leaves the chosen weights in place, and returns how many updates they took."""
-        examples, check = self._examples(training), self._examples(sample_of(held_out, self.rng))
-        optimiser, ceiling = self._optimiser(), max(self.options.max_updates // 2, 1)
-        rule = StoppingRule(self.network, min_updates=400 if self.heavy else 1500)
+    @property
+    def progress(self) -> tuple[int, None]:
+        return self.updates, None
+
+    def result(self) -> Result:
+        diagnostics = {"updates": self.updates, "device": str(self.device), **self._verdict}
+        return Result(NeuralPolicy.snapshot(self.network), self.metrics, diagnostics)
+
+    def _round(self) -> Row:
+        with threads_for(self.heavy):
+            row = self._search() if self._final_updates is None else self._anneal(self._final_updates)
+        return {"updates": self.updates} | row
+
+    def _search(self) -> Row:
+        """When it ends, the chosen weights are in place."""
+        (examples, check), rule = self._search_examples, self._rule
+        ceiling = max(self.options.max_updates // 2, 1)
         # About an epoch, so that large data sets are not judged on noise.
-        interval = int(np.clip(len(training) // self.batch_size, 25, 100 if self.heavy else 1000))
-        while not rule.stopped and rule.updates < ceiling:
-            count = min(max(interval, rule.updates // 8), ceiling - rule.updates)
-            training_loss = self._update(examples, optimiser, np.ones(count))
-            losses, error = self._measure(check)
-            self._log("search", training_loss, held_out_loss=float(losses.mean()), held_out_error=error)
-            rule.observe(count, losses)
-        losses, error = self._measure(check)
-        return rule.updates, {
-            "converged": rule.stopped is not None,
-            "stopped_by": rule.stopped or "max_updates",
-            "held_out_steps": len(held_out),
-            "held_out_loss": float(losses.mean()),
-            "held_out_error": error,
-        }
+        interval = int(np.clip(len(self._training) // self.batch_size, 25, 100 if self.heavy else 1000))
+        count = min(max(interval, rule.updates // 8), ceiling - rule.updates)
+        row = {"stage": "search", "training_loss": self._update(examples, np.ones(count))}
+        losses, fit = self._measure(check)
+        rule.observe(count, losses)
+        if rule.stopped or rule.updates >= ceiling:
+            self._verdict = {
+                "converged": rule.stopped is not None,
+                "stopped_by": rule.stopped or "max_updates",
+                "held_out_steps": self._held_out_steps,
+                **self._measure(check)[1],
+            }
+            self._final_updates, self._optimiser = rule.updates, self._new_optimiser()
+            del self._search_examples
+        return row | fit
 
-    def _anneal(self, examples: Examples, total: int) -> None:
-        optimiser = self._optimiser()
-        for rates in np.array_split(np.linspace(1, 0, total, endpoint=False), min(total, 10)):
-            self._log("final", self._update(examples, optimiser, rates))
+    def _anneal(self, total: int) -> Row:
+        rates = np.array_split(np.linspace(1, 0, total, endpoint=False), min(total, _FINAL_ROUNDS))
+        loss = self._update(self._all_examples, rates[self._final_rounds])
+        self._final_rounds += 1
+        if self.finished:
+            for path, (outputs, targets) in (
+                self._examples(sample_of(self._transitions, self.rng)).predictions().items()
+            ):
+                self.network.heads[path].calibrate(outputs, targets)
+            self.network.cpu()
+        return {"stage": "final", "training_loss": loss}
 
-    def _update(self, examples: Examples, optimiser: torch.optim.Optimizer, rates: np.ndarray) -> float:
+    def _update(self, examples: Examples, rates: np.ndarray) -> float:
         """One update for each rate, given as a share of the learning rate."""
-        total = torch.zeros((), device=self.device)
+        total, optimiser = torch.zeros((), device=self.device), self._optimiser
         for rate in rates.tolist():
             loss = cloning_loss(self.network, *examples.random_batch(self.batch_size, self.rng))
             optimiser.param_groups[0]["lr"] = self.options.learning_rate * rate
@@ -137,32 +169,31 @@ class Cloner:
         self.updates += len(rates)
         mean_loss = total.item() / len(rates)
         if not math.isfinite(mean_loss):
-            raise IrlkitError(f"Training diverged within {self.updates} updates. Lower --learning-rate.")
-        self._advance(len(rates), f"loss {mean_loss:.4f}")
+            raise Diverged(f"the loss is not finite after {self.updates:,} updates")
         return mean_loss
 
-    def _measure(self, examples: Examples) -> tuple[np.ndarray, float]:
-        """The loss on each of ten stretches of the examples, and the mean error."""
+    def _measure(self, examples: Examples) -> tuple[np.ndarray, Row]:
+        """The loss on each of ten stretches of the held-out steps, and the mean loss and error."""
         losses, errors = [], []
         for path, (outputs, targets) in examples.predictions().items():
             head, stretches = self.network.heads[path], min(len(outputs), 10)
             pairs = zip(outputs.tensor_split(stretches), targets.tensor_split(stretches), strict=True)
             losses.append([head.loss(*pair).item() for pair in pairs])
             errors.append(head.errors(outputs, targets).mean().item())
-        return np.sum(losses, 0), float(np.mean(errors))
+        total = np.sum(losses, 0)
+        return total, {"held_out_loss": float(total.mean()), "held_out_error": float(np.mean(errors))}
 
-    def _calibrate(self, examples: Examples) -> None:
-        for path, (outputs, targets) in examples.predictions().items():
-            self.network.heads[path].calibrate(outputs, targets)
+    @cached_property
+    def _search_examples(self) -> tuple[Examples, Examples]:
+        return self._examples(self._training), self._examples(self._held_out)
+
+    @cached_property
+    def _all_examples(self) -> Examples:
+        return self._examples(self._transitions)
 
     def _examples(self, transitions: Transitions) -> Examples:
         return Examples(self.network, transitions, self.device)
 
-    def _optimiser(self) -> torch.optim.Optimizer:
+    def _new_optimiser(self) -> torch.optim.Optimizer:
         rate, decay = self.options.learning_rate, self.options.weight_decay
         return torch.optim.AdamW(self.network.parameters(), rate, weight_decay=decay, fused=True)
-
-    def _log(self, stage: str, training_loss: float, **held_out: float) -> None:
-        self.metrics.append(
-            {"updates": self.updates, "stage": stage, "training_loss": training_loss, **held_out}
-        )

@@ -6,6 +6,7 @@ optimal policy for as long as that explains the demonstrations better. If the ex
 margins may be negative, at twice the price.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,47 +14,43 @@ from pydantic import NonNegativeFloat, PositiveInt
 from scipy.spatial import KDTree
 
 from irlkit.algorithms.base import Problem, Result
+from irlkit.algorithms.matching.rounds import Matching, MatchingOptions
 from irlkit.algorithms.tabular.margins import Comparisons, finite_reward, linear_weights, separating_weights
-from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.responses import Expert, SolverName, open_responder
 from irlkit.algorithms.tabular.setting import Setting, place, require_discounting
+from irlkit.algorithms.trainer import Row
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
-from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_policy import TabularPolicy, always_best
-from irlkit.models.tabular_reward import TabularReward
+from irlkit.models.tabular_policy import always_best
 from irlkit.progress import progress_bar
 from irlkit.solvers.planning import policy_iteration
 from irlkit.solvers.resolvent import Resolvent
 
 
-class Options(ModelOptions):
+class Options(MatchingOptions):
     method: Literal["finite", "linear", "sampled"] | None = None
     """The paper's three algorithms. By default finite, or linear where there are features, or sampled with
     a solver that steps the simulator."""
     penalty: NonNegativeFloat | None = None
     """The weight of the L1 penalty. For finite, by default just below where the reward vanishes; else 0."""
-    solver: SolverName = "value-iteration"
-    """For sampled: value-iteration plans exactly in the model; the others step the simulator."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on rounds: by default 30 for sampled, and 10 for settling the unvisited states."""
+    """A ceiling on rounds: by default 30 for sampled (10 with a deep solver), and 10 for settling the unvisited states."""
 
 
-def fit(problem: Problem, options: Options) -> Result:
-    simulated = options.solver != "value-iteration"
-    if simulated and options.method not in (None, "sampled"):
-        raise IrlkitError(f"The solver {options.solver} goes with --method sampled.")
+def fit(problem: Problem, options: Options) -> "Result | Sampled":
+    solver = options.solver_for(problem).name
+    if solver != "value-iteration" and options.method not in (None, "sampled"):
+        raise IrlkitError(
+            f"--method {options.method} needs a table to plan in. With the solver {solver}, use --method sampled."
+        )
+    if solver != "value-iteration" or options.method == "sampled":
+        return Sampled(problem, options)
     if options.method == "finite" and (options.features is not None or options.per_action):
         raise IrlkitError(
             "--method finite gives each state its own reward, and takes no features. Use linear."
         )
-    setting = require_discounting(place(problem, options, only_shape=simulated))
+    setting = require_discounting(place(problem, options))
     has_features = options.features is not None or options.per_action or setting.mdp.features is not None
-    method = options.method or (
-        "sampled" if simulated else "linear" if has_features or setting.mdp.grid else "finite"
-    )
-    if method == "sampled":
-        return _fit_sampled(problem, setting, options)
+    method = options.method or ("linear" if has_features or setting.mdp.grid else "finite")
     return _fit_margins(setting.with_features("one-hot") if method == "finite" else setting, options, method)
 
 
@@ -79,7 +76,10 @@ def _fit_margins(setting: Setting, options: Options, method: str) -> Result:
     if best is None:
         raise _vanished(options.penalty)
     diagnostics = {"method": method, "converged": converged, "iterations": len(metrics), "penalty": best[2]}
-    return _result(setting, best[0], best[1], metrics, diagnostics | {"states_visited": int(visited.sum())})
+    result = setting.linear_result(best[0], best[1])
+    diagnostics |= {"states_visited": int(visited.sum())} | result.diagnostics
+    resolved = result.resolved | {"method": method, "penalty": best[2], "solver": "value-iteration"}
+    return replace(result, metrics=metrics, diagnostics=diagnostics, resolved=resolved)
 
 
 def _finite(setting: Setting, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
@@ -103,39 +103,28 @@ def _linear(setting: Setting, policy: np.ndarray, penalty: float | None) -> tupl
     return weights / setting.units, penalty or 0.0
 
 
-def _fit_sampled(problem: Problem, setting: Setting, options: Options) -> Result:
-    demonstrated, rounds = Expert.of(setting), options.max_iterations or 30
-    expert = demonstrated.expectations
-    responder, closing = open_responder(problem, setting, options.solver, options.steps, rounds, options.seed)
-    metrics: list[dict[str, Any]] = []
-    converged = False
-    with closing, progress_bar("Linear programs", rounds) as advance:
-        responses = [responder.random()]
-        while not converged and len(metrics) < rounds:
-            gaps = expert - np.array([response.expectations for response in responses])
-            weights, lead = separating_weights(gaps)
-            if converged := not weights.any():
-                break
-            responses.append(responder.respond(weights))
-            gap = expert - responses[-1].expectations
-            converged = bool(np.linalg.norm(gaps - gap, axis=1).min() <= 1e-3 * np.linalg.norm(expert))
-            metrics.append(
-                {"iteration": len(metrics) + 1, "lead": lead, "distance": float(np.linalg.norm(gap))}
-            )
-            advance()
-    if not metrics:
-        raise _vanished(None)
-    nearest = demonstrated.most_alike(responses[1:])
-    diagnostics = {"method": "sampled", "converged": converged, "iterations": len(metrics)}
-    diagnostics["distance"] = float(np.linalg.norm(expert - nearest.expectations))
-    return _result(
-        setting,
-        nearest.weights / setting.units,
-        nearest.policy,
-        metrics,
-        diagnostics,
-        responder.env_steps,
-    )
+class Sampled(Matching):
+    def __init__(self, problem: Problem, options: Options) -> None:
+        super().__init__(problem, options, options.max_iterations, usual_rounds=30)
+
+    def result(self) -> Result:
+        nearest = self.nearest
+        distance = float(np.linalg.norm(self.expert - nearest.expectations))
+        result = self.completed(self.responder.alone(nearest), method="sampled", distance=distance)
+        return replace(result, resolved=result.resolved | {"method": "sampled"})
+
+    def _iterate(self) -> Row | None:
+        gaps = self.gaps
+        weights, lead = separating_weights(gaps)
+        if not weights.any():
+            if not self.metrics:
+                raise _vanished(None)
+            self.converged = True
+            return None
+        self.responses.append(self.responder.respond(weights))
+        gap = self.gaps[-1]
+        self.converged = bool(np.linalg.norm(gaps - gap, axis=1).min() <= 1e-3 * np.linalg.norm(self.expert))
+        return {"lead": lead, "distance": float(np.linalg.norm(gap))}
 
 
 def _first_guess(setting: Setting) -> np.ndarray:
@@ -157,19 +146,6 @@ def _optimal_policy(setting: Setting, weights: np.ndarray, preferred: np.ndarray
     """A linear program's answer is full of ties, and those go to the `preferred` action."""
     plan = policy_iteration(setting.mdp, setting.features.reward(weights), setting.discount, tolerance=1e-9)
     return always_best(plan.q + 1e-5 * np.abs(plan.values).max() * preferred)
-
-
-def _result(
-    setting: Setting,
-    weights: np.ndarray,
-    policy: np.ndarray,
-    metrics: list[dict[str, Any]],
-    diagnostics: dict[str, Any],
-    env_steps: int = 0,
-) -> Result:
-    reward = TabularReward.over(setting.features, setting.index, LinearForm(setting.features.names, weights))
-    diagnostics["agreement"] = setting.agreement(policy)
-    return setting.result(TabularPolicy(setting.index, policy), reward, metrics, diagnostics, env_steps)
 
 
 def _vanished(penalty: float | None) -> IrlkitError:

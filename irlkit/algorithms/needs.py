@@ -28,3 +28,28 @@ def a_model(demos: Demos, given: set[str]) -> str | None:
     ):
         return None
     return f"discrete states, or observations of at most {MAX_GRID_AXES} numbers"
+
+
+def a_model_or_a_simulator(demos: Demos, given: set[str]) -> str | None:
+    lack = a_model(demos, given)
+    return lack and a_simulator(demos, given) and f"a simulator (--env), or else {lack}"
+
+
+def a_simulator(demos: Demos, given: set[str]) -> str | None:
+    return None if "env" in given else "a simulator (--env)"
+
+
+def an_expert(demos: Demos, given: set[str]) -> str | None:
+    if "expert" in given:
+        return None
+    return "an expert to ask about new states (--expert builtin, file.py:function, an SB3 .zip, or keyboard to be it yourself)"
+
+
+def rewards(demos: Demos, given: set[str]) -> str | None:
+    return None if demos.table["has_rewards"].any() else "rewards, and these demonstrations have none"
+
+
+def one_discrete_action(demos: Demos, given: set[str]) -> str | None:
+    if isinstance(demos.action_space, Discrete) or not demos.has_actions:
+        return None
+    return "one discrete action (for continuous ones, fit bc and then `irlkit train ppo ENV --init RUN`)"

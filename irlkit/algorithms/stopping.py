@@ -6,6 +6,8 @@ import math
 import numpy as np
 from torch import nn
 
+from irlkit.resumable import Resumable
+
 PATIENCE = 5
 """Checks without a gain that make a plateau."""
 GAIN = 0.01
@@ -16,13 +18,15 @@ STANDARD_ERRORS = 3
 """How clear a rise in the held-out loss must be to count as overfitting."""
 
 
-class StoppingRule:
+class StoppingRule(Resumable):
     """Stops on a plateau of the held-out loss, or goes back to its lowest point once it has clearly risen.
 
     Plain early stopping fails at control. One unusual held-out episode halts it long before the network
     is precise enough to stay on the expert's path. Fitting a demonstrator's noise, in contrast, raises the
     loss on every stretch of the held-out steps, and only that is taken as a reason to go back.
     """
+
+    remembered = "_best_losses _best_updates _best_weights _last_gain _checks_since_gain updates stopped"
 
     def __init__(self, network: nn.Module, min_updates: int) -> None:
         self._network, self._min_updates = network, min_updates

@@ -1,24 +1,31 @@
 """fit: one algorithm on one set of demonstrations."""
 
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-import pandas as pd
 
 from irlkit.algorithms import ALGORITHMS, Algorithm, find_algorithm
-from irlkit.algorithms.base import Problem
+from irlkit.algorithms.base import ExpertOptions, Problem
 from irlkit.api.conforming import in_spaces_of, with_time_limit
+from irlkit.api.destination import Destination
+from irlkit.api.events import Events
+from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.demos import Demos
 from irlkit.data.store import load_demos
-from irlkit.envs.task import EnvLike, choose_task, time_limit_of
-from irlkit.errors import IrlkitError, warn
+from irlkit.envs.task import EnvLike, Task, choose_task, time_limit_of
+from irlkit.errors import IrlkitError
+from irlkit.experts import open_expert
 from irlkit.files import PathLike
+from irlkit.models.policy import Policy
 from irlkit.runs.manifest import DemosRecord, Manifest
-from irlkit.runs.run import Run, check_run_destination
-from irlkit.versions import installed_versions
+from irlkit.runs.run import Run
 
 
 def fit(
@@ -28,7 +35,10 @@ def fit(
     env: EnvLike | None = None,
     out: PathLike | None = None,
     force: bool = False,
+    resume: bool = False,
     config: PathLike | None = None,
+    callback: Callback | None = None,
+    tensorboard: PathLike | None = None,
     **options: Any,
 ) -> Run:
     """Learn from demonstrations.
@@ -39,13 +49,15 @@ def fit(
         env: The environment; by default the demonstrations' own.
         out: A folder to save the run in.
         force: Replace a run that is already there.
+        resume: Go on from the checkpoint in `out`, if there is one.
         config: A TOML file of options. Options given here take precedence.
+        callback: Is given the run as it stands after each round. Returning False stops the fit.
+        tensorboard: A folder to write the metrics to, for TensorBoard.
         options: The flags of `irlkit fit ALGORITHM --help`, with underscores.
     """
     method = find_algorithm(algorithm)
-    settings = method.options.checked(read_options(config) | options)
-    if out is not None:
-        check_run_destination(Path(out), force)
+    destination, events = Destination(out, force, resume), Events(tensorboard)
+    settings = destination.settings(algorithm, method.options, read_options(config) | options)
     if not isinstance(demos, Demos):
         demos = load_demos(demos)
     if not len(demos):
@@ -58,28 +70,29 @@ def fit(
     given = {name for name, value in settings if value is not None} | ({"env"} if task else set())
     _check_needs(method, demos, given)
 
+    manifest = Manifest.begin(
+        algorithm, settings.model_dump(mode="json"), demos.schema.to_json(), _record_of(demos)
+    )
+    if unchanged := destination.check_same(manifest):
+        return unchanged
     rng = np.random.default_rng(settings.seed)
-    result = method.fit(
-        Problem(demos, demos.transitions().subsample(settings.subsample, rng), task, rng), settings
+    session = (
+        partial(_expert_session, task, settings) if task and isinstance(settings, ExpertOptions) else None
     )
-    schema = demos.schema.with_spaces(result.policy.observation_space, result.policy.action_space)
-    manifest = Manifest(
-        algorithm=algorithm,
-        options=settings.model_dump(mode="json") | result.resolved,
-        env_steps=result.env_steps,
-        diagnostics=result.diagnostics,
-        demos=_record_of(demos),
-        versions=installed_versions(),
-        data=schema.to_json(),
+    problem = Problem(demos, demos.transitions().subsample(settings.subsample, rng), task, rng, session)
+    return Supervisor(manifest, demos.schema, destination, callback, events).see_through(
+        method.fit(problem, settings)
     )
-    run = Run(manifest, schema, result.policy, result.reward, pd.DataFrame(result.metrics))
-    if out is not None:
-        run.save(out, force=force)
-    for note in result.diagnostics.get("notes", ()):
-        warn(note)
-    if result.diagnostics.get("converged") is False:
-        warn(f"{algorithm} stopped before it converged. See run.metrics, or metrics.csv in the run's folder.")
-    return run
+
+
+@contextmanager
+def _expert_session(task: Task, options: ExpertOptions) -> Iterator[tuple[gym.Env, Policy]]:
+    how = {name: getattr(options, name) for name in ExpertOptions.model_fields}
+    with (
+        task.make("rgb_array" if options.expert == "keyboard" else None) as env,
+        open_expert(env=env, **how) as expert,
+    ):
+        yield env, expert
 
 
 def read_options(path: PathLike | None) -> dict[str, Any]:

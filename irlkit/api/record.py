@@ -15,13 +15,13 @@ from irlkit.data.schema import Schema
 from irlkit.data.store import Writer, load_demos
 from irlkit.envs.task import EnvLike, as_task
 from irlkit.errors import IrlkitError, warn
-from irlkit.experts import ExpertLike, expert_name, open_expert
+from irlkit.experts import ExpertLike, open_expert
 from irlkit.experts.noise import action_noise
-from irlkit.experts.signals import DiscardEpisode, StopRecording
 from irlkit.files import PathLike
 from irlkit.models.policy import Policy
+from irlkit.options import describe_input
 from irlkit.progress import progress_bar
-from irlkit.rollout import episode_seeds, run_episodes
+from irlkit.rollout import DiscardEpisode, StopRecording, episode_seeds, run_episodes
 
 MAX_REJECTIONS = 200
 """Episodes in a row below the minimum return before giving up."""
@@ -70,7 +70,7 @@ def record(
         raise IrlkitError("There is no file to append to. Give `out`.")
     if seed is None:
         seed = secrets.randbits(32) if append else 0
-    task, name = as_task(env), expert_name(expert)
+    task, name = as_task(env), describe_input(expert) or ""
     with ExitStack() as stack:
         simulator = stack.enter_context(task.make("rgb_array" if name == "keyboard" else None))
         schema = Schema(simulator.observation_space, simulator.action_space, task.to_json())

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from irlkit import __version__
 from irlkit.errors import IrlkitError, IrlkitWarning, blame_of
+from irlkit.options import describe_invalid
 
 # Commands are imported when they are run.
 _COMMANDS = {
@@ -19,6 +20,7 @@ _COMMANDS = {
     "import": ("exchange:import_", "Turn a table, or another tool's data set, into demonstrations."),
     "info": ("info:info", "Describe demonstrations or a run."),
     "fit": ("fit:app", "Learn a policy, or a reward, from demonstrations."),
+    "train": ("train:app", "Reinforcement learning, on the environment's reward or a recovered one."),
     "eval": ("evaluate:evaluate", "Play a run's policy and score it."),
     "predict": ("predict:predict", "Give a run's action for each row of a table."),
     "replan": ("replan:replan", "Plan for a recovered reward under changed dynamics."),
@@ -26,7 +28,10 @@ _COMMANDS = {
     "merge": ("edit:merge", "Join demonstration files."),
     "split": ("edit:split", "Share the episodes between two files."),
     "filter": ("edit:filter_", "Keep or drop episodes."),
-    "export": ("exchange:export", "Write demonstrations as CSV, Parquet or Minari."),
+    "export": (
+        "exchange:export",
+        "Write demonstrations as CSV, Parquet or Minari, or a policy for SB3 or ONNX.",
+    ),
 }
 
 app = App(
@@ -46,8 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _shown.clear()
         try:
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
-        except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
+        except KeyboardInterrupt as interruption:
+            print("Interrupted.", *_notes_on(interruption), file=sys.stderr)
             return 130
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
             sys.stdout = None
@@ -55,22 +60,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except Exception as error:
             if (message := _explain(error)) is None:
                 raise
-            print(f"error: {message}", file=sys.stderr)
+            print(f"error: {message}", *_notes_on(error), file=sys.stderr)
             return 2
     return 0
+
+
+def _notes_on(error: BaseException) -> list[str]:
+    """irlkit's own errors need no word on whose code raised them."""
+    notes = getattr(error, "__notes__", [])
+    return [note for note in notes if not (isinstance(error, IrlkitError) and note == blame_of(error))]
 
 
 def _explain(error: Exception) -> str | None:
     """None for a fault in irlkit itself, whose traceback is worth having."""
     if isinstance(error, CycloptsError) and isinstance(error.__cause__, ValidationError):
-        from irlkit.algorithms.base import describe_invalid
-
         return describe_invalid(error.__cause__)
     if isinstance(error, IrlkitError | CycloptsError):
         return str(error)
-    if blame := blame_of(error):
+    if blame_of(error):
         place = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno}). {blame}"
+        return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})."
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}." if error.filename else str(error)
     return None

@@ -2,15 +2,17 @@
 
 import ast
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from irlkit.data.schema import Schema
 from irlkit.envs.task import Task, choose_task
 from irlkit.errors import IrlkitError
+from irlkit.options import Settings
 
 
 @Parameter(name="*", group="Environment")
@@ -41,6 +43,39 @@ class TaskFlags:
 
 
 NO_TASK_FLAGS = TaskFlags()
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    out: Path
+    """The folder to save the run in."""
+    config: Path | None = None
+    """A TOML file of options. Flags take precedence."""
+    force: bool = False
+    """Replace a run that is already there."""
+    resume: bool = False
+    """Go on from the checkpoint in the folder, if there is one."""
+    tensorboard: Path | None = None
+    """A folder to write the metrics to, for TensorBoard."""
+
+
+def with_options(command: Callable[..., None], kind: type[Settings], summary: str) -> Callable[..., None]:
+    """Make a flag of each of the fields, for the command's `options`."""
+    command.__annotations__["options"] = Annotated[
+        kind, Parameter(name="*", group="Options", negative=None, negative_iterable=(), negative_none=())
+    ]
+    command.__doc__ = f"{summary}\n{command.__doc__}"
+    return command
+
+
+def given_options(options: Settings) -> dict[str, Any]:
+    """Those that were typed. In a table of options, text is read as in `key_values`."""
+    given = {name: getattr(options, name) for name in options.model_fields_set}
+    tables = {name: value for name, value in given.items() if isinstance(value, dict)}
+    return given | {
+        name: key_values([f"{key}={text}" for key, text in table.items()]) for name, table in tables.items()
+    }
 
 
 def key_values(pairs: Sequence[str]) -> dict[str, Any]:

@@ -49,15 +49,23 @@ def import_(
 
 
 def export(
-    demos: Path, /, *, out: Path, to: Literal["csv", "parquet", "minari"] | None = None, force: bool = False
+    source: Path,
+    /,
+    *,
+    out: Path,
+    to: Literal["csv", "parquet", "minari", "sb3", "onnx"] | None = None,
+    force: bool = False,
 ) -> None:
-    """Write demonstrations as a table with a row a step, or as a Minari data set.
+    """Write demonstrations as a table or a Minari data set, or a run's policy for Stable-Baselines3 or ONNX.
 
     Args:
-        demos: The demonstrations file.
+        source: A demonstrations file, or a run's folder.
         out: The file to write; for Minari, a folder named like my-data-v0.
-        to: The format; by default as the name's ending says.
+        to: The format; by default as the name's ending says (.zip is sb3).
         force: Replace what is there.
     """
-    irlkit.export_demos(demos, out, to=to, force=force)
-    print(out)
+    if source.is_dir() or to in ("sb3", "onnx"):
+        print(f"{out}: open it with {irlkit.export_policy(source, out, to=to, force=force)}")
+    else:
+        irlkit.export_demos(source, out, to=to, force=force)
+        print(out)

@@ -1,13 +1,13 @@
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from cyclopts import App, Parameter
+from cyclopts import App
 
 import irlkit
 from irlkit.algorithms import ALGORITHMS, Algorithm
-from irlkit.cli.common import NO_TASK_FLAGS, TaskFlags, print_fields
+from irlkit.cli.common import NO_TASK_FLAGS, RunFlags, TaskFlags, given_options, print_fields, with_options
 from irlkit.models.reward_forms import LinearForm
 from irlkit.runs.run import Run
 
@@ -30,31 +30,23 @@ def _command(algorithm: Algorithm) -> Callable[..., None]:
         demos: Path,
         /,
         *,
-        out: Path,
+        run: RunFlags,
         env: str | None = None,
-        config: Path | None = None,
-        force: bool = False,
         task: TaskFlags = NO_TASK_FLAGS,
         options: Any = defaults,
     ) -> None:
         """
         Args:
             demos: The demonstrations file.
-            out: The folder to save the run in.
             env: The environment; by default the demonstrations' own.
-            config: A TOML file of options. Flags take precedence.
-            force: Replace a run that is already there.
         """
         loaded = irlkit.load_demos(demos)
-        given = {name: getattr(options, name) for name in options.model_fields_set}
         chosen = task.apply(env, loaded.schema)
         print_outcome(
-            irlkit.fit(algorithm.name, loaded, env=chosen, out=out, force=force, config=config, **given), out
+            irlkit.fit(algorithm.name, loaded, env=chosen, **vars(run), **given_options(options)), run.out
         )
 
-    fit.__annotations__["options"] = Annotated[algorithm.options, Parameter(name="*", group="Options")]
-    fit.__doc__ = f"{algorithm.summary}\n{fit.__doc__}"
-    return fit
+    return with_options(fit, algorithm.options, algorithm.summary)
 
 
 def print_outcome(run: Run, out: Path) -> None:

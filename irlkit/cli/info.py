@@ -28,6 +28,7 @@ def _show_run(folder: Path, json: bool) -> None:
         "algorithm": manifest.algorithm,
         "env": (manifest.data.get("task") or {}).get("id"),
         "env_steps": manifest.env_steps,
+        "finished": manifest.finished,
         "has_reward": "reward" in manifest.models,
         "demos": manifest.demos and manifest.demos.model_dump(exclude={"versions"}),
         "options": manifest.options,

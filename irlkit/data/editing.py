@@ -57,6 +57,27 @@ def split_episodes(demos: Demos, steps: np.ndarray) -> Demos:
     )
 
 
+def stretches(episode: Demos, kept: np.ndarray) -> Demos:
+    """Each run of kept steps of one episode, as a partial episode of its own."""
+    if kept.all():
+        return episode
+    edges = np.diff(kept.astype(int), prepend=0, append=0)
+    starts, ends = np.flatnonzero(edges > 0), np.flatnonzero(edges < 0)
+    (old,) = episode.table
+    marks = {name: old[name] & (ends == len(kept)) for name in ("terminated", "truncated")}
+    table = episode_table(
+        ends - starts,
+        partial=True,
+        has_final_observation=True,
+        has_rewards=old["has_rewards"],
+        expert=old["expert"],
+        **marks,
+    )
+    return replace(
+        episode, table=table, columns=episode.rows(np.flatnonzero(kept), rows_of(starts, ends - starts + 1))
+    )
+
+
 def _keeping(demos: Demos, table: np.ndarray, first_step: int) -> Demos:
     steps = rows_of(demos.step_offsets[:-1] + first_step, table["length"])
     observations = rows_of(demos.observation_offsets[:-1], table["length"] + table["has_final_observation"])

@@ -144,6 +144,10 @@ def take(arrays: Mapping[str, Any], rows: Any) -> Leaves:
     return {path: array[rows] for path, array in arrays.items()}
 
 
+def concatenate(batches: Sequence[Leaves]) -> Leaves:
+    return {path: np.concatenate([batch[path] for batch in batches]) for path in batches[0]}
+
+
 def row_count(arrays: Mapping[str, Any]) -> int:
     return len(next(iter(arrays.values())))
 

@@ -51,6 +51,7 @@ class Writer:
     """Adds episodes to a file. Each is safe on disk once `add` returns.
 
     The file is created, or under `force` replaced, only when there is a first episode to put in it.
+    Ctrl-C is held back while writing, since inside h5py's callbacks it would be lost.
     """
 
     def __init__(self, path: PathLike, schema: Schema, *, append: bool = False, force: bool = False) -> None:

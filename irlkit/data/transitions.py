@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from irlkit.data.spaces import Leaves, take
+from irlkit.data.spaces import Leaves, leaves, take
 
 if TYPE_CHECKING:
     from irlkit.data.demos import Demos
@@ -46,12 +47,12 @@ class Transitions:
 
     @property
     def observations(self) -> Leaves:
-        return take(self.demos.leaves("observations"), self._observation_rows)
+        return take(self.demos.leaves("observations"), self.observation_rows[0])
 
     @property
     def next_observations(self) -> Leaves:
         """Where `has_next` is false, the step's own observation stands in."""
-        return take(self.demos.leaves("observations"), self._observation_rows + self.has_next)
+        return take(self.demos.leaves("observations"), self.observation_rows[1])
 
     @property
     def actions(self) -> Leaves:
@@ -63,8 +64,25 @@ class Transitions:
         return take(self.demos.leaves("expert_actions") or self.demos.leaves("actions"), self.steps)
 
     @property
-    def _observation_rows(self) -> np.ndarray:
-        return self.demos.observation_offsets[self.episode] + self.time
+    def clipped_actions(self) -> Leaves:
+        """What a simulator makes of actions beyond its bounds."""
+        actions = self.actions
+        for path, leaf in leaves(self.demos.action_space).items():
+            if isinstance(leaf, Box):
+                actions[path] = np.clip(actions[path], leaf.low, leaf.high)
+        return actions
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """NaN where there are none."""
+        column = self.demos.columns.get("rewards")
+        return np.full(len(self), np.nan) if column is None else column[self.steps]
+
+    @property
+    def observation_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where `observations` and `next_observations` lie in the demonstrations' columns."""
+        rows = self.demos.observation_offsets[self.episode] + self.time
+        return rows, rows + self.has_next
 
     def subsample(self, every: int, rng: np.random.Generator) -> Self:
         """One step in `every`, from a random first one in each episode. No episode is left empty."""

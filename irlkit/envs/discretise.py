@@ -36,18 +36,7 @@ def discretise(
     env: gym.Env, bins: int | None = None, *, samples: int = DEFAULT_SAMPLES, seed: int = 0
 ) -> tuple[TabularMDP, np.ndarray]:
     """The model and its mean (S, A) reward, from cells × actions × `samples` steps. Endings go to an added sink."""
-    if not can_discretise(env):
-        raise IrlkitError(
-            f"Only an environment with discrete actions, whose `state` is a bounded observation of at most "
-            f"{MAX_GRID_AXES} numbers, can be discretised."
-        )
-    assert isinstance(env.observation_space, Box)
-    assert isinstance(env.action_space, Discrete)
-    grid, actions, probe = (
-        grid_over(env.observation_space, bins),
-        discrete_values(env.action_space),
-        Probe(env),
-    )
+    (grid, actions), probe = _cells_and_actions(env, bins), Probe(env)
     env.reset(seed=seed)
     rng = np.random.default_rng(seed)
     # Evenly spread points, shifted afresh in each cell so that their errors do not line up.
@@ -68,3 +57,28 @@ def discretise(
     )
     rewards = np.vstack([reward.reshape(grid.size, -1, samples).mean(2), np.zeros(len(actions))])
     return TabularMDP(matrix, terminal=[sink], actions=actions, grid=grid), rewards
+
+
+def discretise_within(
+    env: gym.Env, bins: int | None, steps: int | None, seed: int
+) -> tuple[TabularMDP, np.ndarray, int]:
+    """With as many samples as `steps` allow. Also returns the steps that it took."""
+    grid, actions = _cells_and_actions(env, bins)
+    pairs = grid.size * len(actions)
+    samples = DEFAULT_SAMPLES if steps is None else min(DEFAULT_SAMPLES, steps // pairs)
+    if not samples:
+        raise IrlkitError(
+            f"Discretising the simulator takes {pairs:,} steps at least. Raise --steps, or lower --bins."
+        )
+    return *discretise(env, bins, samples=samples, seed=seed), pairs * samples
+
+
+def _cells_and_actions(env: gym.Env, bins: int | None) -> tuple[Grid, np.ndarray]:
+    if not can_discretise(env):
+        raise IrlkitError(
+            f"Only an environment with discrete actions, whose `state` is a bounded observation of at most "
+            f"{MAX_GRID_AXES} numbers, can be discretised."
+        )
+    assert isinstance(env.observation_space, Box)
+    assert isinstance(env.action_space, Discrete)
+    return grid_over(env.observation_space, bins), discrete_values(env.action_space)

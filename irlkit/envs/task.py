@@ -14,6 +14,9 @@ from irlkit.envs.user_code import import_module
 from irlkit.envs.wrapping import WrapperSpec
 from irlkit.errors import IrlkitError, missing_extra
 
+FALLBACK_TIME_LIMIT = 10_000
+"""Where an episode is cut off if the environment has no limit of its own."""
+
 _EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
 
 

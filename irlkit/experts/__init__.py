@@ -21,13 +21,6 @@ from irlkit.runs.run import Run, load_run
 ExpertLike = PathLike | Policy | Run | Callable[[Any], Any] | Any
 
 
-def expert_name(expert: ExpertLike) -> str:
-    """What is stored with each episode. Of a path, only the last part: files get shared."""
-    if isinstance(expert, str | os.PathLike):
-        return Path(expert).name
-    return getattr(expert, "__name__", type(expert).__name__)
-
-
 @contextmanager
 def open_expert(
     expert: ExpertLike,

@@ -14,9 +14,9 @@ from irlkit.envs.env_table import has_table
 from irlkit.errors import IrlkitError
 from irlkit.experts.callables import checked_action
 from irlkit.experts.key_maps import NO_KEY, KeyMap, key_map_for
-from irlkit.experts.signals import DiscardEpisode, StopRecording
 from irlkit.experts.window import Window
-from irlkit.models.policy import Policy, stack
+from irlkit.models.policy import Overseer, stack
+from irlkit.rollout import DiscardEpisode, StopRecording
 
 _HELP = "P pause     Backspace discard episode     + / - speed     Esc finish"
 _SPEED_KEYS = {"+": 1.25, "=": 1.25, "[+]": 1.25, "-": 0.8, "[-]": 0.8}
@@ -37,7 +37,7 @@ def open_keyboard(env: gym.Env, keys: Mapping[str, Any] | None, speed: float) ->
         yield Keyboard(env, window, replace(key_map, actions=actions), speed)
 
 
-class Keyboard(Policy):
+class Keyboard(Overseer):
     """Each episode waits for the first key. Where no action means "no key", the last one is repeated,
     except in tabular worlds, which wait for a key at every step."""
 
@@ -49,19 +49,36 @@ class Keyboard(Policy):
         self._episode = self._step = 0
         self._last_action: Any = None
         self._last_time = 0.0
+        self._overseeing = self._in_control = False
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
+        self._waiting = bool(starts[0]) or self._by_turns
+        return self._action_of(self._next_keys(starts)), None
+
+    def correct(self, observations: Leaves, starts: np.ndarray) -> Leaves | None:
+        """The learner drives, except while an action's key is down or Tab has taken control."""
+        self._overseeing, self._waiting = True, self._in_control and self._by_turns
+        keys = self._next_keys(starts)
+        if not keys and not (
+            self._in_control and (self._key_map.action([]) is not None or self._last_action is not None)
+        ):
+            return None
+        return self._action_of(keys)
+
+    def _next_keys(self, starts: np.ndarray) -> list[str]:
         if starts[0]:
             self._episode, self._step = self._episode + 1, 0
-        self._waiting = bool(starts[0]) or self._by_turns
         tapped = self._wait_for_next_step()
-        # A tap shorter than a frame still counts.
-        action = self._key_map.action([*self._window.held, *tapped])
-        self._last_action = self._last_action if action is None else action
         self._step += 1
-        return stack([checked_action(self.action_space, self._last_action)]), None
+        # A tap shorter than a frame still counts.
+        return [key for key in (*self._window.held, *tapped) if key in self._key_map.actions]
+
+    def _action_of(self, keys: list[str]) -> Leaves:
+        action = self._key_map.action(keys)
+        self._last_action = self._last_action if action is None else action
+        return stack([checked_action(self.action_space, self._last_action)])
 
     def _wait_for_next_step(self) -> list[str]:
         frame: np.ndarray = np.asarray(self._env.render())
@@ -73,7 +90,8 @@ class Keyboard(Policy):
             self._window.draw(frame, legend, self._status(), _HELP)
             tapped += [key for key in self._window.pressed() if self._handle(key)]
             period = 1 / (self._env.metadata.get("render_fps", 30) * self._speed)
-            remaining = 0 if self._by_turns else self._last_time + period - time.monotonic()
+            is_their_turn = self._by_turns and (self._in_control or not self._overseeing)
+            remaining = 0 if is_their_turn else self._last_time + period - time.monotonic()
             if self._paused or self._waiting:
                 remaining = 0.02
             elif remaining <= 0:
@@ -90,6 +108,8 @@ class Keyboard(Policy):
             raise DiscardEpisode
         if key == "p":
             self._paused = not self._paused
+        if key == "tab" and self._overseeing:
+            self._in_control, self._waiting = not self._in_control, False
         self._speed *= _SPEED_KEYS.get(key, 1)
         is_action = key in self._key_map.actions and not self._paused
         self._waiting = self._waiting and not is_action
@@ -97,4 +117,6 @@ class Keyboard(Policy):
 
     def _status(self) -> str:
         prompt = "PAUSED" if self._paused else "Press a key to move" if self._waiting else ""
+        if self._overseeing and not prompt:
+            prompt = "You drive (Tab: let go)" if self._in_control else "Learner drives (Tab: take over)"
         return f"Episode {self._episode}     step {self._step}     speed {self._speed:.2f}×     {prompt}"

@@ -15,7 +15,7 @@ Tensors = dict[str, Tensor]
 def as_tensors(arrays: Leaves, device: torch.device | str = "cpu") -> Tensors:
     # torch takes neither reversed nor read-only arrays.
     return {
-        path: torch.from_numpy(np.require(array, requirements=("C", "W"))).to(device)
+        path: torch.from_numpy(array if array.flags.carray else array.copy()).to(device)
         for path, array in arrays.items()
     }
 
@@ -53,6 +53,13 @@ class Standardise(nn.Module):
     def adapt(self, sample: Tensor) -> None:
         self.mean, self.scale = spread(sample.reshape(-1, self.size).double())
 
+    def track(self, sample: Tensor, share: float) -> None:
+        """The statistics of a mixture in which the sample has that share."""
+        variance, mean = torch.var_mean(sample.reshape(-1, self.size).double(), 0, correction=0)
+        shift = mean - self.mean
+        self.scale = ((1 - share) * (self.scale**2 + share * shift**2) + share * variance).sqrt()
+        self.mean = self.mean + share * shift
+
     def forward(self, values: Tensor) -> Tensor:
         return ((values.reshape(-1, self.size).double() - self.mean) / self.scale).float()
 
@@ -83,6 +90,7 @@ class Convolutions(nn.Module):
 
     def __init__(self, leaf: Space) -> None:
         super().__init__()
+        self.shape = shape_of(leaf)
         channels, height, width = _channels_first(torch.empty(1, *shape_of(leaf), device="meta")).shape[1:]
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("scale", torch.ones(channels, 1, 1))
@@ -113,15 +121,48 @@ class Encoder(nn.Module):
         self._parts = [_encoder_for(leaf) for leaf in leaves(space).values()]
         self.parts = nn.ModuleList(self._parts)
         self.size = sum(part.size for part in self._parts)
+        self.packed_sizes = [
+            math.prod(p.shape) if isinstance(p, Convolutions) else p.size for p in self._parts
+        ]
+        self._convolves = has_images(space)
 
     def adapt(self, sample: Tensors) -> None:
         """Take the means and scales from a sample."""
         for path, part in zip(self.paths, self._parts, strict=True):
             part.adapt(sample[path])
 
+    def track(self, sample: Tensors, share: float) -> None:
+        """Move the vectors' means and scales towards a new sample's."""
+        for path, part in zip(self.paths, self._parts, strict=True):
+            if isinstance(part, Standardise):
+                part.track(sample[path], share)
+
+    def pack(self, values: Tensors) -> Tensor:
+        """The half of the work that has no weights: one vector, in which images are still pixels."""
+        return _joined(
+            [
+                values[path].flatten(1).float() if isinstance(part, Convolutions) else part(values[path])
+                for path, part in zip(self.paths, self._parts, strict=True)
+            ]
+        )
+
+    def convolve(self, packed: Tensor) -> Tensor:
+        """The other half."""
+        if not self._convolves:
+            return packed
+        return _joined(
+            [
+                part(piece.unflatten(1, part.shape)) if isinstance(part, Convolutions) else piece
+                for part, piece in zip(self._parts, packed.split(self.packed_sizes, 1), strict=True)
+            ]
+        )
+
     def forward(self, values: Tensors) -> Tensor:
-        features = [part(values[path]) for path, part in zip(self.paths, self._parts, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
+        return _joined([part(values[path]) for path, part in zip(self.paths, self._parts, strict=True)])
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 def _encoder_for(leaf: Space) -> Standardise | OneHot | Convolutions:

@@ -1,15 +1,20 @@
 """From a network's outputs to actions: one head for each leaf of the action space."""
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
+from torch.distributions import Normal
 from torch.nn import functional
 
 from irlkit.data.spaces import category_ranges, shape_of
 from irlkit.models.encoder import spread
+
+Style = Literal["plain", "squashed", "greedy"]
+"""plain is a Gaussian or a softmax; squashed puts continuous actions through tanh; greedy takes the best value."""
 
 
 class GaussianHead(nn.Module):
@@ -21,7 +26,6 @@ class GaussianHead(nn.Module):
     high: Tensor
     limits: Tensor
     """The bounds, standardised."""
-    log_std: Tensor
 
     def __init__(self, leaf: Box) -> None:
         super().__init__()
@@ -32,10 +36,17 @@ class GaussianHead(nn.Module):
         self.register_buffer("centre", torch.zeros(self.size, dtype=torch.float64))
         self.register_buffer("scale", torch.ones(self.size, dtype=torch.float64))
         self.register_buffer("limits", torch.stack([self.low, self.high]).float())
-        self.register_buffer("log_std", torch.zeros(self.size))
+        self.log_std = nn.Parameter(torch.zeros(self.size))
 
     def adapt(self, actions: Tensor) -> None:
         self.centre, self.scale = spread(self._clipped(actions))
+        self.limits = self.targets(torch.stack([self.low, self.high]))
+
+    def span_bounds(self) -> None:
+        """With no actions to adapt to, let −1 and 1 stand for the bounds, where there are any."""
+        bounded = (self.high - self.low).isfinite() & (self.high > self.low)
+        self.centre = torch.where(bounded, (self.low + self.high) / 2, self.centre.clamp(self.low, self.high))
+        self.scale = torch.where(bounded, (self.high - self.low) / 2, 1.0)
         self.limits = self.targets(torch.stack([self.low, self.high]))
 
     def targets(self, actions: Tensor) -> Tensor:
@@ -49,20 +60,48 @@ class GaussianHead(nn.Module):
 
     def calibrate(self, outputs: Tensor, targets: Tensor) -> None:
         """The maximum-likelihood spread, for sampling."""
-        self.log_std = (self.targets(self(outputs)) - targets).square().mean(0).clamp(min=1e-8).log() / 2
+        self.log_std.data = (self.targets(self(outputs)) - targets).square().mean(0).clamp(min=1e-8).log() / 2
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """For each row, the squared error as a share of the actions' variance."""
         return (self.targets(self(outputs)) - targets).square().mean(1)
 
-    def forward(self, outputs: Tensor, rng: np.random.Generator | None = None) -> Tensor:
-        if rng is not None:
-            outputs = outputs + self.log_std.exp() * torch.from_numpy(rng.standard_normal(outputs.shape))
-        actions = (self.centre + self.scale * outputs).clamp(self.low, self.high)
+    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        """The likeliest choice or, given `rng`, a sampled one: in the units of `targets`, and not clipped."""
+        if rng is None:
+            return outputs
+        return outputs + self.log_std.exp() * torch.from_numpy(rng.standard_normal(outputs.shape)).to(outputs)
+
+    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
+        return Normal(outputs, self.log_std.exp(), validate_args=False).log_prob(choices).sum(1)
+
+    def actions(self, choices: Tensor) -> Tensor:
+        actions = (self.centre + self.scale * choices).clamp(self.low, self.high)
         return actions.round() if self.whole_numbers else actions
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return self.actions(self.choose(outputs, None))
 
     def _clipped(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1, self.size).double().clamp(self.low, self.high)
+
+
+class SquashedHead(GaussianHead):
+    """The Gaussian passes through tanh, whose range spans the bounds."""
+
+    def adapt(self, actions: Tensor) -> None:
+        self.span_bounds()
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # A target on a bound would drive the outputs to where tanh has no slope left.
+        return functional.mse_loss(outputs.tanh(), targets.clamp(-0.99, 0.99))
+
+    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        return super().choose(outputs, rng).tanh()
+
+    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
+        inside = choices.clamp(-0.999, 0.999)
+        return super().log_prob(outputs, inside.atanh()) - (1 - inside**2).log().sum(1)
 
 
 class CategoricalHead(nn.Module):
@@ -78,6 +117,9 @@ class CategoricalHead(nn.Module):
 
     def adapt(self, actions: Tensor) -> None:
         """Nothing to learn."""
+
+    def span_bounds(self) -> None:
+        """Nothing to scale."""
 
     def targets(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1, len(self.counts)).long() - self.start
@@ -95,18 +137,37 @@ class CategoricalHead(nn.Module):
         """For each row, the share of wrong choices."""
         return (self.targets(self(outputs)) != targets).float().mean(1)
 
-    def forward(self, outputs: Tensor, rng: np.random.Generator | None = None) -> Tensor:
+    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
         if rng is not None:  # The Gumbel-max trick.
-            outputs = outputs + torch.from_numpy(rng.gumbel(size=outputs.shape))
-        return torch.stack([logits.argmax(1) for logits in outputs.split(self.counts, 1)], 1) + self.start
+            outputs = outputs + torch.from_numpy(rng.gumbel(size=outputs.shape)).to(outputs.device)
+        return torch.stack([logits.argmax(1) for logits in outputs.split(self.counts, 1)], 1)
+
+    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
+        blocks = zip(outputs.split(self.counts, 1), choices.T, strict=True)
+        return -torch.stack([functional.cross_entropy(*block, reduction="none") for block in blocks]).sum(0)
+
+    def actions(self, choices: Tensor) -> Tensor:
+        return choices + self.start
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return self.actions(self.choose(outputs, None))
+
+
+class GreedyHead(CategoricalHead):
+    """Outputs are action values. They are no logits, so there is nothing to sample."""
+
+    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        return super().choose(outputs, None)
 
 
 Head = GaussianHead | CategoricalHead
 
 
-def head_for(leaf: Space) -> Head:
-    return GaussianHead(leaf) if isinstance(leaf, Box) else CategoricalHead(leaf)
+def head_for(leaf: Space, style: Style) -> Head:
+    if isinstance(leaf, Box):
+        return SquashedHead(leaf) if style == "squashed" else GaussianHead(leaf)
+    return GreedyHead(leaf) if style == "greedy" else CategoricalHead(leaf)
 
 
 def as_actions(values: Tensor, leaf: Space) -> np.ndarray:
-    return values.numpy().reshape(-1, *shape_of(leaf)).astype(leaf.dtype)
+    return values.cpu().numpy().reshape(-1, *shape_of(leaf)).astype(leaf.dtype)

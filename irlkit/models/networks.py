@@ -1,6 +1,6 @@
 """Small pieces that every network shares."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Literal, TypeVar
@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import nn
 
-from irlkit.errors import IrlkitError
+from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.stored import Arrays
 
 Activation = Literal["relu", "tanh", "silu"]
@@ -25,6 +25,17 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: Activation
     for before, after in pairwise([inputs, *hidden, outputs]):
         layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
+
+
+def linear_layers(*modules: nn.Module) -> list[nn.Linear]:
+    return [part for module in modules for part in module.modules() if isinstance(part, nn.Linear)]
+
+
+def copy_weights(sources: Iterable[nn.Module], destinations: Iterable[nn.Module]) -> None:
+    for source, destination in zip(sources, destinations, strict=True):
+        with torch.no_grad():
+            for theirs, ours in zip(source.parameters(), destination.parameters(), strict=True):
+                ours.copy_(theirs)
 
 
 def weights_of(module: nn.Module) -> Arrays:
@@ -69,3 +80,9 @@ def threads_for(heavy: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def check_sane(module: nn.Module) -> None:
+    # Adam moves a weight by about the learning rate in a step, so no sound run gets near this.
+    if not all(weights.abs().max() < 1e6 for weights in module.parameters() if weights.numel()):
+        raise Diverged("the weights grew without bound")

@@ -47,6 +47,14 @@ class Policy(ABC):
         """`predict` on a flattened batch."""
 
 
+class Overseer(Policy):
+    """An expert who can also watch another policy, and step in at will."""
+
+    @abstractmethod
+    def correct(self, observations: Leaves, starts: np.ndarray) -> Leaves | None:
+        """The action to take in place of the other's, or None to let it be."""
+
+
 class RandomPolicy(Policy):
     """Samples the action space, whatever `deterministic` says."""
 

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
 from irlkit.errors import IrlkitError
+from irlkit.versions import installed_versions
 
 FILE = "run.json"
 FORMAT = "irlkit-run"
@@ -30,6 +31,8 @@ class Manifest(BaseModel):
     options: dict[str, Any]
     """Every option, defaults included."""
     env_steps: int
+    finished: bool = True
+    """False in a checkpoint."""
     diagnostics: dict[str, Any]
     demos: DemosRecord | None
     versions: dict[str, str]
@@ -37,6 +40,21 @@ class Manifest(BaseModel):
     """The `Schema`: spaces, column names and task."""
     models: dict[str, dict[str, Any]] = {}
     """For "policy" and "reward": its kind, and what that kind needs besides its arrays."""
+
+    @classmethod
+    def begin(
+        cls, algorithm: str, options: dict[str, Any], data: dict[str, Any], demos: DemosRecord | None
+    ) -> Self:
+        versions = installed_versions()
+        return cls(
+            algorithm=algorithm,
+            options=options,
+            env_steps=0,
+            diagnostics={},
+            demos=demos,
+            versions=versions,
+            data=data,
+        )
 
 
 def read_manifest(folder: Path) -> Manifest:

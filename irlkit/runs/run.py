@@ -8,24 +8,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load_file
 
+from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import row_count
+from irlkit.data.store import load_demos
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.stored import Storable
+from irlkit.resumable import State
+from irlkit.runs import checkpoint
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
 
 if TYPE_CHECKING:
     from irlkit.data.tables.table import Table
 
+AGGREGATED = "aggregated.h5"
+
 # A run's file chooses among these, and can name no other code.
 _KINDS = {
     "neural": "irlkit.models.neural_policy:NeuralPolicy",
     "table": "irlkit.models.tabular_policy:TabularPolicy",
+    "mixture": "irlkit.models.mixture_policy:MixturePolicy",
+    "linear-reward": "irlkit.models.linear_reward:LinearReward",
     "routes": "irlkit.solvers.routes:RoutePolicy",
     "tabular-reward": "irlkit.models.tabular_reward:TabularReward",
 }
@@ -38,6 +46,8 @@ class Run:
     policy: Policy
     reward: Reward | None
     metrics: pd.DataFrame
+    aggregated: Demos | None = None
+    """Of DAgger: the demonstrations, followed by everything that the expert labelled."""
 
     def __post_init__(self) -> None:
         self.policy.observation_names = self.schema.observation_names
@@ -81,24 +91,38 @@ class Run:
         keeps_index = isinstance(table, pd.DataFrame) and len(table) == row_count(observations)
         return pd.DataFrame(columns, index=table.index if keeps_index else None)  # type: ignore[union-attr]
 
-    def save(self, path: PathLike, *, force: bool = False) -> None:
-        """Write the folder, whole or not at all."""
+    def save(self, path: PathLike, *, force: bool = False, state: State | None = None) -> None:
+        """Write the folder, whole or not at all. `state` is what a fit needs in order to be resumed."""
         path = Path(path)
         check_run_destination(path, force)
-        with replacing(path, ours=["reward.safetensors"]) as draft:
+        with replacing(path, ours=["reward.safetensors", AGGREGATED, checkpoint.FILE]) as draft:
             draft.mkdir()
-            models = {}
-            for role, model in {"policy": self.policy, "reward": self.reward}.items():
-                if model is not None:
-                    assert isinstance(model, Storable)
-                    spec, arrays = model.describe()
-                    models[role] = {"kind": model.kind, **spec}
-                    # safetensors writes an array's memory as it lies, whatever its strides.
-                    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-                    (draft / f"{role}.safetensors").write_bytes(save(contiguous))
-            self.metrics.to_csv(draft / "metrics.csv", index=False)
-            manifest = self.manifest.model_copy(update={"models": models})
-            (draft / FILE).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+            if self.aggregated is not None:
+                self.aggregated.save(draft / AGGREGATED)
+            for name, content in self._files(state).items():
+                (draft / name).write_bytes(content)
+
+    def update(self, folder: Path, state: State | None) -> None:
+        """Bring an earlier save of the same fit up to date, a file at a time, so that the folder always opens."""
+        if self.aggregated is not None:
+            self.aggregated.save(folder / AGGREGATED, force=True)
+        for name, content in self._files(state).items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
+
+    def _files(self, state: State | None) -> dict[str, bytes]:
+        files, models = {} if state is None else {checkpoint.FILE: checkpoint.pack(state)}, {}
+        for role, model in {"policy": self.policy, "reward": self.reward}.items():
+            if model is not None:
+                assert isinstance(model, Storable)
+                spec, arrays = model.describe()
+                models[role] = {"kind": model.kind, **spec}
+                files[f"{role}.safetensors"] = checkpoint.as_bytes(arrays)
+        manifest = self.manifest.model_copy(update={"models": models})
+        return files | {
+            "metrics.csv": self.metrics.to_csv(index=False).encode(),
+            FILE: manifest.model_dump_json(indent=1).encode(),
+        }
 
     def __repr__(self) -> str:
         return f"<Run: {self.algorithm}, {self.env or 'no environment'}>"
@@ -115,7 +139,8 @@ def load_run(path: PathLike) -> Run:
         schema = Schema.from_json(manifest.data)
         models = {role: _restore(folder, role, spec, schema) for role, spec in manifest.models.items()}
         metrics = pd.read_csv(folder / "metrics.csv")
-        return Run(manifest, schema, models["policy"], models.get("reward"), metrics)
+        aggregated = load_demos(folder / AGGREGATED) if (folder / AGGREGATED).exists() else None
+        return Run(manifest, schema, models["policy"], models.get("reward"), metrics, aggregated)
     except (OSError, SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise IrlkitError(f"The run {folder} is incomplete or damaged: {error}") from error
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import as_batch, unflatten
-from irlkit.envs.task import time_limit_of
+from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
 from irlkit.errors import IrlkitError, blaming
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex
 from irlkit.models.tabular_policy import TabularPolicy, always_best
-from irlkit.rollout import FALLBACK_TIME_LIMIT, episode_seeds
+from irlkit.rollout import episode_seeds
+from irlkit.solvers.base import Budget, Solver, checked_rewards
 
 
 def td0(episodes: Iterable[Episode], n_states: int, discount: float = 0.99) -> np.ndarray:
@@ -65,8 +66,15 @@ def _step_size(visits: float) -> float:
     return (1 + visits / 10) ** -0.7
 
 
-class TemporalDifferenceSolver:
-    """Q-learning or, if `on_policy`, SARSA. Exploration falls from 1 to 0.05 over each call of `improve`."""
+class TemporalDifferenceSolver(Solver):
+    """Q-learning or, if `on_policy`, SARSA.
+
+    Exploration falls from 1 to 0.05 over the `budget`. Without one, each call of `improve` is a problem of its
+    own, which starts from the last one's values.
+    """
+
+    remembered = "q _visits _rng env_steps"
+    round_steps = 20_000
 
     def __init__(
         self,
@@ -76,17 +84,22 @@ class TemporalDifferenceSolver:
         *,
         on_policy: bool = False,
         seed: int = 0,
+        budget: Budget | None = None,
     ) -> None:
-        self._env, self._index, self._discount, self._on_policy = env, index, discount, on_policy
+        self._env, self._index, self.discount, self._on_policy = env, index, discount, on_policy
         self._rng, self._seeds = np.random.default_rng(seed), episode_seeds(seed, "train")
         self._actions = unflatten(index.action_space, {"": index.action_codes}).tolist()
         self.q = np.zeros((index.n_states, len(self._actions)))
-        self.env_steps = 0
+        self._visits, self._budget, self.env_steps = np.zeros(self.q.shape), budget, 0
 
-    def improve(self, reward: Reward | None, steps: int) -> None:
-        q, visits, known = self.q.tolist(), np.zeros(self.q.shape).tolist(), {}
+    def improve(self, reward: Reward | None, steps: int) -> dict[str, float]:
+        budget = self._budget or Budget(steps)
+        steps = min(steps, budget.left)
+        q, visits, known = self.q.tolist(), (self._visits * (budget is self._budget)).tolist(), {}
         explore, guess = self._rng.random(steps + 1), self._rng.random(steps + 1).tolist()
-        explore = (explore < np.maximum(0.05, 1 - np.arange(steps + 1) / (0.6 * steps + 1))).tolist()
+        chance = np.maximum(0.05, 1 - (budget.used + np.arange(steps + 1)) / (0.6 * budget.total + 1))
+        explore = (explore < chance).tolist()
+        returns: list[float] = []
 
         def pick(values: list[float], t: int) -> int:
             best = max(values)
@@ -99,13 +112,15 @@ class TemporalDifferenceSolver:
                 if state is None:
                     observation, elapsed = self._env.reset(seed=next(self._seeds))[0], 0
                     state = self._state(observation)
+                    returns.append(0.0)
                     action = pick(q[state], t)
                 seen, paid, terminated, truncated, _ = self._env.step(self._actions[action])
                 following, elapsed = self._state(seen), elapsed + 1
+                returns[-1] += float(paid)
                 if reward is not None:
                     if (key := (state, action, following, terminated)) not in known:
                         known[key] = reward.of_step(
-                            observation, self._actions[action], seen, terminated, self._discount
+                            observation, self._actions[action], seen, terminated, self.discount
                         )
                     paid = known[key]
                 next_action = pick(q[following], t + 1)
@@ -114,11 +129,14 @@ class TemporalDifferenceSolver:
                 )
                 visits[state][action] += 1
                 q[state][action] += _step_size(visits[state][action]) * (
-                    float(paid) + self._discount * ahead - q[state][action]
+                    float(paid) + self.discount * ahead - q[state][action]
                 )
                 observation, action = seen, next_action
                 state = None if terminated or truncated or elapsed == limit else following
-        self.q, self.env_steps = np.array(q), self.env_steps + steps
+        self.q, self._visits = checked_rewards(np.array(q), reward), np.array(visits)
+        self.env_steps, budget.used = self.env_steps + steps, budget.used + steps
+        whole = returns if state is None else returns[:-1]
+        return {"episodes": len(whole)} | ({"return": float(np.mean(whole))} if whole else {})
 
     def policy(self) -> TabularPolicy:
         return TabularPolicy(self._index, always_best(self.q))

@@ -6,8 +6,9 @@ from scipy.optimize import linprog
 import irlkit
 from experiments.worlds import sample, true_model, value
 from irlkit import Demos, IrlkitError
+from irlkit.algorithms.matching.responses import Response, mixture_weights
+from irlkit.algorithms.matching.tables import mixed_policy
 from irlkit.algorithms.tabular.margins import Comparisons, finite_reward
-from irlkit.algorithms.tabular.responses import Response, mixed_policy, mixture_weights
 from irlkit.planning import occupancy, policy_iteration
 from tests.solvers.models import random_mdp, seeds
 

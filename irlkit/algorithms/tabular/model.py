@@ -13,7 +13,7 @@ from irlkit.algorithms.base import Problem
 from irlkit.algorithms.tabular.options import ModelOptions
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Categories, discrete_values
-from irlkit.envs.discretise import DEFAULT_SAMPLES, can_discretise, discretise, grid_over
+from irlkit.envs.discretise import can_discretise, discretise_within
 from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table
 from irlkit.envs.estimate import estimate_mdp
 from irlkit.envs.grid import MAX_GRID_AXES, has_few_states
@@ -86,18 +86,8 @@ def _of_environment(env: gym.Env, options: ModelOptions, only_shape: bool) -> Mo
         return Model(read_table(env)[0], "environment", discount)
     if only_shape or not can_discretise(env):
         return None
-    pairs = grid_over(env.observation_space, options.bins).size * int(env.action_space.n)  # type: ignore[arg-type, attr-defined]
-    samples = DEFAULT_SAMPLES if options.steps is None else min(DEFAULT_SAMPLES, options.steps // pairs)
-    if not samples:
-        raise IrlkitError(
-            f"Discretising the simulator takes {pairs:,} steps at least. Raise --steps, or lower --bins."
-        )
-    return Model(
-        discretise(env, options.bins, samples=samples, seed=options.seed)[0],
-        "discretised",
-        discount,
-        pairs * samples,
-    )
+    mdp, _, steps = discretise_within(env, options.bins, options.steps, options.seed)
+    return Model(mdp, "discretised", discount, steps)
 
 
 def _from_logs(problem: Problem, options: ModelOptions) -> Model:

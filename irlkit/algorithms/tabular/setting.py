@@ -16,7 +16,10 @@ from irlkit.models.feature_sources import build_features
 from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
+from irlkit.models.reward_forms import LinearForm
 from irlkit.models.state_index import TabularIndex, has_destination, state_space_of
+from irlkit.models.tabular_policy import TabularPolicy
+from irlkit.models.tabular_reward import TabularReward
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,18 @@ class Setting:
         """The share of demonstrated actions that are the policy's likeliest."""
         return float(np.mean(policy.argmax(1)[self.steps.state] == self.steps.action))
 
+    def linear_result(
+        self, weights: np.ndarray, policy: np.ndarray, greedy: np.ndarray | None = None, env_steps: int = 0
+    ) -> Result:
+        reward = TabularReward.over(self.features, self.index, LinearForm(self.features.names, weights))
+        return self.result(
+            TabularPolicy(self.index, policy, greedy),
+            reward,
+            [],
+            {"agreement": self.agreement(policy)},
+            env_steps,
+        )
+
     def result(
         self,
         policy: Policy,
@@ -93,10 +108,9 @@ class Setting:
         about = {"model": model.source, "states": self.mdp.n_states, "features": len(self.features)}
         coverage = {"coverage": model.coverage} if model.coverage else {}
         diagnostics = about | coverage | diagnostics | {"notes": notes}
-        chosen: dict[str, Any] = {
-            name: diagnostics[name] for name in ("l2", "penalty", "method") if name in diagnostics
+        resolved = {"discount": model.discount} | {
+            name: diagnostics[name] for name in ("l2",) if name in diagnostics
         }
-        resolved = {"discount": model.discount, **chosen}
         return Result(policy, metrics, diagnostics, reward, model.env_steps + env_steps, resolved)
 
 

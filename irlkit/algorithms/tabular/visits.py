@@ -11,26 +11,33 @@ def discounted_visits(mdp: TabularMDP, discount: float, steps: Placed, last: Pla
     """(episodes, S·A), from some of the episodes' steps and the last one of each.
 
     A learner's sum runs for ever, so an episode's must be completed. A terminal state counts once, and an
-    absorbing one for good. An episode that was merely cut off is taken to go on as in its second half.
+    absorbing one for good.
     """
     kept, episode = np.unique(steps.view.episode, return_inverse=True)
     last = last[np.searchsorted(last.view.episode, kept)]
     length, endings = last.view.time + 1, _endings(mdp, last)
-    # Steps that were subsampled away are stood in for by the kept one before them.
-    is_first, is_last = np.diff(episode, prepend=-1) > 0, np.diff(episode, append=len(kept)) > 0
-    since = np.where(is_first, 0, steps.view.time)
-    until = np.where(is_last, length[episode], np.roll(steps.view.time, -1))
-    weight = (discount**since - discount**until) / (1 - discount)
-
-    late = (2 * until > length[episode]) & (endings.sum(1) == 0)[episode]
+    weight = discounted_weights(steps.view.time, episode, length, endings.sum(1) == 0, discount)
     tail = discount**length / (1 - discount)
-    weight += late * (tail / np.maximum(np.bincount(episode, late), 1))[episode]
-
     ends = endings.tocoo()
     stay = np.where(mdp.is_terminal[ends.col], 1 - discount, 1) * tail[ends.row] * ends.data
     rows = np.concatenate([episode, ends.row])
     pairs = np.concatenate([steps.state * mdp.n_actions + steps.action, _any_pair(mdp, ends.col)])
     return sparse.csr_array((np.concatenate([weight, stay]), (rows, pairs)), (len(kept), mdp.available.size))
+
+
+def discounted_weights(
+    time: np.ndarray, episode: np.ndarray, length: np.ndarray, cut_off: np.ndarray, discount: float
+) -> np.ndarray:
+    """What each step counts for. An episode that was merely cut off is taken to go on as in its second half."""
+    # Steps that were subsampled away are stood in for by the kept one before them.
+    is_first, is_last = np.diff(episode, prepend=-1) > 0, np.diff(episode, append=len(length)) > 0
+    since = np.where(is_first, 0, time)
+    until = np.where(is_last, length[episode], np.roll(time, -1))
+    late = (2 * until > length[episode]) & cut_off[episode]
+    tail = discount**length / (1 - discount)
+    return (discount**since - discount**until) / (1 - discount) + late * (
+        tail / np.maximum(np.bincount(episode, late), 1)
+    )[episode]
 
 
 def _endings(mdp: TabularMDP, last: Placed) -> sparse.csr_array:

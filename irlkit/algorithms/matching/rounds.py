@@ -1,0 +1,114 @@
+"""The loop: choose weights, find the best response to them, and see how near it comes to the expert."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from irlkit.algorithms.base import Problem, Result, SolverChoice
+from irlkit.algorithms.matching.responses import Responder, Response
+from irlkit.algorithms.matching.tables import Planner, Simulator
+from irlkit.algorithms.needs import a_model
+from irlkit.algorithms.tabular.options import ModelOptions
+from irlkit.algorithms.tabular.setting import place, require_discounting
+from irlkit.algorithms.trainer import Row, Trainer
+from irlkit.errors import IrlkitError
+from irlkit.solvers import SOLVERS, SolverKind, SolverName
+
+_DEEP_ROUNDS = 10
+_TABULAR_STEPS_A_ROUND = 60_000
+
+
+class MatchingOptions(ModelOptions, SolverChoice):
+    solver: SolverName | None = None
+    """What finds each round's policy. By default value-iteration where a table fits the task, else ppo."""
+
+    def solver_for(self, problem: Problem) -> SolverKind:
+        given = {"mdp"} if self.mdp is not None else {"env"} if problem.task else set()
+        return SOLVERS[self.solver or ("ppo" if a_model(problem.demos, given) else "value-iteration")]
+
+
+class Matching(Trainer):
+    remembered = "responder _responses converged"
+
+    def __init__(
+        self, problem: Problem, options: MatchingOptions, rounds: int | None, usual_rounds: int
+    ) -> None:
+        super().__init__()
+        kind = options.solver_for(problem)
+        self._rounds = rounds or (usual_rounds if kind.family == "tabular" else _DEEP_ROUNDS)
+        self.responder, self._kind = _open_responder(problem, options, kind, self._rounds), kind
+        self.expert = self.responder.expert.expectations
+        self.responses: list[Response] = []
+        self.converged = False
+
+    @property
+    def finished(self) -> bool:
+        return self.converged or len(self.metrics) >= self._rounds or self.responder.is_spent
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return len(self.metrics), self._rounds
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """μ_E − μⱼ, for each policy so far."""
+        return self.expert - np.array([response.expectations for response in self.responses])
+
+    @property
+    def nearest(self) -> Response:
+        return self.responder.expert.most_alike(self.responses[1:])
+
+    def close(self) -> None:
+        self.responder.close()
+
+    def completed(self, result: Result, **diagnostics: Any) -> Result:
+        # A deep learner's own noise keeps it from converging, so running out of rounds is its normal end.
+        verdict = {"converged": self.converged} if self._kind.family == "tabular" or self.converged else {}
+        diagnostics = verdict | {"iterations": len(self.metrics)} | diagnostics | result.diagnostics
+        resolved = result.resolved | {"solver": self._kind.name}
+        return replace(result, metrics=self.metrics, diagnostics=diagnostics, resolved=resolved)
+
+    def _round(self) -> Row | None:
+        if not self.responses:
+            self.responses.append(self.responder.random())
+        row = self._iterate()
+        return row and {"iteration": len(self.metrics) + 1} | row | {"env_steps": self.responder.env_steps}
+
+    @abstractmethod
+    def _iterate(self) -> Row | None:
+        """Add a response, unless there is nothing left to gain."""
+
+    @property
+    def _responses(self) -> list[dict[str, Any]]:
+        return [vars(response) for response in self.responses]
+
+    @_responses.setter
+    def _responses(self, saved: list[dict[str, Any]]) -> None:
+        self.responses = [Response(**fields) for fields in saved]
+
+
+def _open_responder(problem: Problem, options: MatchingOptions, kind: SolverKind, rounds: int) -> Responder:
+    if kind.name != "value-iteration" and problem.task is None:
+        raise IrlkitError(
+            f"The solver {kind.name} needs a simulator. Name one with --env, or use value-iteration."
+        )
+    if kind.family != "tabular":
+        from irlkit.algorithms.matching.networks import DeepLearner
+
+        return DeepLearner(problem, options, kind, options.solver_options, rounds)
+    if options.solver_options:
+        raise IrlkitError(f"--solver-options go with a deep solver, and {kind.name} takes none.")
+    if options.mdp is None and (lack := a_model(problem.demos, {"env"} if problem.task else set())):
+        raise IrlkitError(f"The solver {kind.name} needs {lack}. Leave --solver out, to have a deep one.")
+    setting = require_discounting(place(problem, options, only_shape=kind.name != "value-iteration"))
+    if kind.name == "value-iteration":
+        return Planner(setting)
+    assert problem.task is not None
+    steps = _TABULAR_STEPS_A_ROUND if options.steps is None else options.steps // (rounds + 1)
+    if steps < 10:
+        raise IrlkitError(
+            f"{options.steps:,} steps are too few for {rounds} rounds. Raise --steps, or lower --max-iterations."
+        )
+    return Simulator(setting, problem.task.make(), kind.name == "sarsa", steps, options.seed, options.steps)

@@ -1,0 +1,128 @@
+"""train: one solver on one environment."""
+
+import os
+from functools import cache
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, create_model
+
+from irlkit.algorithms.reinforcement import Reinforcement
+from irlkit.api.destination import Destination
+from irlkit.api.events import Events
+from irlkit.api.fit import read_options
+from irlkit.api.supervision import Callback, Supervisor
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import mismatch
+from irlkit.envs.task import EnvLike, as_task
+from irlkit.errors import IrlkitError
+from irlkit.files import PathLike
+from irlkit.models.linear_reward import LinearReward
+from irlkit.models.policy import Policy
+from irlkit.models.reward import Reward
+from irlkit.options import Input, RunOptions
+from irlkit.runs.manifest import DemosRecord, Manifest
+from irlkit.runs.run import Run, load_run
+from irlkit.solvers import SolverKind, find_solver
+from irlkit.solvers.base import Budget, Setup
+
+
+class TrainOptions(RunOptions):
+    reward: Input = None
+    """A run whose recovered reward to learn from, in place of the environment's."""
+    features: Input = None
+    """The file.py:function that this reward was fitted with, if it has no table."""
+    init: Input = None
+    """A run whose policy to fine-tune."""
+
+
+@cache
+def options_of(solver: SolverKind) -> Any:
+    ceiling = Field(solver.default_steps, description=RunOptions.model_fields["steps"].description)
+    return create_model(
+        "Options", __base__=(solver.implementation.Options, TrainOptions), steps=(NonNegativeInt, ceiling)
+    )
+
+
+def train(
+    solver: str,
+    env: EnvLike,
+    *,
+    out: PathLike | None = None,
+    force: bool = False,
+    resume: bool = False,
+    config: PathLike | None = None,
+    callback: Callback | None = None,
+    tensorboard: PathLike | None = None,
+    **options: Any,
+) -> Run:
+    """Reinforcement learning. The arguments that `fit` has too mean the same.
+
+    Args:
+        solver: A name from `irlkit train --help`.
+        env: A Gymnasium id, a `Task` or an environment.
+        options: The flags of `irlkit train SOLVER --help`, with underscores. `reward` may also be a `Run` or
+            a `Reward`, and `init` a `Run` or a `Policy`.
+    """
+    kind, task = find_solver(solver), as_task(env)
+    destination, events = Destination(out, force, resume), Events(tensorboard)
+    settings = destination.settings(solver, options_of(kind), read_options(config) | options)
+    with task.make() as simulator:
+        schema = Schema(simulator.observation_space, simulator.action_space, task.to_json())
+    kind.check_actions(schema.action_space)
+    source, start = (
+        load_run(each) if isinstance(each, str | os.PathLike) else each
+        for each in (settings.reward, settings.init)
+    )
+    reward = _reward_in(source, settings.features, schema)
+    manifest = Manifest.begin(
+        solver, settings.model_dump(mode="json"), schema.to_json(), _yardstick(schema, source, start)
+    )
+    if unchanged := destination.check_same(manifest):
+        return unchanged
+    setup = Setup(task, Budget(settings.steps), settings.seed, settings.device)
+    if start is None:
+        trainer = Reinforcement(setup, kind.implementation(setup, settings), reward)
+    else:
+        from irlkit.algorithms.fine_tuning import fine_tune
+
+        trainer = fine_tune(_policy_in(start), schema, kind, setup, settings, reward)
+    return Supervisor(manifest, schema, destination, callback, events).see_through(trainer)
+
+
+def _reward_in(source: Any, features: Any, schema: Schema) -> Reward | None:
+    reward = source.reward if isinstance(source, Run) else source
+    if features is not None:
+        if not isinstance(reward, LinearReward) or reward.features.named:
+            raise IrlkitError(
+                "--features goes with a --reward that was fitted with a feature function and a deep solver."
+            )
+        reward = reward.with_features(features)
+    if source is None:
+        return None
+    if reward is None:
+        raise IrlkitError(
+            f"A run of {source.algorithm} has no reward. Give one of maxent, lp or apprenticeship."
+        )
+    if not isinstance(reward, Reward):
+        raise IrlkitError(f"The reward must be a run or an irlkit.Reward, not {type(reward).__name__}.")
+    for name in ("observation_space", "action_space")[: 1 if reward.reads == "s" else 2]:
+        if problem := mismatch(getattr(schema, name), getattr(reward, name)):
+            raise IrlkitError(
+                f"The environment's {name.replace('_', ' ')} does not fit the reward's: {problem}."
+            )
+    return reward
+
+
+def _policy_in(start: Any) -> Policy:
+    policy = start.policy if isinstance(start, Run) else start
+    if not isinstance(policy, Policy):
+        raise IrlkitError(f"init must be a run or an irlkit.Policy, not {type(policy).__name__}.")
+    return policy
+
+
+def _yardstick(schema: Schema, *sources: Any) -> DemosRecord | None:
+    """The demonstrations behind the reward or the start, where they are of this very task."""
+    return next(
+        (run.manifest.demos for run in sources if isinstance(run, Run) and run.schema.task == schema.task),
+        None,
+    )

@@ -1,0 +1,70 @@
+"""Options as documented, frozen fields. One class gives the Python options, the flags, the help and the saved JSON."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializer, ValidationError
+from pydantic.fields import FieldInfo
+
+from irlkit.errors import IrlkitError, unknown
+
+
+def describe_input(value: Any) -> str | None:
+    """What a run records of an input: the last part of its name, or its kind and a digest."""
+    if value is None or isinstance(value, str | os.PathLike):
+        return None if value is None else Path(value).name
+    import pandas as pd
+    from scipy import sparse
+
+    content = getattr(value, "transitions", value)
+    if isinstance(content, pd.DataFrame):
+        content = pd.util.hash_pandas_object(content).to_numpy()
+    if not (isinstance(content, np.ndarray) or sparse.issparse(content)):
+        return getattr(value, "__name__", type(value).__name__)
+    arrays = [content] if isinstance(content, np.ndarray) else [content.tocsr().indices, content.tocsr().data]
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays))
+    return f"{type(value).__name__} of shape {content.shape}, sha256 {digest.hexdigest()[:16]}"
+
+
+_DESCRIBED = PlainSerializer(describe_input)
+Input = Annotated[Any, _DESCRIBED]
+"""An option that is a file, code or an object. A run describes it, but cannot give it back."""
+
+
+def is_input(field: FieldInfo) -> bool:
+    return _DESCRIBED in field.metadata
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, options: Mapping[str, Any]) -> Self:
+        for name in options.keys() - cls.model_fields.keys():
+            raise unknown("option", name, cls.model_fields)
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            raise IrlkitError(describe_invalid(error)) from None
+
+
+class RunOptions(Settings):
+    """What every `fit` and `train` takes."""
+
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """The same seed gives the same run."""
+    steps: NonNegativeInt | None = None
+    """A ceiling on environment steps, all of them counted."""
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """auto, cpu or cuda. auto takes a GPU, if there is one, for images and large networks only."""
+
+
+def describe_invalid(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return first["msg"].removeprefix("Value error, ")
+    return f"The option {first['loc'][0]} cannot be {first['input']!r:.60}. {first['msg']}."

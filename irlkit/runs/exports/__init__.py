@@ -1,0 +1,1 @@
+"""Policies in other tools' formats."""

@@ -1,0 +1,132 @@
+"""A network as a Stable-Baselines3 model that takes the environment's raw observations.
+
+Standardisation and the actions' scale are folded into the first and last layers, so the file needs neither
+VecNormalize nor irlkit. Only a policy on images needs irlkit installed, for its convolutions.
+"""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, MultiBinary, Space, Tuple
+from scipy.linalg import block_diag
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import Tensor, nn
+
+from irlkit.data.spaces import Categories, category_ranges, leaves, scalar_count
+from irlkit.errors import IrlkitError
+from irlkit.models.encoder import Encoder, Standardise, has_images, is_image
+from irlkit.models.heads import GaussianHead
+from irlkit.models.networks import ACTIVATIONS, copy_weights, linear_layers, reproducibly
+from irlkit.models.neural_policy import PolicyNetwork
+from irlkit.solvers.sb3.model import SpacesOnly
+
+_BY_SOLVER: dict[str, Any] = {"a2c": A2C, "td3": TD3, "ddpg": DDPG}
+_BY_STYLE: dict[str, Any] = {"plain": PPO, "squashed": SAC, "greedy": DQN}
+
+
+class PixelExtractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space: Space) -> None:
+        encoder = Encoder(observation_space)
+        super().__init__(observation_space, encoder.size)
+        self.encoder = encoder
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.encoder({"": images})
+
+
+def write_sb3(network: PolicyNetwork, solver: str | None, path: Path) -> str:
+    """Returns the name of the class whose `load` takes the file."""
+    if obstacle := _obstacle(network):
+        raise IrlkitError(f"Stable-Baselines3 cannot express {obstacle}. Export to .onnx.")
+    kind = _BY_SOLVER.get(solver or "", _BY_STYLE[network.style])
+    form: dict[str, Any] = {
+        "net_arch": list(network.hidden),
+        "activation_fn": ACTIVATIONS[network.activation],
+    }
+    if has_images(network.observation_space):
+        form |= {"features_extractor_class": PixelExtractor, "normalize_images": False}
+    name = "MultiInputPolicy" if isinstance(network.observation_space, Dict) else "MlpPolicy"
+    with reproducibly(0), torch.no_grad():
+        env = SpacesOnly(network.observation_space, network.action_space)
+        small = (
+            {}
+            if network.style == "plain"
+            else {"buffer_size": 10_000 if has_images(env.observation_space) else 10**6}
+        )
+        model = kind(name, env, policy_kwargs=form, device="cpu", **small)
+        _fill(model.policy, copy.deepcopy(network))
+    with path.open("wb") as file:
+        model.save(file)
+    return kind.__name__
+
+
+def _obstacle(network: PolicyNetwork) -> str | None:
+    seen, done = network.observation_space, network.action_space
+    parts = list(seen.values()) if isinstance(seen, Dict) else [seen]
+    if any(isinstance(space, Dict | Tuple) for space in (*parts, done)):
+        return "nested observations, or actions in several parts"
+    if has_images(seen) and not is_image(seen):
+        return "this network's way of joining images with other observations"
+    for leaf in (*parts, done):
+        if isinstance(leaf, Categories) or (not isinstance(leaf, Box) and category_ranges(leaf)[0].any()):
+            return f"{leaf}, whose values do not count from 0"
+    if isinstance(done, MultiBinary) or (
+        isinstance(done, Box) and not (done.is_bounded() and done.low.dtype.kind == "f")
+    ):
+        return f"this network's actions in {done}"
+    if any(
+        isinstance(part, Standardise) and (part.mean.abs() > 1e4 * part.scale).any()
+        for part in network.encoder.parts
+    ):
+        return "observations that vary so little for their size, in single precision"
+    return None
+
+
+def _fill(policy: Any, network: PolicyNetwork) -> None:
+    first, last, (head,) = network.layers[0], network.layers[-1], network.heads.values()
+    if has_images(network.observation_space):
+        for part in policy.modules():
+            if isinstance(part, PixelExtractor):
+                part.encoder.load_state_dict(network.encoder.state_dict())
+    else:
+        matrix, offset = _encoder_as_affine(network)
+        first.bias.data = (first.bias + first.weight.double() @ offset).float()
+        first.weight.data = (first.weight.double() @ matrix).float()
+    if network.style == "plain":
+        if isinstance(head, GaussianHead):
+            last.weight.data, last.bias.data = (
+                (head.scale[:, None] * last.weight).float(),
+                (head.centre + head.scale * last.bias).float(),
+            )
+            policy.log_std.copy_(head.log_std + head.scale.log())
+        copy_weights(network.layers, linear_layers(policy.mlp_extractor.policy_net, policy.action_net))
+    elif network.style == "greedy":
+        for values in (policy.q_net, policy.q_net_target):
+            copy_weights(network.layers, linear_layers(values.q_net))
+    elif hasattr(policy, "actor_target"):
+        for actor in (policy.actor, policy.actor_target):
+            copy_weights(network.layers, linear_layers(actor.mu))
+    else:
+        copy_weights(network.layers, linear_layers(policy.actor.latent_pi, policy.actor.mu))
+        nn.init.zeros_(policy.actor.log_std.weight)
+        policy.actor.log_std.bias.copy_(head.log_std)
+
+
+def _encoder_as_affine(network: PolicyNetwork) -> tuple[Tensor, Tensor]:
+    """(A, b) such that irlkit's features are A · SB3's + b."""
+    blocks, offsets = [], []
+    for part, leaf in zip(network.encoder.parts, leaves(network.observation_space).values(), strict=True):
+        if isinstance(part, Standardise):
+            blocks.append(np.diag(1 / part.scale.numpy()))
+            offsets.append(-(part.mean / part.scale).numpy())
+        elif isinstance(leaf, MultiBinary):  # A bit x is the pair (1 − x, x) here.
+            blocks.append(np.kron(np.eye(scalar_count(leaf)), [[-1], [1]]))
+            offsets.append(np.tile([1.0, 0.0], scalar_count(leaf)))
+        else:
+            blocks.append(np.eye(size := category_ranges(leaf)[1].sum()))
+            offsets.append(np.zeros(size))
+    return torch.from_numpy(block_diag(*blocks)), torch.from_numpy(np.concatenate(offsets))

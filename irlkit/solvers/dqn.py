@@ -1,0 +1,163 @@
+"""Deep Q-learning (Mnih et al., 2015): move Q(s, a) towards Σₖ γᵏ rₖ + γⁿ Q⁻(sₙ, a*), where Q⁻ is an older copy.
+
+Four later ideas are options: a* is chosen by Q rather than Q⁻ (double), Q is a value plus centred advantages
+(dueling), surprising steps are drawn more often (prioritised), and n may exceed 1.
+"""
+
+import copy
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from irlkit.data.spaces import Leaves
+from irlkit.errors import Diverged
+from irlkit.models.networks import copy_weights, mlp
+from irlkit.models.neural_policy import PolicyNetwork
+from irlkit.models.reward import Reward
+from irlkit.solvers.off_policy import OffPolicyOptions, OffPolicySolver
+from irlkit.solvers.replay.buffer import Targets
+from irlkit.solvers.replay.priorities import BONUS, Priorities
+
+
+class DqnOptions(OffPolicyOptions):
+    hidden: tuple[PositiveInt, ...] = (128, 128)
+    """The widths of the hidden layers."""
+    batch_size: PositiveInt = 64
+    """Steps in one update."""
+    steps_per_update: PositiveFloat = 4.0
+    """Environment steps for each gradient update."""
+    double: bool = True
+    """Choose the next action with the online network, and value it with the target network."""
+    dueling: bool = True
+    """Learn the state's value apart from the actions' advantages."""
+    prioritised: bool = True
+    """Replay steps in proportion to their error."""
+    priority_exponent: float = Field(default=0.5, ge=0, le=1)
+    """α. With 0, all steps are equally likely."""
+    importance_exponent: float = Field(default=0.4, ge=0, le=1)
+    """β at the start. It rises to 1."""
+    target_period: PositiveInt = 100
+    """Updates between copies into the target network."""
+    epsilon: float = Field(default=0.02, ge=0, le=1)
+    """The least chance of a random action."""
+    exploration_share: float = Field(default=0.15, ge=0, le=1)
+    """The share of the steps over which that chance falls from 1."""
+
+
+class QNetwork(nn.Module):
+    """The policy's own outputs are the advantages, so the greedy policy needs nothing else."""
+
+    def __init__(self, policy: PolicyNetwork, dueling: bool) -> None:
+        super().__init__()
+        self.encoder, self.trunk, self.advantages = policy.encoder, policy.body[:-3], policy.body[-3:]
+        width = policy.layers[-2:][0].in_features
+        self.value = mlp(width, policy.hidden[-1:], 1, policy.activation) if dueling else None
+
+    def forward(self, packed: Tensor) -> Tensor:
+        shared = self.trunk(self.encoder.convolve(packed))
+        advantages = self.advantages(shared)
+        if self.value is None:
+            return advantages
+        return self.value(shared) + advantages - advantages.mean(1, keepdim=True)
+
+
+class Dqn(OffPolicySolver):
+    remembered = "q _target _optimiser priorities"
+    style = "greedy"
+    Options = DqnOptions
+    options: DqnOptions
+    demo_bonus, weight_decay = BONUS, 0.0
+
+    def _build(self) -> None:
+        super()._build()
+        options = self.options
+        self.q = QNetwork(self.network, options.dueling).to(self.device)
+        self._target = copy.deepcopy(self.q).requires_grad_(False)
+        self._optimiser = torch.optim.Adam(self.q.parameters(), weight_decay=self.weight_decay, fused=True)
+        self.follow_schedule(self._optimiser)
+        self.priorities = (
+            Priorities(self.replay, options.priority_exponent, self.demo_bonus)
+            if options.prioritised
+            else None
+        )
+        ((self._path, self._head),) = self.network.heads.items()
+
+    @property
+    def epsilon(self) -> float:
+        share = self.options.exploration_share
+        return max(self.options.epsilon, 1 - self.budget.progress / share if share else 0)
+
+    def expect_new_reward(self) -> None:
+        super().expect_new_reward()
+        if self.priorities:
+            self.priorities.reset()
+
+    def losses(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
+        """Each step's loss, and its TD error."""
+        _, taken, (wanted,) = self.values_and_targets(rows, self.targets(rows, reward, self.options.n_step))
+        return functional.huber_loss(taken, wanted, reduction="none"), wanted - taken
+
+    def values_and_targets(self, rows: np.ndarray, windows: list[Targets]) -> tuple[Tensor, Tensor, Tensor]:
+        """Q(s, ·), Q(s, a), and a row of targets for each length of window."""
+        packed = self.packed(
+            self.replay.observations(np.concatenate([rows, *(each.ahead for each in windows)]))
+        )
+        now, ahead = packed[: len(rows)], packed[len(rows) :]
+        with torch.no_grad():
+            later = self._target(ahead)
+            best = (self.q(ahead) if self.options.double else later).argmax(1, keepdim=True)
+            returns, discounts = self.tensor(
+                np.array([(each.returns, each.discounts) for each in windows])
+            ).unbind(1)
+            wanted = returns + discounts * later.gather(1, best).view_as(returns)
+        values = self.q(now)
+        return values, values.gather(1, self.slots(self.replay.actions(rows)))[:, 0], wanted
+
+    def slots(self, actions: Leaves) -> Tensor:
+        """(N, 1): the column of each action."""
+        return self._head.targets(torch.from_numpy(actions[self._path]).to(self.device))
+
+    def _statistics_set(self) -> None:
+        self._target.load_state_dict(self.q.state_dict())
+
+    def _admit(self, steps: np.ndarray, overwritten: np.ndarray) -> None:
+        if self.priorities:
+            self.priorities.admit(steps, overwritten)
+
+    def _explore(self, observations: Leaves) -> Leaves:
+        count = self.sampler.count
+        best = self.network.body(self.features(observations)).argmax(1).cpu().numpy()
+        choices = np.where(
+            self.rng.random(count) < self.epsilon, self.rng.integers(self._head.size, size=count), best
+        )
+        return self.network.actions({self._path: torch.from_numpy(choices).to(self.device)})
+
+    def _learn(self, reward: Reward | None, updates: int) -> dict[str, float]:
+        options = self.options
+        correction = options.importance_exponent + (1 - options.importance_exponent) * self.budget.progress
+        for update in range(self.updates, self.updates + updates):
+            if update % options.target_period == 0:
+                copy_weights([self.q], [self._target])
+            if self.priorities:
+                rows, weights = self.priorities.sample(options.batch_size, correction, self.rng)
+                losses, errors = self.losses(rows, reward)
+                loss = losses @ self.tensor(weights / len(rows))
+                self.priorities.update(rows, _finite(errors))
+            else:
+                loss = self.losses(self.replay.sample(options.batch_size, self.rng, self.demo_share), reward)[
+                    0
+                ].mean()
+            self._optimiser.zero_grad()
+            loss.backward()
+            self._optimiser.step()
+        return {"loss": loss.item(), "epsilon": self.epsilon}
+
+
+def _finite(errors: Tensor) -> np.ndarray:
+    values = errors.detach().cpu().numpy()
+    if not np.isfinite(values).all():
+        raise Diverged("the action values are not finite")
+    return values

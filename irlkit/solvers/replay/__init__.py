@@ -1,0 +1,1 @@
+"""Past steps, kept for learning from again."""
