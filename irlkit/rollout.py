@@ -118,12 +118,19 @@ def run_episodes(
 
 
 def run_in_waves(
-    envs: Sequence[gym.Env], policy: Policy, seeds: Sequence[int], *, deterministic: bool = True
+    envs: Sequence[gym.Env],
+    policy: Policy,
+    seeds: Sequence[int],
+    *,
+    deterministic: bool = True,
+    step_limit: int | None = None,
 ) -> Iterator[Episode]:
     """One episode for each seed, however many environments there are."""
     for start in range(0, len(seeds), len(envs)):
         wave = seeds[start : start + len(envs)]
-        yield from run_episodes(envs[: len(wave)], policy, wave, deterministic=deterministic)
+        yield from run_episodes(
+            envs[: len(wave)], policy, wave, deterministic=deterministic, step_limit=step_limit
+        )
 
 
 @contextmanager

@@ -58,6 +58,19 @@ ALGORITHMS = {
             (needs.actions, needs.a_simulator, needs.an_expert),
         ),
         Algorithm(
+            "gail",
+            "Adversarial imitation: a policy from few demonstrations, by practice.",
+            (needs.a_simulator,),
+        ),
+        Algorithm(
+            "airl", "Adversarial inverse RL: a neural reward to train on afresh.", (needs.a_simulator,)
+        ),
+        Algorithm(
+            "sqil",
+            "Soft Q imitation: the baseline with no discriminator.",
+            (needs.actions, needs.a_simulator),
+        ),
+        Algorithm(
             "dqfd",
             "Deep Q-learning from demonstrations: start at the expert, then do better.",
             (needs.actions, needs.one_discrete_action, needs.rewards, needs.a_simulator),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from irlkit.data.demos import Demos
 from irlkit.data.transitions import Transitions
@@ -27,7 +27,7 @@ class Config(RunOptions):
 
 
 class SolverChoice(Settings):
-    solver_options: dict[str, Any] = {}
+    solver_options: dict[str, Any] = Field(default_factory=dict)
     """Options of a deep solver, as in `irlkit train`: --solver-options.learning-rate 0.001."""
 
     @field_validator("solver_options")

@@ -217,7 +217,7 @@ class Dagger(Trainer):
                 episode, expert_actions=labels, expert=describe_input(self._options.expert) or ""
             )
             if not np.isfinite(episode.total_reward):
-                episode = replace(episode, rewards=None)
+                episode = episode.without_rewards()
             whole = Demos.from_episodes([episode], schema)
             yield whole, stretches(whole, np.array(lesson.asked))
 

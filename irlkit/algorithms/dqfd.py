@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from irlkit.algorithms.base import Config, Problem
 from irlkit.algorithms.reinforcement import Reinforcement
-from irlkit.data.transitions import Transitions
+from irlkit.algorithms.trials import ReturnTrials, TrialOptions
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors
 from irlkit.models.examples import sample_of
@@ -57,27 +57,17 @@ class DqfdOptions(DqnOptions):
     """The share of the steps over which that chance falls from 1. Demonstrations make this needless."""
 
 
-class Options(Config, DqfdOptions):
+class Options(Config, DqfdOptions, TrialOptions):
     steps: NonNegativeInt = 150_000
     """A ceiling on environment steps, all of them counted."""
 
 
 def fit(problem: Problem, options: Options) -> Reinforcement:
     assert problem.task is not None
-    setup = Setup(problem.task, Budget(options.steps), options.seed, options.device)
-    return learn_from(problem.transitions[np.isfinite(problem.transitions.rewards)], setup, options, None)
-
-
-def learn_from(
-    demos: Transitions, setup: Setup, options: DqfdOptions, reward: Reward | None
-) -> Reinforcement:
-    if not (demos.has_next | demos.terminated).any():
-        raise IrlkitError("dqfd needs steps whose next observation is known, and there are none. Use bc.")
-    with reproducibly(setup.seed):
-        network = Dqfd.new_network(demos.demos.observation_space, demos.demos.action_space, options)
-    network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(setup.seed)).observations))
-    setup = replace(setup, start=network)
-    return Reinforcement(setup, Dqfd(setup, options, demos), reward)
+    rewarded = problem.transitions[np.isfinite(problem.transitions.rewards)]
+    setup = Setup(problem.task, Budget(options.steps), options.seed, options.device, demos=rewarded)
+    solver = Dqfd(setup, options)
+    return Reinforcement(solver, None, ReturnTrials(setup, solver, None, options))
 
 
 def margin_loss(values: Tensor, expert: Tensor, margin: float) -> Tensor:
@@ -89,17 +79,23 @@ def margin_loss(values: Tensor, expert: Tensor, margin: float) -> Tensor:
 class Dqfd(Dqn):
     options: DqfdOptions
 
-    def __init__(self, setup: Setup, options: DqfdOptions, demos: Transitions) -> None:
+    def __init__(self, setup: Setup, options: DqfdOptions) -> None:
+        demos = setup.demos
+        if demos is None or not (demos.has_next | demos.terminated).any():
+            raise IrlkitError(
+                "Q-learning from demonstrations needs steps whose next observation is known. Use bc."
+            )
+        with reproducibly(setup.seed):
+            network = self.new_network(demos.demos.observation_space, demos.demos.action_space, options)
+        network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(setup.seed)).observations))
         self.demo_bonus = options.demo_bonus
         self.weight_decay = 2 * options.l2  # Adam adds this multiple of θ to the gradient.
-        super().__init__(setup, options, demos)
+        super().__init__(replace(setup, start=network), options)
 
-    def prepare(self, reward: Reward | None) -> bool:
+    def prepare(self, reward: Reward | None) -> dict[str, float]:
         updates = min(self.options.pretraining - self.updates, _UPDATES_A_ROUND)
-        if updates > 0:
-            with threads_for(self.heavy):
-                self.learn(reward, updates)
-        return updates > 0
+        with threads_for(self.heavy):
+            return self.learn(reward, updates) if updates > 0 else {}
 
     def losses(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
         options = self.options

@@ -7,28 +7,44 @@ from typing import Any
 import numpy as np
 
 from irlkit.algorithms import bc
-from irlkit.algorithms.dqfd import DqfdOptions, learn_from
-from irlkit.algorithms.reinforcement import Reinforcement
+from irlkit.algorithms.dqfd import Dqfd, DqfdOptions
 from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
+from irlkit.data.transitions import Transitions
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
 from irlkit.errors import IrlkitError
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
-from irlkit.models.reward import Reward
+from irlkit.progress import progress_bar
 from irlkit.rollout import episode_seeds, run_episodes
 from irlkit.solvers import SolverKind
 from irlkit.solvers.base import Setup
+from irlkit.solvers.neural import NeuralSolver
 
 _MOST_STEPS_TO_WATCH = 10_000
 
 
-def fine_tune(
-    policy: Policy, schema: Schema, kind: SolverKind, setup: Setup, options: Any, reward: Reward | None
-) -> Reinforcement:
-    """A network of the solver's own form is taken over as it is. Any other policy is watched, and imitated."""
+def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, options: Any) -> NeuralSolver:
+    if kind.name == "dqn":  # Action values cannot be cloned, so DQfD stands in.
+        given = {
+            name: getattr(options, name)
+            for name in options.model_fields_set & DqfdOptions.model_fields.keys()
+        }
+        return Dqfd(replace(setup, demos=steps), DqfdOptions(**given))
+    rng = np.random.default_rng(setup.seed)
+    cloning = bc.Options(hidden=options.hidden, activation=options.activation, device=setup.device)
+    network = bc.network_for(steps, cloning, setup.seed, rng, kind.implementation.style)
+    with progress_bar("Cloning", None):
+        bc.Cloner(network, steps, cloning, rng).finish()
+    return kind.implementation(replace(setup, start=network), options)
+
+
+def solver_from_policy(
+    policy: Policy, schema: Schema, kind: SolverKind, setup: Setup, options: Any
+) -> NeuralSolver:
+    """A network of the solver's own form is taken over as it is. Any other policy is watched, and cloned."""
     if kind.family == "tabular":
         raise IrlkitError(f"--init needs a solver with a network, and {kind.name} fills a table. Use ppo.")
     if problem := mismatch(schema.observation_space, policy.observation_space) or mismatch(
@@ -36,28 +52,18 @@ def fine_tune(
     ):
         raise IrlkitError(f"The policy of --init does not fit the environment: {problem}.")
     policy = policy.chief if isinstance(policy, MixturePolicy) else policy
-    if (
-        kind.name == "dqn"
-    ):  # Action values cannot be read off a policy, and learning them anew would erase it.
-        given = {
-            name: getattr(options, name)
-            for name in options.model_fields_set & DqfdOptions.model_fields.keys()
-        }
-        return learn_from(_watch(policy, schema, setup).transitions(), setup, DqfdOptions(**given), reward)
-    style = kind.implementation.style
     same_spaces = (policy.observation_space, policy.action_space) == (
         schema.observation_space,
         schema.action_space,
     )
-    if isinstance(policy, NeuralPolicy) and policy.network.style == style and same_spaces:
-        network = copy.deepcopy(policy.network)
-    else:
-        steps, rng = _watch(policy, schema, setup).transitions(), np.random.default_rng(setup.seed)
-        cloning = bc.Options(hidden=options.hidden, activation=options.activation, device=setup.device)
-        network = bc.network_for(steps, cloning, setup.seed, rng, style)
-        bc.Cloner(network, steps, cloning, rng).finish()
-    setup = replace(setup, start=network)
-    return Reinforcement(setup, kind.implementation(setup, options), reward)
+    # A saved dqn has lost its state values, and learning them anew would erase its policy.
+    if (
+        isinstance(policy, NeuralPolicy)
+        and policy.network.style == kind.implementation.style != "greedy"
+        and same_spaces
+    ):
+        return kind.implementation(replace(setup, start=copy.deepcopy(policy.network)), options)
+    return solver_after_cloning(_watch(policy, schema, setup).transitions(), kind, setup, options)
 
 
 def _watch(policy: Policy, schema: Schema, setup: Setup) -> Demos:
@@ -69,6 +75,6 @@ def _watch(policy: Policy, schema: Schema, setup: Setup) -> Demos:
         while budget.used < end:
             limit = min(end - budget.used, time_limit_of(env) or FALLBACK_TIME_LIMIT)
             (episode,) = run_episodes([env], policy, [next(seeds)], step_limit=limit)
-            episodes.append(episode if np.isfinite(episode.total_reward) else replace(episode, rewards=None))
+            episodes.append(episode if np.isfinite(episode.total_reward) else episode.without_rewards())
             budget.used += len(episode)
     return Demos.from_episodes(episodes, schema)

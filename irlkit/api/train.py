@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, create_model
 
+from irlkit.algorithms.fine_tuning import solver_from_policy
 from irlkit.algorithms.reinforcement import Reinforcement
+from irlkit.algorithms.trials import ReturnTrials, TrialOptions
 from irlkit.api.destination import Destination
 from irlkit.api.events import Events
 from irlkit.api.fit import read_options
@@ -14,7 +16,7 @@ from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.envs.task import EnvLike, as_task
-from irlkit.errors import IrlkitError
+from irlkit.errors import IrlkitError, warn
 from irlkit.files import PathLike
 from irlkit.models.linear_reward import LinearReward
 from irlkit.models.policy import Policy
@@ -26,7 +28,7 @@ from irlkit.solvers import SolverKind, find_solver
 from irlkit.solvers.base import Budget, Setup
 
 
-class TrainOptions(RunOptions):
+class TrainOptions(RunOptions, TrialOptions):
     reward: Input = None
     """A run whose recovered reward to learn from, in place of the environment's."""
     features: Input = None
@@ -81,11 +83,10 @@ def train(
         return unchanged
     setup = Setup(task, Budget(settings.steps), settings.seed, settings.device)
     if start is None:
-        trainer = Reinforcement(setup, kind.implementation(setup, settings), reward)
+        learner = kind.implementation(setup, settings)
     else:
-        from irlkit.algorithms.fine_tuning import fine_tune
-
-        trainer = fine_tune(_policy_in(start), schema, kind, setup, settings, reward)
+        learner = solver_from_policy(_policy_in(start), schema, kind, setup, settings)
+    trainer = Reinforcement(learner, reward, ReturnTrials(setup, learner, reward, settings))
     return Supervisor(manifest, schema, destination, callback, events).see_through(trainer)
 
 
@@ -101,15 +102,19 @@ def _reward_in(source: Any, features: Any, schema: Schema) -> Reward | None:
         return None
     if reward is None:
         raise IrlkitError(
-            f"A run of {source.algorithm} has no reward. Give one of maxent, lp or apprenticeship."
+            f"A run of {source.algorithm} has no reward. Give one of airl, maxent, lp or apprenticeship."
         )
     if not isinstance(reward, Reward):
         raise IrlkitError(f"The reward must be a run or an irlkit.Reward, not {type(reward).__name__}.")
-    for name in ("observation_space", "action_space")[: 1 if reward.reads == "s" else 2]:
+    for name in ("observation_space", "action_space")[: 1 + ("a" in reward.reads)]:
         if problem := mismatch(getattr(schema, name), getattr(reward, name)):
             raise IrlkitError(
                 f"The environment's {name.replace('_', ' ')} does not fit the reward's: {problem}."
             )
+    if reward.is_signal:
+        warn(
+            "GAIL's discriminator steered one learner, and is not a recovered reward. airl gives one to train on."
+        )
     return reward
 
 

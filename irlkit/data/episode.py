@@ -1,8 +1,8 @@
 """One episode as users see it, and the table that describes many."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -59,6 +59,9 @@ class Episode:
     def total_reward(self) -> float:
         """The undiscounted return; NaN without rewards."""
         return np.nan if self.rewards is None else float(np.sum(self.rewards))
+
+    def without_rewards(self) -> Self:
+        return replace(self, rewards=None)
 
     def __len__(self) -> int:
         actions = self.actions

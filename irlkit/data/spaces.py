@@ -144,6 +144,14 @@ def take(arrays: Mapping[str, Any], rows: Any) -> Leaves:
     return {path: array[rows] for path, array in arrays.items()}
 
 
+def clipped(space: Space, arrays: Leaves) -> Leaves:
+    """What a simulator makes of actions beyond its bounds."""
+    return {
+        path: arrays[path].clip(leaf.low, leaf.high) if isinstance(leaf, Box) else arrays[path]
+        for path, leaf in leaves(space).items()
+    }
+
+
 def concatenate(batches: Sequence[Leaves]) -> Leaves:
     return {path: np.concatenate([batch[path] for batch in batches]) for path in batches[0]}
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from gymnasium.spaces import Box
 
-from irlkit.data.spaces import Leaves, leaves, take
+from irlkit.data.spaces import Leaves, clipped, take
 
 if TYPE_CHECKING:
     from irlkit.data.demos import Demos
@@ -65,12 +64,7 @@ class Transitions:
 
     @property
     def clipped_actions(self) -> Leaves:
-        """What a simulator makes of actions beyond its bounds."""
-        actions = self.actions
-        for path, leaf in leaves(self.demos.action_space).items():
-            if isinstance(leaf, Box):
-                actions[path] = np.clip(actions[path], leaf.low, leaf.high)
-        return actions
+        return clipped(self.demos.action_space, self.actions)
 
     @property
     def rewards(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Task: a JSON description of an environment."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -120,7 +121,16 @@ class Task:
         for package, (simulator, extra) in _EXTRAS.items():
             if entry_point.startswith(package) and not find_spec(simulator):
                 raise missing_extra(name, extra)
+        if entry_point.startswith("gymnasium.envs.mujoco"):
+            _warn_once_for_mujoco()
         return name
+
+
+def _warn_once_for_mujoco() -> None:
+    """It would print each warning for every copy of an environment, and leave a log file in the user's folder."""
+    mujoco = import_module("mujoco")
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(lambda message: warnings.warn(f"MuJoCo: {message}", stacklevel=1))
 
 
 EnvLike = str | Task | gym.Env

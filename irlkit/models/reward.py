@@ -9,29 +9,32 @@ from gymnasium.spaces import Space
 from irlkit.data.spaces import Leaves, as_batch, row_count
 from irlkit.errors import IrlkitError
 
-Reads = Literal["s", "s,a", "s,a,s'"]
+Reads = Literal["s", "s,a", "s,s'", "s,a,s'"]
 
 
 class Reward(ABC):
     """A state-only reward is paid for the state that the agent is in, not for the one it moves to."""
+
+    is_signal = False
+    """True of a discriminator: it steered one learner, and does not explain the expert."""
 
     def __init__(self, observation_space: Space, action_space: Space, reads: Reads) -> None:
         self.observation_space, self.action_space, self.reads = observation_space, action_space, reads
 
     def __call__(self, obs: Any, action: Any = None, next_obs: Any = None) -> np.ndarray:
         """Batches in, shape (N,) out. Arguments that the reward does not read may be left out."""
-        wanted = len(self.reads.split(","))
-        given = [
-            (self.observation_space, obs),
-            (self.action_space, action),
-            (self.observation_space, next_obs),
-        ]
-        if any(value is None for _, value in given[:wanted]):
-            raise IrlkitError(f"This reward reads ({self.reads}), so it needs {wanted} arguments.")
-        batches = [as_batch(space, value)[0] for space, value in given[:wanted]]
-        if len(sizes := {row_count(batch) for batch in batches}) > 1:
+        given = {
+            "s": (self.observation_space, obs),
+            "a": (self.action_space, action),
+            "s'": (self.observation_space, next_obs),
+        }
+        wanted = self.reads.split(",")
+        if any(given[name][1] is None for name in wanted):
+            raise IrlkitError(f"This reward reads ({self.reads}), so it needs {len(wanted)} arguments.")
+        batches = {name: as_batch(*given[name])[0] for name in wanted}
+        if len(sizes := {row_count(batch) for batch in batches.values()}) > 1:
             raise IrlkitError(f"The batches differ in length: {sorted(sizes)}.")
-        return self.evaluate(*batches, *[{}] * (3 - wanted))
+        return self.evaluate(*(batches.get(name, {}) for name in given))
 
     @abstractmethod
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
@@ -45,3 +48,14 @@ class Reward(ABC):
         """What a learner gets for one step: its reward and, at a termination, the value of ending there."""
         ending = self.on_ending(as_batch(self.observation_space, next_obs)[0])[0] if terminated else 0.0
         return float(self(obs, action, next_obs)[0] + discount * ending)
+
+
+class ConstantReward(Reward):
+    """The same for every step, so it only says how long an episode should last."""
+
+    def __init__(self, observation_space: Space, action_space: Space, value: float = 1.0) -> None:
+        super().__init__(observation_space, action_space, "s")
+        self.value = value
+
+    def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
+        return np.full(row_count(observations), self.value)

@@ -34,6 +34,7 @@ _KINDS = {
     "table": "irlkit.models.tabular_policy:TabularPolicy",
     "mixture": "irlkit.models.mixture_policy:MixturePolicy",
     "linear-reward": "irlkit.models.linear_reward:LinearReward",
+    "neural-reward": "irlkit.models.neural_reward:NeuralReward",
     "routes": "irlkit.solvers.routes:RoutePolicy",
     "tabular-reward": "irlkit.models.tabular_reward:TabularReward",
 }

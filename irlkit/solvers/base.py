@@ -44,6 +44,8 @@ class Setup:
     device: str = "auto"
     start: "PolicyNetwork | None" = None
     """A trained network to go on from. The solver takes it over."""
+    demos: Transitions | None = None
+    """Steps for an off-policy solver to replay beside its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +110,7 @@ class Solver(Resumable, ABC):
     round_steps: int
     """A good number of steps to ask for at a time."""
     smallest_round: int = 1
+    is_fine_tuning = False
     settled = False
     """Whether more rounds on the same reward would change nothing."""
 
@@ -119,9 +122,9 @@ class Solver(Resumable, ABC):
     def policy(self) -> Policy:
         """As it is now; further rounds leave it unchanged."""
 
-    def prepare(self, reward: Reward | None) -> bool:
-        """Do a round of whatever comes before the first step, and say whether there was any."""
-        return False
+    def prepare(self, reward: Reward | None) -> dict[str, float]:
+        """Do a round of whatever comes before the first step, and return its metrics; none once that is done."""
+        return {}
 
     def expect_new_reward(self) -> None:
         """Forget what held only for the reward so far."""

@@ -7,7 +7,6 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from irlkit.data.spaces import Leaves, leaves, scalar_count
-from irlkit.data.transitions import Transitions
 from irlkit.models.reward import Reward
 from irlkit.solvers.base import Setup, Steps
 from irlkit.solvers.neural import NeuralOptions, NeuralSolver
@@ -35,8 +34,8 @@ class OffPolicyOptions(NeuralOptions):
 class OffPolicySolver(NeuralSolver):
     remembered = "replay updates _owed _reward_unit"
 
-    def __init__(self, setup: Setup, options: OffPolicyOptions, demos: Transitions | None = None) -> None:
-        self.options, self._demos = options, demos
+    def __init__(self, setup: Setup, options: OffPolicyOptions) -> None:
+        self.options, self._demos = options, setup.demos
         self.demo_share: float | None = None
         """Of each batch; by default demonstrated steps are drawn like any other."""
         self.updates, self._owed = 0, 0.0

@@ -126,7 +126,9 @@ class DeepLearner(Responder):
                 steps, self._budget.used = steps - len(episodes[-1]), self._budget.used + len(episodes[-1])
         if self._shares_env:
             self._solver.start_new_episodes()
-        return self._sums(Demos.from_episodes(episodes, self._schema).transitions()).mean(0)
+        return self._sums(
+            Demos.from_episodes(map(Episode.without_rewards, episodes), self._schema).transitions()
+        ).mean(0)
 
     def _sums(self, steps: Transitions) -> np.ndarray:
         """(episodes, K). Nothing is collected after a termination."""

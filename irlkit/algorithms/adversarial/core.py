@@ -1,0 +1,65 @@
+"""The learner: a solver that starts from a clone, and whose policies are judged by their likeness to the expert."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from irlkit.algorithms.adversarial.likeness import LikenessTrials
+from irlkit.algorithms.base import Config, Problem, Result, SolverChoice
+from irlkit.algorithms.fine_tuning import solver_after_cloning
+from irlkit.algorithms.reinforcement import Reinforcement
+from irlkit.algorithms.trials import TrialOptions
+from irlkit.data.transitions import Transitions
+from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind
+from irlkit.solvers.base import Budget, Setup
+from irlkit.solvers.neural import NeuralSolver
+
+# The reward keeps moving, so the step size does not fall to nothing.
+_SOLVER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "on-policy": {"final_rate": 0.5, "rollout_steps": 2048, "fine_tuning_rate": 0.3},
+    "off-policy": {"final_rate": 0.5, "learning_rate": 1e-3},
+}
+_STEPS = {"on-policy": 1_000_000, "off-policy": 150_000}
+_PATIENCE = {"on-policy": 200_000, "off-policy": 50_000}
+
+
+class ImitationOptions(Config, SolverChoice, TrialOptions):
+    solver: DeepSolverName | None = None
+    """By default ppo, which takes the least time. sac, td3 and dqn take the fewest steps."""
+    steps: NonNegativeInt | None = None
+    """A ceiling on environment steps, all of them counted. By default a million, or 150,000 off-policy."""
+    clone: bool = True
+    """Start from behaviour cloning, where the demonstrations have actions."""
+    patience: PositiveInt | None = None
+    """Stop after this many steps without coming nearer to the demonstrations: 200,000, or 50,000 off-policy."""
+
+
+class Imitation(Reinforcement):
+    def __init__(self, kind: SolverKind, learner: NeuralSolver, trials: LikenessTrials) -> None:
+        super().__init__(learner, None, trials)
+        self._kind, self.learner = kind, learner
+
+    def result(self) -> Result:
+        return replace(super().result(), resolved={"solver": self._kind.name, "steps": self.budget.total})
+
+
+def open_learner(
+    problem: Problem, options: ImitationOptions, replayed: Transitions | None = None
+) -> tuple[SolverKind, NeuralSolver, LikenessTrials]:
+    """`replayed` goes into an off-policy solver's buffer."""
+    assert problem.task is not None
+    with problem.task.make() as env:
+        actions = env.action_space
+    kind = SOLVERS[options.solver or ("ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce")]
+    kind.check_actions(actions)
+    defaults = _SOLVER_DEFAULTS[kind.family] if kind.name != "a2c" else {"final_rate": 0.5}
+    settings = kind.implementation.Options.checked(defaults | options.solver_options)
+    budget = Budget(_STEPS[kind.family] if options.steps is None else options.steps)
+    setup = Setup(problem.task, budget, options.seed, options.device, demos=replayed)
+    if options.clone and problem.demos.has_actions:
+        solver = solver_after_cloning(problem.transitions, kind, setup, settings)
+    else:
+        solver = kind.implementation(setup, settings)
+    patience = options.patience or _PATIENCE[kind.family]
+    return kind, solver, LikenessTrials(setup, solver, problem.transitions, options, patience)

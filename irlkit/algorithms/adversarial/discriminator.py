@@ -1,0 +1,158 @@
+"""Telling demonstrated steps from the learner's. Its logit estimates log ρ_E / ρ_π, the ratio of their occupancies.
+
+A termination leads to an absorbing state (Kostrikov et al., 2019), where an agent stays for 1 / (1 − γ)
+steps on average. That state is a single point, so its ratio is counted rather than learned, and the network
+is left with the ratio among the living steps.
+"""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner
+from irlkit.algorithms.adversarial.pool import Pool
+from irlkit.algorithms.base import Problem, Result
+from irlkit.algorithms.trainer import Row
+from irlkit.errors import Diverged, IrlkitError
+from irlkit.models.encoder import has_images
+from irlkit.models.examples import sample_of
+from irlkit.models.networks import check_sane, reproducibly
+from irlkit.models.neural_reward import NeuralReward, RewardNetwork
+from irlkit.models.reward import Reads, Reward
+from irlkit.solvers.base import Steps
+from irlkit.solvers.off_policy import OffPolicySolver
+
+_FIRST_UPDATES = 100
+"""So that the critic warms up on a reward that already means something."""
+_LEAST_SHARE = 0.02
+"""Added to each side's share of absorbed time, which bounds their ratio."""
+_LONG_MEMORY = 100_000
+
+
+class AdversarialOptions(ImitationOptions):
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    """The widths of the discriminator's hidden layers."""
+    learning_rate: PositiveFloat = 1e-3
+    """The discriminator's step size."""
+    batch_size: PositiveInt | None = None
+    """Steps of each side in one update of the discriminator. By default 256, or 32 for images."""
+    updates: NonNegativeFloat | None = None
+    """Of the discriminator, for each 1,000 steps. By default 4, or 16 with an off-policy solver."""
+    gradient_penalty: NonNegativeFloat = 0.5
+    """The weight of the logit's squared slope, which keeps the discriminator smooth."""
+    absorbing: bool = True
+    """Learn what ending an episode is worth. Without this, the reward's sign decides whether to survive."""
+
+
+def absorbed_share(terminations: float, steps: float, discount: float) -> float:
+    stay = terminations / (1 - discount)
+    return stay / (stay + steps)
+
+
+class Adversarial(Imitation, ABC):
+    remembered = "_models _optimiser _pool _rng _owed"
+    is_signal: bool
+    """Whether the network only steers the learner, and is no reward to take elsewhere."""
+
+    def __init__(self, problem: Problem, options: AdversarialOptions, reads: Reads) -> None:
+        if "a" in reads and not problem.demos.has_actions:
+            raise IrlkitError(f"--reads {reads} needs actions, and these demonstrations hold states only.")
+        super().__init__(*open_learner(problem, options))
+        solver, shown = self.learner, problem.transitions
+        self._options, self._rng = options, np.random.default_rng([options.seed, *b"discriminator"])
+        self._shown = (
+            shown[shown.has_next | shown.terminated] if "s'" in reads or not self.is_signal else shown
+        )
+        if not len(self._shown):
+            raise IrlkitError(
+                "No demonstrated step has its next observation, and this discriminator reads that."
+            )
+        self._shown_absorbed = absorbed_share(
+            shown.demos.table["terminated"].sum(), shown.demos.steps, solver.discount
+        )
+        with reproducibly(options.seed):
+            self.network = RewardNetwork(
+                solver.sampler.observation_space, solver.sampler.action_space, reads, options.hidden
+            )
+            sample = sample_of(shown, self._rng)
+            self.network.adapt(sample.observations, sample.clipped_actions)
+            self._models = nn.ModuleList([self.network, *self._more_networks()]).to(solver.device)
+        if not options.absorbing:
+            self.network.absorbing.fill_(-math.inf if self.is_signal else 0)
+        self._optimiser = torch.optim.Adam(self._models.parameters(), options.learning_rate, fused=True)
+        replays = isinstance(solver, OffPolicySolver)
+        # A replayed step, and a reward that is to be reused, must be judged right long after the learner moved on.
+        remembers = replays or not self.is_signal
+        self._pool = Pool(_LONG_MEMORY if remembers else 2 * solver.round_steps, remembers)
+        self._updates_a_step = ((16 if replays else 4) if options.updates is None else options.updates) / 1000
+        self._batch_size = options.batch_size or (32 if has_images(shown.demos.observation_space) else 256)
+        self._owed = float(_FIRST_UPDATES * bool(self._updates_a_step))
+        self._row: Row = {}
+        self.reward, solver.watcher = self._learners_reward(), self._watch
+
+    def result(self) -> Result:
+        reward = NeuralReward(copy.deepcopy(self.network).cpu(), self.solver.discount, self.is_signal)
+        result = super().result()
+        what = (
+            "a training signal, not a recovered reward" if self.is_signal else "unshaped, and fit to train on"
+        )
+        return replace(result, reward=reward, diagnostics=result.diagnostics | {"reward": what})
+
+    def _work(self) -> Row:
+        self._row = {}
+        row = super()._work()
+        check_sane(self._models)
+        return row | self._row
+
+    def _watch(self, steps: Steps) -> None:
+        self._pool.add(steps, self._rng)
+        if len(self._pool) < min(self.learner.round_steps, self.budget.total // 10):
+            return
+        updates, self._owed = divmod(self._owed + len(steps) * self._updates_a_step, 1)
+        for _ in range(int(updates)):
+            self._update()
+        if updates and self._options.absorbing:
+            ours = absorbed_share(self._pool.terminated.sum(), len(self._pool), self.solver.discount)
+            self.network.offset.fill_(math.log((1 - self._shown_absorbed) / (1 - ours)))
+            self.network.absorbing.fill_(
+                math.log((self._shown_absorbed + _LEAST_SHARE) / (ours + _LEAST_SHARE))
+            )
+
+    def _update(self) -> None:
+        shown = Steps.of(self._shown[self._rng.integers(len(self._shown), size=self._batch_size)])
+        logits, inputs = self._logits(shown, self._pool.sample(self._batch_size, self._rng))
+        expert, learner = logits.chunk(2)
+        loss = functional.softplus(-expert).mean() + functional.softplus(learner).mean()
+        slopes = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
+        penalty = sum(slope.square().sum(1).mean() for slope in slopes)
+        self._optimiser.zero_grad()
+        (loss + self._options.gradient_penalty * penalty).backward()
+        self._optimiser.step()
+        accuracy = ((expert > 0).float().mean() + (learner <= 0).float().mean()) / 2
+        self._row = {"discriminator_loss": loss.item(), "discriminator_accuracy": accuracy.item()}
+        if not math.isfinite(self._row["discriminator_loss"]):
+            raise Diverged("the discriminator's loss is not finite")
+
+    def inputs_of(self, *batches: Steps) -> Tensor:
+        rows = [
+            self.network.inputs(steps.observations, steps.actions, steps.next_observations)
+            for steps in batches
+        ]
+        return torch.cat(rows).requires_grad_()
+
+    def _more_networks(self) -> list[nn.Module]:
+        return []
+
+    @abstractmethod
+    def _logits(self, shown: Steps, own: Steps) -> tuple[Tensor, list[Tensor]]:
+        """Of the expert's steps and then the learner's, and the inputs whose slopes are penalised."""
+
+    @abstractmethod
+    def _learners_reward(self) -> Reward: ...

@@ -1,0 +1,116 @@
+"""Judging a policy with no reward: how far its episodes lie from the demonstrations."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from irlkit.algorithms.trials import MOST_EPISODES, TrialOptions, Trials
+from irlkit.data.demos import Demos
+from irlkit.data.transitions import Transitions
+from irlkit.models.encoder import Encoder, as_tensors, has_images, spread
+from irlkit.models.examples import sample_of
+from irlkit.models.networks import reproducibly
+from irlkit.models.policy import Policy
+from irlkit.solvers.base import Setup, Solver
+
+_MOST_POINTS = 2000
+_STEPS_TO_SCREEN = 2000
+_GAIN = 0.05
+"""The share by which the distance must fall to count as progress."""
+
+
+def energy_distance(ours: Tensor, theirs: Tensor) -> float:
+    """2 E‖X − Y‖ − E‖X − X′‖ − E‖Y − Y′‖ as a share of its first term: 0 for equal samples, and 1 at most."""
+    between = 2 * torch.cdist(ours, theirs).mean()
+    within = torch.cdist(ours, ours).mean() + torch.cdist(theirs, theirs).mean()
+    return max(0.0, float(1 - within / between)) if between > 0 else 0.0
+
+
+def time_alive(demos: Demos, horizon: int) -> float:
+    """The mean number of steps before a termination. An episode that was cut off might have gone on for good."""
+    table = demos.table[~demos.table["partial"]] if not demos.table["partial"].all() else demos.table
+    return float(np.where(table["terminated"], table["length"], horizon).clip(max=horizon).mean())
+
+
+class Likeness:
+    """The distance adds two shares: of where the episodes go (the root of the energy distance), and of how long."""
+
+    def __init__(self, shown: Transitions, horizon: int) -> None:
+        self._horizon, self._alive = horizon, time_alive(shown.demos, horizon)
+        sample, self._has_images = (
+            sample_of(shown, np.random.default_rng(0)),
+            has_images(shown.demos.observation_space),
+        )
+        with reproducibly(0):  # Images are compared by the features of untrained convolutions.
+            self._encoder = Encoder(shown.demos.observation_space)
+        self._encoder.adapt(as_tensors(sample.observations))
+        self._scale: Tensor | float = 1.0
+        if self._has_images:
+            self._scale = spread(self._points(sample))[1].mean()
+        self._shown = self._points(shown)
+
+    def distance(self, played: Demos) -> float:
+        alive = time_alive(played, self._horizon)
+        places = math.sqrt(energy_distance(self._points(played.transitions()), self._shown))
+        return places + abs(alive - self._alive) / max(alive, self._alive)
+
+    @torch.no_grad()
+    def _points(self, steps: Transitions) -> Tensor:
+        most = _MOST_POINTS // 4 if self._has_images else _MOST_POINTS
+        if len(steps) > most:  # At random, since a fixed stride could beat with a gait.
+            steps = steps[np.sort(np.random.default_rng(0).choice(len(steps), most, replace=False))]
+        return self._encoder(as_tensors(steps.observations)) / self._scale
+
+
+class LikenessTrials(Trials):
+    """A policy is chosen only if it lies nearer than the last chosen one, which at first is the cloned start.
+
+    It plays a third of the episodes first, and the rest only if those look promising.
+    """
+
+    remembered = "_nearest _nearest_screened _first _last_gain _last_gain_at"
+
+    def __init__(
+        self, setup: Setup, solver: Solver, shown: Transitions, options: TrialOptions, patience: int
+    ) -> None:
+        super().__init__(setup, solver)
+        # Under a tight ceiling, short episodes are better than no trial.
+        self.longest = max(1, min(self.longest, self.budget.total // 8))
+        count = 3 * int(np.clip(_STEPS_TO_SCREEN // shown.demos.lengths.mean(), 2, MOST_EPISODES))
+        count = min(count, self.budget.total // 8 // self.longest)
+        self.seeds = self._first_seeds(count if options.keep == "best" else 0)
+        self._likeness, self._patience = Likeness(shown, self.longest), patience
+        self._nearest = self._nearest_screened = self._last_gain = math.inf
+        self._first: float | None = None
+        self._last_gain_at = 0
+
+    @property
+    def has_settled(self) -> bool:  # type: ignore[override]
+        return self.chosen is not None and self.budget.used - self._last_gain_at > self._patience
+
+    def diagnostics(self) -> dict[str, Any]:
+        return super().diagnostics() | {
+            "distance": self.chosen and self._nearest,
+            "distance_at_start": self._first,
+            "stopped_by": "plateau" if self.has_settled else "steps",
+        }
+
+    def _judge(self, policy: Policy) -> tuple[bool, dict[str, float]]:
+        first = math.ceil(len(self.seeds) / 3)
+        played = self._play(policy, self.seeds[:first], with_rewards=False)
+        distance = screened = self._likeness.distance(played)
+        if screened > max(self._nearest, self._nearest_screened):
+            return False, {"distance": distance}
+        if self.seeds[first:]:
+            distance = self._likeness.distance(
+                played + self._play(policy, self.seeds[first:], with_rewards=False)
+            )
+        self._first = distance if self._first is None else self._first
+        if distance < (1 - _GAIN) * self._last_gain:
+            self._last_gain, self._last_gain_at = distance, self.budget.used
+        if is_chosen := distance < self._nearest:
+            self._nearest, self._nearest_screened = distance, screened
+        return is_chosen, {"distance": distance}

@@ -1,0 +1,41 @@
+"""Soft Q imitation learning (Reddy et al., 2020): demonstrated steps pay 1, the learner's 0, in batches half of each.
+
+It is the baseline with no discriminator. A demonstrated termination leads to an absorbing state, which goes on
+paying 1. With discrete actions the solver is dqn, whose maximum is hard where the paper's is soft.
+"""
+
+from typing import Literal
+
+from gymnasium.spaces import Discrete
+
+from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner
+from irlkit.algorithms.base import Problem
+from irlkit.errors import IrlkitError
+from irlkit.models.reward import ConstantReward
+from irlkit.solvers.off_policy import OffPolicySolver
+
+
+class Options(ImitationOptions):
+    solver: Literal["dqn", "sac", "td3", "ddpg"] | None = None
+    """By default dqn for a discrete action, else sac."""
+    clone: bool = False
+    """Start from behaviour cloning."""
+
+
+def fit(problem: Problem, options: Options) -> Imitation:
+    demos, shown = problem.demos, problem.transitions
+    shown = shown[shown.has_next | shown.terminated]
+    if not len(shown):
+        raise IrlkitError("sqil needs steps whose next observation is known, and there are none. Use gail.")
+    name = options.solver or ("dqn" if isinstance(demos.action_space, Discrete) else "sac")
+    evenly = {"prioritised": False} if name == "dqn" else {}
+    options = options.model_copy(update={"solver": name, "solver_options": evenly | options.solver_options})
+    imitation = Imitation(*open_learner(problem, options, replayed=shown))
+    solver = imitation.learner
+    assert isinstance(solver, OffPolicySolver)
+    solver.demo_share, imitation.reward = (
+        0.5,
+        ConstantReward(demos.observation_space, demos.action_space, 0.0),
+    )
+    solver.replay.set_demonstrated_rewards(1 + shown.terminated * solver.discount / (1 - solver.discount))
+    return imitation
