@@ -14,6 +14,7 @@ from irlkit.data.spaces import mismatch
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
 from irlkit.errors import IrlkitError
+from irlkit.models.heads import GaussianHead
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
@@ -36,6 +37,9 @@ def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, opt
     rng = np.random.default_rng(setup.seed)
     cloning = bc.Options(hidden=options.hidden, activation=options.activation, device=setup.device)
     network = bc.network_for(steps, cloning, setup.seed, rng, kind.implementation.style)
+    for head in network.heads.values():
+        if isinstance(head, GaussianHead):
+            head.forbid_overshooting()
     with progress_bar("Cloning", None):
         bc.Cloner(network, steps, cloning, rng).finish()
     return kind.implementation(replace(setup, start=network), options)

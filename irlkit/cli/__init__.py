@@ -38,6 +38,7 @@ app = App(
     name="irlkit",
     help="Imitation learning and inverse reinforcement learning.",
     version=__version__,
+    suppress_keyboard_interrupt=False,
     default_parameter=Parameter(consume_multiple=True, negative=()),
 )
 for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):

@@ -49,6 +49,10 @@ class GaussianHead(nn.Module):
         self.scale = torch.where(bounded, (self.high - self.low) / 2, 1.0)
         self.limits = self.targets(torch.stack([self.low, self.high]))
 
+    def forbid_overshooting(self) -> None:
+        """For a clone that is to explore: far past a bound, noise no longer changes what is done."""
+        self.limits = torch.tensor([[-math.inf], [math.inf]]).expand_as(self.limits).clone()
+
     def targets(self, actions: Tensor) -> Tensor:
         """Actions as the simulator would clip them, standardised."""
         return ((self._clipped(actions) - self.centre) / self.scale).float()
@@ -71,6 +75,13 @@ class GaussianHead(nn.Module):
         if rng is None:
             return outputs
         return outputs + self.log_std.exp() * torch.from_numpy(rng.standard_normal(outputs.shape)).to(outputs)
+
+    def loosen(self, outputs: Tensor, least: float) -> float:
+        """Raise the noise to that share of half the range. Returns what to multiply the outputs by."""
+        half_range = (self.high - self.low) / 2 / self.scale
+        floor = least * torch.where(half_range.isfinite() & (half_range > 0), half_range, 2.0)
+        self.log_std.data = self.log_std.data.maximum(floor.log().float())
+        return 1.0
 
     def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
         return Normal(outputs, self.log_std.exp(), validate_args=False).log_prob(choices).sum(1)
@@ -141,6 +152,20 @@ class CategoricalHead(nn.Module):
         if rng is not None:  # The Gumbel-max trick.
             outputs = outputs + torch.from_numpy(rng.gumbel(size=outputs.shape)).to(outputs.device)
         return torch.stack([logits.argmax(1) for logits in outputs.split(self.counts, 1)], 1)
+
+    def loosen(self, outputs: Tensor, least: float) -> float:
+        """What to multiply the logits by, for that share of the greatest entropy."""
+        wanted = least * np.log(self.counts).sum()
+        for factor in np.geomspace(1, 1e-3, 40).tolist():
+            if (
+                sum(
+                    torch.special.entr(logits.softmax(1)).sum(1).mean()
+                    for logits in (factor * outputs).split(self.counts, 1)
+                )
+                >= wanted
+            ):
+                break
+        return factor
 
     def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
         blocks = zip(outputs.split(self.counts, 1), choices.T, strict=True)

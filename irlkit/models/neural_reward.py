@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
-from torch.nn import functional
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, check_values, clipped, leaves, row_count
@@ -16,12 +15,17 @@ from irlkit.models.networks import mlp, weights_of, with_weights
 from irlkit.models.reward import Reads, Reward
 from irlkit.models.stored import Arrays, Spec
 
+_BENEFIT_OF_DOUBT = 1.0
+
 
 class RewardNetwork(nn.Module):
+    mean_action: Tensor
     offset: Tensor
     """Added to every output."""
     absorbing: Tensor
     """The output in the state that follows a termination."""
+    absorbs: Tensor
+    """Whether there is such a state. If not, ending is worth nothing."""
 
     def __init__(
         self, observation_space: Space, action_space: Space, reads: Reads, hidden: Sequence[int]
@@ -37,18 +41,26 @@ class RewardNetwork(nn.Module):
             self.action_encoder.size if self.action_encoder else 0
         )
         self.body = mlp(size, hidden, 1, "tanh")
+        self.register_buffer(
+            "mean_action", torch.zeros(self.action_encoder.size if self.action_encoder else 0)
+        )
         self.register_buffer("offset", torch.zeros(()))
+        self.register_buffer("absorbs", torch.tensor(False))
         self.register_buffer("absorbing", torch.zeros(()))
 
     def adapt(self, observations: Leaves, actions: Leaves) -> None:
         self.encoder.adapt(as_tensors(observations))
         if self.action_encoder:
             self.action_encoder.adapt(as_tensors(actions))
+            self.mean_action = self.action_encoder(as_tensors(actions)).mean(0)
 
-    def inputs(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> Tensor:
+    def inputs(self, observations: Leaves, actions: Leaves | None, next_observations: Leaves) -> Tensor:
+        """None stands for the mean action."""
         device = self.offset.device
         parts = [self.encoder(as_tensors(observations, device))]
-        if self.action_encoder:
+        if self.action_encoder and actions is None:
+            parts.append(self.mean_action.expand(len(parts[0]), -1))
+        elif self.action_encoder and actions:
             parts.append(self.action_encoder(as_tensors(clipped(self.action_space, actions), device)))
         if self._reads_next:
             parts.append(self.encoder(as_tensors(next_observations, device)))
@@ -59,7 +71,7 @@ class RewardNetwork(nn.Module):
 
 
 class NeuralReward(Reward):
-    """With `is_signal`, the network is GAIL's discriminator, and the reward −log(1 − D)."""
+    """A discriminator's logit, log D − log(1 − D), or the part of it that is not shaping."""
 
     kind: ClassVar[str] = "neural-reward"
 
@@ -73,13 +85,16 @@ class NeuralReward(Reward):
             if not isinstance(leaf, Box):
                 check_values(leaf, observations[path], "observations")
         inputs = self.network.inputs(observations, actions, next_observations)
-        return self._paid(self.network(inputs) + self.network.offset)
+        return _numbers(self.network(inputs) + self.network.offset)
 
+    @torch.no_grad()
     def on_ending(self, final_observations: Leaves) -> np.ndarray:
-        """The absorbing state pays for ever."""
-        return np.full(
-            row_count(final_observations), self._paid(self.network.absorbing) / (1 - self.discount)
-        )
+        """The absorbing state pays for ever, but less after an ending in a place where the expert never is."""
+        network = self.network
+        if not network.absorbs:
+            return np.zeros(row_count(final_observations))
+        there = network(network.inputs(final_observations, None, final_observations))
+        return _numbers(network.absorbing + (there + _BENEFIT_OF_DOUBT).clamp(max=0)) / (1 - self.discount)
 
     def describe(self) -> tuple[Spec, Arrays]:
         spec = {
@@ -95,5 +110,6 @@ class NeuralReward(Reward):
         form = schema.observation_space, schema.action_space, spec["reads"], spec["hidden"]
         return cls(with_weights(lambda: RewardNetwork(*form), arrays), spec["discount"], spec["is_signal"])
 
-    def _paid(self, outputs: Tensor) -> np.ndarray:
-        return (functional.softplus(outputs) if self.is_signal else outputs).double().cpu().numpy()
+
+def _numbers(outputs: Tensor) -> np.ndarray:
+    return outputs.double().cpu().numpy()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor
 
@@ -31,8 +31,8 @@ class OnPolicyOptions(NeuralOptions):
     """With a trained start: steps in which only the critic learns. The policy then eases in over twice as many."""
     fine_tuning_rate: PositiveFloat = 0.1
     """With a trained start: the policy's share of the learning rate."""
-    exploration: PositiveFloat = 0.25
-    """With a trained start: the least noise on continuous actions, as a share of their spread."""
+    exploration: float = Field(default=0.15, gt=0, lt=1)
+    """With a trained start: the least noise, as a share of half the actions' range or of the greatest entropy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +73,6 @@ class OnPolicySolver(NeuralSolver):
 
     def __init__(self, setup: Setup, options: OnPolicyOptions) -> None:
         self.options, self._scale = options, ReturnScale(options.discount)
-        for head in setup.start.heads.values() if setup.start else ():
-            if isinstance(head, GaussianHead):
-                head.log_std.data.clamp_(min=math.log(options.exploration))
         super().__init__(setup, options)
         rollout = self._ticks_at_a_time * self.sampler.count
         self.round_steps = rollout * max(1, 2048 // rollout)
@@ -105,7 +102,23 @@ class OnPolicySolver(NeuralSolver):
         metrics = self._learn(self._rollout(steps, choices, reward))
         if not is_first:  # Only now, so that the update saw the very policy that acted.
             self.standardise_by(steps.observations)
+        elif self.is_fine_tuning:
+            self._loosen(self.features(steps.observations))
         return metrics
+
+    @torch.no_grad()
+    def _loosen(self, features: Tensor) -> None:
+        """A clone is too sure of itself to explore. Its likeliest actions stay as they are."""
+        outputs, last, row = self.network.outputs(features), self.network.layers[-1], 0
+        for path, head in self.network.heads.items():
+            factor = head.loosen(outputs[path], self.options.exploration)
+            for weights in last.parameters():
+                weights[row : row + head.size] *= factor
+            row += head.size
+        self._give_weights()
+
+    def _give_weights(self) -> None:
+        """For solvers that train a copy of the network."""
 
     @torch.no_grad()
     def _collect(self, ticks: int) -> tuple[Steps, Tensors]:

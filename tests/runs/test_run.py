@@ -55,7 +55,7 @@ def test_a_failed_save_leaves_the_old_run(run, monkeypatch):
     def fail(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fail)
+    monkeypatch.setattr(Path, "write_bytes", fail)
     with pytest.raises(OSError, match="No space"):
         run.save("run", force=True)
     assert irlkit.load_run("run").algorithm == "bc"

@@ -16,9 +16,10 @@ from irlkit.solvers.base import Budget, Setup
 from irlkit.solvers.neural import NeuralSolver
 
 # The reward keeps moving, so the step size does not fall to nothing.
+_FOR_ALL = {"final_rate": 0.5}
 _SOLVER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "on-policy": {"final_rate": 0.5, "rollout_steps": 2048, "fine_tuning_rate": 0.3},
-    "off-policy": {"final_rate": 0.5, "learning_rate": 1e-3},
+    "ppo": {"activation": "relu", "critic_rate": 5, "fine_tuning_rate": 0.7, "exploration": 0.2},
+    **{name: {"learning_rate": 1e-3} for name in ("sac", "td3", "ddpg")},
 }
 _STEPS = {"on-policy": 1_000_000, "off-policy": 150_000}
 _PATIENCE = {"on-policy": 200_000, "off-policy": 50_000}
@@ -53,8 +54,9 @@ def open_learner(
         actions = env.action_space
     kind = SOLVERS[options.solver or ("ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce")]
     kind.check_actions(actions)
-    defaults = _SOLVER_DEFAULTS[kind.family] if kind.name != "a2c" else {"final_rate": 0.5}
-    settings = kind.implementation.Options.checked(defaults | options.solver_options)
+    settings = kind.implementation.Options.checked(
+        _FOR_ALL | _SOLVER_DEFAULTS.get(kind.name, {}) | options.solver_options
+    )
     budget = Budget(_STEPS[kind.family] if options.steps is None else options.steps)
     setup = Setup(problem.task, budget, options.seed, options.device, demos=replayed)
     if options.clone and problem.demos.has_actions:

@@ -31,8 +31,10 @@ from irlkit.solvers.off_policy import OffPolicySolver
 
 _FIRST_UPDATES = 100
 """So that the critic warms up on a reward that already means something."""
-_LEAST_SHARE = 0.02
-"""Added to each side's share of absorbed time, which bounds their ratio."""
+_ENDING_WEIGHT = 8.0
+"""How much more the absorbing state's log-ratio counts. At 1, a learner makes detours to retrace one demonstration."""
+_SUREST = 3.0
+"""Bounds that logit, since one side may never end at all."""
 _LONG_MEMORY = 100_000
 
 
@@ -84,8 +86,6 @@ class Adversarial(Imitation, ABC):
             sample = sample_of(shown, self._rng)
             self.network.adapt(sample.observations, sample.clipped_actions)
             self._models = nn.ModuleList([self.network, *self._more_networks()]).to(solver.device)
-        if not options.absorbing:
-            self.network.absorbing.fill_(-math.inf if self.is_signal else 0)
         self._optimiser = torch.optim.Adam(self._models.parameters(), options.learning_rate, fused=True)
         replays = isinstance(solver, OffPolicySolver)
         # A replayed step, and a reward that is to be reused, must be judged right long after the learner moved on.
@@ -120,9 +120,11 @@ class Adversarial(Imitation, ABC):
             self._update()
         if updates and self._options.absorbing:
             ours = absorbed_share(self._pool.terminated.sum(), len(self._pool), self.solver.discount)
+            self.network.absorbs.fill_(True)
             self.network.offset.fill_(math.log((1 - self._shown_absorbed) / (1 - ours)))
+            ratio = self._shown_absorbed / (ours or 1e-9)
             self.network.absorbing.fill_(
-                math.log((self._shown_absorbed + _LEAST_SHARE) / (ours + _LEAST_SHARE))
+                float(np.clip(_ENDING_WEIGHT * math.log(ratio or 1e-9), -_SUREST, _SUREST))
             )
 
     def _update(self) -> None:

@@ -36,7 +36,7 @@ def time_alive(demos: Demos, horizon: int) -> float:
 
 
 class Likeness:
-    """The distance adds two shares: of where the episodes go (the root of the energy distance), and of how long."""
+    """The distance adds three shares: of where the episodes go, of how long they last, and of where they end."""
 
     def __init__(self, shown: Transitions, horizon: int) -> None:
         self._horizon, self._alive = horizon, time_alive(shown.demos, horizon)
@@ -50,12 +50,33 @@ class Likeness:
         self._scale: Tensor | float = 1.0
         if self._has_images:
             self._scale = spread(self._points(sample))[1].mean()
-        self._shown = self._points(shown)
+        self._shown, self._shown_endings = self._points(shown), self._endings(shown.demos)
 
     def distance(self, played: Demos) -> float:
         alive = time_alive(played, self._horizon)
         places = math.sqrt(energy_distance(self._points(played.transitions()), self._shown))
-        return places + abs(alive - self._alive) / max(alive, self._alive)
+        return (
+            places
+            + 2 * abs(alive - self._alive) / max(alive, self._alive)
+            + self._strangeness_of_endings(played)
+        )
+
+    def _strangeness_of_endings(self, played: Demos) -> float:
+        """Tells a crash from a landing. Each ending counts by its distance from the nearest demonstrated one."""
+        endings = self._endings(played)
+        if endings is None or self._shown_endings is None:
+            return 0.0
+        gaps, usual = (
+            torch.cdist(endings, self._shown_endings).amin(1),
+            torch.cdist(self._shown, self._shown).mean(),
+        )
+        return float((gaps**2 / (gaps**2 + usual**2 + 1e-12)).mean()) * float(
+            played.table["terminated"].mean()
+        )
+
+    def _endings(self, demos: Demos) -> Tensor | None:
+        steps = demos.transitions()
+        return self._points(steps[steps.terminated]) if steps.terminated.any() else None
 
     @torch.no_grad()
     def _points(self, steps: Transitions) -> Tensor:

@@ -20,6 +20,8 @@ from irlkit.solvers.sb3.model import logged, model_like, share_statistics, train
 class GaeOptions(OnPolicyOptions):
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """λ of the generalised advantage estimate."""
+    critic_rate: PositiveFloat = 1.0
+    """The critic's learning rate, as a multiple of the policy's."""
 
 
 class PpoOptions(GaeOptions):
@@ -56,18 +58,16 @@ class ActorCritic(OnPolicySolver):
             *linear_layers(policy.mlp_extractor.policy_net),
             policy.action_net,
         ]
-        if self.is_fine_tuning:
-            copy_weights(self._parts, self._actor)
-        if self._gaussians:
-            policy.log_std.data = torch.cat([head.log_std.data for head in self._gaussians])
-        self._take_weights()
+        if not self.is_fine_tuning:  # SB3's own initial weights are the ones that it was tuned with.
+            self._take_weights()
+        self._give_weights()
         critic = nn.ModuleList(
             [policy.vf_features_extractor, policy.mlp_extractor.value_net, policy.value_net]
         )
         actor = [weights for weights in policy.parameters() if weights not in set(critic.parameters())]
         groups: list[dict[str, Any]] = [{"params": actor}, {"params": critic.parameters()}]
         self._optimiser = policy.optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True)
-        self.follow_schedule(self._optimiser, self.actor_share)
+        self.follow_schedule(self._optimiser, self.actor_share, lambda: self.options.critic_rate)
 
     @abstractmethod
     def _new_model(self, action_space: Space, **settings: Any) -> PPO | A2C: ...
@@ -75,6 +75,11 @@ class ActorCritic(OnPolicySolver):
     @property
     def _parts(self) -> list[nn.Module]:
         return [self.network.encoder, *self.network.layers]
+
+    def _give_weights(self) -> None:
+        copy_weights(self._parts, self._actor)
+        if self._gaussians:
+            self._policy.log_std.data.copy_(torch.cat([head.log_std.data for head in self._gaussians]))
 
     def _take_weights(self) -> None:
         copy_weights(self._actor, self._parts)
