@@ -14,15 +14,15 @@ from irlkit.data.spaces import mismatch
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
 from irlkit.errors import IrlkitError
-from irlkit.models.heads import GaussianHead
+from irlkit.models.heads import GaussianHead, Style
 from irlkit.models.mixture_policy import MixturePolicy
-from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
 from irlkit.progress import progress_bar
 from irlkit.rollout import episode_seeds, run_episodes
 from irlkit.solvers import SolverKind
 from irlkit.solvers.base import Setup
-from irlkit.solvers.neural import NeuralSolver
+from irlkit.solvers.neural import NeuralOptions, NeuralSolver
 
 _MOST_STEPS_TO_WATCH = 10_000
 
@@ -34,15 +34,22 @@ def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, opt
             for name in options.model_fields_set & DqfdOptions.model_fields.keys()
         }
         return Dqfd(replace(setup, demos=steps), DqfdOptions(**given))
+    return kind.implementation(
+        replace(setup, start=clone(steps, setup, options, kind.implementation.style)), options
+    )
+
+
+def clone(steps: Transitions, setup: Setup, options: NeuralOptions, style: Style) -> PolicyNetwork:
+    """Of the shape that the solver's options give."""
     rng = np.random.default_rng(setup.seed)
     cloning = bc.Options(hidden=options.hidden, activation=options.activation, device=setup.device)
-    network = bc.network_for(steps, cloning, setup.seed, rng, kind.implementation.style)
+    network = bc.network_for(steps, cloning, setup.seed, rng, style)
     for head in network.heads.values():
         if isinstance(head, GaussianHead):
             head.forbid_overshooting()
     with progress_bar("Cloning", None):
         bc.Cloner(network, steps, cloning, rng).finish()
-    return kind.implementation(replace(setup, start=network), options)
+    return network
 
 
 def solver_from_policy(

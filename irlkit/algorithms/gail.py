@@ -1,8 +1,9 @@
-"""Generative adversarial imitation (Ho and Ermon, 2016): the learner is paid −log(1 − D), where D = P(expert | s, a).
+"""Generative adversarial imitation (Ho and Ermon, 2016): pay the learner for passing as the expert.
 
-Beyond the paper: it starts from a clone, endings lead to an absorbing state, the discriminator has a gradient
-penalty, and the policy that is returned is the one most like the demonstrations. Without actions D reads
-(s, s′), as in Torabi et al. (2018).
+With D = P(expert | s, a), the pay is log D − log(1 − D). The paper's −log(1 − D) is flat where the learner is
+far from the expert, and always positive, so it favours surviving. Also beyond the paper: a cloned start, an
+absorbing state, a gradient penalty, and returning the policy that is most like the demonstrations. Without
+actions, D reads (s, s′).
 
 D measures how the learner differs from the expert just now, so it is saved as a training signal. For a reward
 that can be used elsewhere, see airl.
@@ -12,8 +13,7 @@ from torch import Tensor
 
 from irlkit.algorithms.adversarial.discriminator import Adversarial, AdversarialOptions
 from irlkit.algorithms.base import Problem
-from irlkit.models.neural_reward import NeuralReward
-from irlkit.models.reward import Reads, Reward
+from irlkit.models.reward import Reads
 from irlkit.solvers.base import Steps
 
 
@@ -29,9 +29,5 @@ def fit(problem: Problem, options: Options) -> "Gail":
 class Gail(Adversarial):
     is_signal = True
 
-    def _logits(self, shown: Steps, own: Steps) -> tuple[Tensor, list[Tensor]]:
-        inputs = self.inputs_of(shown, own)
-        return self.network(inputs), [inputs]
-
-    def _learners_reward(self) -> Reward:
-        return NeuralReward(self.network, self.solver.discount, is_signal=True)
+    def _logits(self, steps: Steps, inputs: Tensor) -> Tensor:
+        return self.network(inputs)

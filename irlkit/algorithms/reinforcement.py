@@ -38,9 +38,7 @@ class Reinforcement(Trainer):
 
     def _work(self) -> Row:
         solver, trials = self.solver, self.trials
-        if row := solver.prepare(self.reward):
-            return row
-        if solver.is_fine_tuning and trials.chosen is None and (row := trials.hold()):
+        if row := solver.prepare(self.reward) or trials.open():
             return row
         row = solver.improve(self.reward, min(solver.round_steps, self.budget.left - trials.reserve))
         if is_last := self.budget.left - trials.reserve < solver.smallest_round:

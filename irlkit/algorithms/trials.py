@@ -33,6 +33,8 @@ class Trials(Resumable, ABC):
 
     remembered = "seeds _spent chosen_at"
     seeds: list[int]
+    rival: Policy | None = None
+    """A policy from elsewhere, which the solver's must beat."""
     has_settled = False
     """Whether further training looks futile."""
 
@@ -55,10 +57,16 @@ class Trials(Resumable, ABC):
     def due(self) -> bool:
         return self._spent <= _SHARE_OF_STEPS * self.budget.used and self.budget.left >= 2 * self.reserve
 
-    def hold(self) -> dict[str, float]:
+    def open(self) -> dict[str, float]:
+        """Try the policy that there is before any learning, if it has not been tried."""
+        if self.chosen is not None or not (self.rival or self._solver.is_fine_tuning):
+            return {}
+        return self.hold(self.rival)
+
+    def hold(self, policy: Policy | None = None) -> dict[str, float]:
         if not 0 < self.reserve <= self.budget.left:
             return {}
-        policy = self._solver.policy()
+        policy = policy or self._solver.policy()
         is_chosen, row = self._judge(policy)
         if is_chosen:
             self.chosen, self.chosen_at = policy, self.budget.used

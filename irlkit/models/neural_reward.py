@@ -15,8 +15,6 @@ from irlkit.models.networks import mlp, weights_of, with_weights
 from irlkit.models.reward import Reads, Reward
 from irlkit.models.stored import Arrays, Spec
 
-_BENEFIT_OF_DOUBT = 1.0
-
 
 class RewardNetwork(nn.Module):
     mean_action: Tensor
@@ -94,7 +92,11 @@ class NeuralReward(Reward):
         if not network.absorbs:
             return np.zeros(row_count(final_observations))
         there = network(network.inputs(final_observations, None, final_observations))
-        return _numbers(network.absorbing + (there + _BENEFIT_OF_DOUBT).clamp(max=0)) / (1 - self.discount)
+        # From a logit of −1 on, the ending pays less and less, until it is worse than any way of going on.
+        paid = (network.absorbing + 4 * (there + 1).clamp(max=0)).maximum(
+            network.absorbing.minimum(there - 1)
+        )
+        return _numbers(paid) / (1 - self.discount)
 
     def describe(self) -> tuple[Spec, Arrays]:
         spec = {

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from irlkit.data.spaces import take
 from irlkit.models.encoder import Tensors
-from irlkit.models.heads import GaussianHead
 from irlkit.models.networks import Activation
 from irlkit.models.reward import Reward
 from irlkit.resumable import Resumable

@@ -14,11 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import irlkit
-from irlkit import IrlkitError, Task
+from irlkit import IrlkitError
 from irlkit.runs import checkpoint
 from tests.experts.test_keyboard import wait_until
 from tests.solvers.test_deep import DEEP, SMALL, task_for
-from tests.solvers.worlds import Function, gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 

@@ -7,10 +7,11 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from irlkit.algorithms.adversarial.likeness import LikenessTrials
 from irlkit.algorithms.base import Config, Problem, Result, SolverChoice
-from irlkit.algorithms.fine_tuning import solver_after_cloning
+from irlkit.algorithms.fine_tuning import clone, solver_after_cloning
 from irlkit.algorithms.reinforcement import Reinforcement
 from irlkit.algorithms.trials import TrialOptions
 from irlkit.data.transitions import Transitions
+from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind
 from irlkit.solvers.base import Budget, Setup
 from irlkit.solvers.neural import NeuralSolver
@@ -18,8 +19,8 @@ from irlkit.solvers.neural import NeuralSolver
 # The reward keeps moving, so the step size does not fall to nothing.
 _FOR_ALL = {"final_rate": 0.5}
 _SOLVER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "ppo": {"activation": "relu", "critic_rate": 5, "fine_tuning_rate": 0.7, "exploration": 0.2},
-    **{name: {"learning_rate": 1e-3} for name in ("sac", "td3", "ddpg")},
+    "ppo": {"activation": "relu", "fine_tuning_rate": 0.7, "exploration": 0.2},
+    **{name: {"learning_rate": 1e-3, "fine_tuning_rate": 0.7, "steps_per_update": 4} for name in ("sac", "td3", "ddpg")},
 }
 _STEPS = {"on-policy": 1_000_000, "off-policy": 150_000}
 _PATIENCE = {"on-policy": 200_000, "off-policy": 50_000}
@@ -46,9 +47,13 @@ class Imitation(Reinforcement):
 
 
 def open_learner(
-    problem: Problem, options: ImitationOptions, replayed: Transitions | None = None
+    problem: Problem,
+    options: ImitationOptions,
+    *,
+    replayed: Transitions | None = None,
+    starts_cold: bool = False,
 ) -> tuple[SolverKind, NeuralSolver, LikenessTrials]:
-    """`replayed` goes into an off-policy solver's buffer."""
+    """`replayed` goes into an off-policy solver's buffer. If it `starts_cold`, the clone is only its rival."""
     assert problem.task is not None
     with problem.task.make() as env:
         actions = env.action_space
@@ -59,9 +64,13 @@ def open_learner(
     )
     budget = Budget(_STEPS[kind.family] if options.steps is None else options.steps)
     setup = Setup(problem.task, budget, options.seed, options.device, demos=replayed)
-    if options.clone and problem.demos.has_actions:
-        solver = solver_after_cloning(problem.transitions, kind, setup, settings)
-    else:
-        solver = kind.implementation(setup, settings)
-    patience = options.patience or _PATIENCE[kind.family]
-    return kind, solver, LikenessTrials(setup, solver, problem.transitions, options, patience)
+    clones, shown = options.clone and problem.demos.has_actions, problem.transitions
+    solver = (
+        solver_after_cloning(shown, kind, setup, settings)
+        if clones and not starts_cold
+        else kind.implementation(setup, settings)
+    )
+    trials = LikenessTrials(setup, solver, shown, options, options.patience or _PATIENCE[kind.family])
+    if clones and starts_cold and trials.seeds:
+        trials.rival = NeuralPolicy(clone(shown, setup, settings, "plain"))
+    return kind, solver, trials

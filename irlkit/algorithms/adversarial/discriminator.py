@@ -21,11 +21,11 @@ from irlkit.algorithms.adversarial.pool import Pool
 from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.trainer import Row
 from irlkit.errors import Diverged, IrlkitError
-from irlkit.models.encoder import has_images
+from irlkit.models.encoder import as_tensors, has_images
 from irlkit.models.examples import sample_of
 from irlkit.models.networks import check_sane, reproducibly
 from irlkit.models.neural_reward import NeuralReward, RewardNetwork
-from irlkit.models.reward import Reads, Reward
+from irlkit.models.reward import Reads
 from irlkit.solvers.base import Steps
 from irlkit.solvers.off_policy import OffPolicySolver
 
@@ -66,9 +66,9 @@ class Adversarial(Imitation, ABC):
     def __init__(self, problem: Problem, options: AdversarialOptions, reads: Reads) -> None:
         if "a" in reads and not problem.demos.has_actions:
             raise IrlkitError(f"--reads {reads} needs actions, and these demonstrations hold states only.")
-        super().__init__(*open_learner(problem, options))
+        super().__init__(*open_learner(problem, options, starts_cold=not self.is_signal))
         solver, shown = self.learner, problem.transitions
-        self._options, self._rng = options, np.random.default_rng([options.seed, *b"discriminator"])
+        self.options, self._rng = options, np.random.default_rng([options.seed, *b"discriminator"])
         self._shown = (
             shown[shown.has_next | shown.terminated] if "s'" in reads or not self.is_signal else shown
         )
@@ -95,7 +95,7 @@ class Adversarial(Imitation, ABC):
         self._batch_size = options.batch_size or (32 if has_images(shown.demos.observation_space) else 256)
         self._owed = float(_FIRST_UPDATES * bool(self._updates_a_step))
         self._row: Row = {}
-        self.reward, solver.watcher = self._learners_reward(), self._watch
+        self.reward, solver.watcher = NeuralReward(self.network, solver.discount, self.is_signal), self._watch
 
     def result(self) -> Result:
         reward = NeuralReward(copy.deepcopy(self.network).cpu(), self.solver.discount, self.is_signal)
@@ -116,45 +116,54 @@ class Adversarial(Imitation, ABC):
         if len(self._pool) < min(self.learner.round_steps, self.budget.total // 10):
             return
         updates, self._owed = divmod(self._owed + len(steps) * self._updates_a_step, 1)
+        if updates and not self._optimiser.state and not self.is_signal:
+            self._widen_scales()
         for _ in range(int(updates)):
             self._update()
-        if updates and self._options.absorbing:
-            ours = absorbed_share(self._pool.terminated.sum(), len(self._pool), self.solver.discount)
-            self.network.absorbs.fill_(True)
-            self.network.offset.fill_(math.log((1 - self._shown_absorbed) / (1 - ours)))
-            ratio = self._shown_absorbed / (ours or 1e-9)
-            self.network.absorbing.fill_(
-                float(np.clip(_ENDING_WEIGHT * math.log(ratio or 1e-9), -_SUREST, _SUREST))
-            )
+        if updates and self.options.absorbing:
+            self._count_endings()
+
+    def _count_endings(self) -> None:
+        theirs = self._shown_absorbed
+        ours = absorbed_share(self._pool.terminated.sum(), len(self._pool), self.solver.discount)
+        log_ratio = math.log(theirs / (ours or 1e-9)) if theirs else -math.inf
+        self.network.absorbs.fill_(True)
+        self.network.absorbing.fill_(float(np.clip(_ENDING_WEIGHT * log_ratio, -_SUREST, _SUREST)))
+        self.network.offset.fill_(math.log((1 - theirs) / (1 - ours)))
+
+    def _widen_scales(self) -> None:
+        """A fresh agent will start where this one did, so the reward must have a slope there too."""
+        sample = self._pool.sample(self._batch_size, self._rng).observations
+        self.network.encoder.track(as_tensors(sample, self.learner.device), share=0.5)
 
     def _update(self) -> None:
         shown = Steps.of(self._shown[self._rng.integers(len(self._shown), size=self._batch_size)])
-        logits, inputs = self._logits(shown, self._pool.sample(self._batch_size, self._rng))
+        own = self._pool.sample(self._batch_size, self._rng)
+        steps = Steps.concatenate(
+            [shown, own] if self._shown.demos.has_actions else [replace(shown, actions=own.actions), own]
+        )
+        inputs = self.network.inputs(
+            steps.observations, steps.actions, steps.next_observations
+        ).requires_grad_()
+        logits = self._logits(steps, inputs)
         expert, learner = logits.chunk(2)
         loss = functional.softplus(-expert).mean() + functional.softplus(learner).mean()
-        slopes = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
-        penalty = sum(slope.square().sum(1).mean() for slope in slopes)
+        (slopes,) = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
+        penalty = self._roughness(slopes)
         self._optimiser.zero_grad()
-        (loss + self._options.gradient_penalty * penalty).backward()
+        (loss + self.options.gradient_penalty * penalty).backward()
         self._optimiser.step()
         accuracy = ((expert > 0).float().mean() + (learner <= 0).float().mean()) / 2
         self._row = {"discriminator_loss": loss.item(), "discriminator_accuracy": accuracy.item()}
         if not math.isfinite(self._row["discriminator_loss"]):
             raise Diverged("the discriminator's loss is not finite")
 
-    def inputs_of(self, *batches: Steps) -> Tensor:
-        rows = [
-            self.network.inputs(steps.observations, steps.actions, steps.next_observations)
-            for steps in batches
-        ]
-        return torch.cat(rows).requires_grad_()
+    def _roughness(self, slopes: Tensor) -> Tensor:
+        return slopes.square().sum(1).mean()
 
     def _more_networks(self) -> list[nn.Module]:
         return []
 
     @abstractmethod
-    def _logits(self, shown: Steps, own: Steps) -> tuple[Tensor, list[Tensor]]:
-        """Of the expert's steps and then the learner's, and the inputs whose slopes are penalised."""
-
-    @abstractmethod
-    def _learners_reward(self) -> Reward: ...
+    def _logits(self, steps: Steps, inputs: Tensor) -> Tensor:
+        """log D − log(1 − D) for each step. `inputs` are the reward network's."""

@@ -123,6 +123,8 @@ class LikenessTrials(Trials):
         first = math.ceil(len(self.seeds) / 3)
         played = self._play(policy, self.seeds[:first], with_rewards=False)
         distance = screened = self._likeness.distance(played)
+        if policy is not self.rival and screened < (1 - _GAIN) * self._last_gain:
+            self._last_gain, self._last_gain_at = screened, self.budget.used
         if screened > max(self._nearest, self._nearest_screened):
             return False, {"distance": distance}
         if self.seeds[first:]:
@@ -130,8 +132,6 @@ class LikenessTrials(Trials):
                 played + self._play(policy, self.seeds[first:], with_rewards=False)
             )
         self._first = distance if self._first is None else self._first
-        if distance < (1 - _GAIN) * self._last_gain:
-            self._last_gain, self._last_gain_at = distance, self.budget.used
         if is_chosen := distance < self._nearest:
             self._nearest, self._nearest_screened = distance, screened
         return is_chosen, {"distance": distance}

@@ -7,7 +7,7 @@ _WORLDS = {
     "MacrocellGrid": ("grids", 500),
     "Objectworld": ("objectworld", 8),
     "ContinuousGrid": ("continuous_grid", 30),
-    "PointMaze": ("point_maze", 60),
+    "PointMaze": ("point_maze", 100),
     "Driving": ("driving", 1200),
     "RoadNetwork": ("roads", 1000),
 }

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from irlkit.envs.worlds.base import AGENT, World
 
 _START, _GOAL = np.array([0.5, 0.15]), np.array([0.5, 0.85])
-_SPEED, _WALL_HEIGHT, _WALL_LENGTH = 0.1, 0.5, 0.7
+_SPEED, _WALL_HEIGHT, _WALL_LENGTH = 0.1, 0.5, 0.6
 _PIXELS = 400
 
 

@@ -20,7 +20,7 @@ from irlkit.solvers.sb3.model import logged, model_like, share_statistics, train
 class GaeOptions(OnPolicyOptions):
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """λ of the generalised advantage estimate."""
-    critic_rate: PositiveFloat = 1.0
+    critic_rate: PositiveFloat = 5.0
     """The critic's learning rate, as a multiple of the policy's."""
 
 
