@@ -61,6 +61,7 @@ class Problem:
     task: Task | None
     rng: np.random.Generator
     expert_session: ExpertSession | None = None
+    resumes: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from irlkit.data.transitions import Transitions
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
 from irlkit.errors import IrlkitError
 from irlkit.models.heads import GaussianHead, Style
-from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
 from irlkit.progress import progress_bar
 from irlkit.rollout import episode_seeds, run_episodes
 from irlkit.solvers import SolverKind
 from irlkit.solvers.base import Setup
+from irlkit.solvers.dqn import DqnOptions
 from irlkit.solvers.neural import NeuralOptions, NeuralSolver
 
 _MOST_STEPS_TO_WATCH = 10_000
@@ -29,14 +29,16 @@ _MOST_STEPS_TO_WATCH = 10_000
 
 def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, options: Any) -> NeuralSolver:
     if kind.name == "dqn":  # Action values cannot be cloned, so DQfD stands in.
-        given = {
-            name: getattr(options, name)
-            for name in options.model_fields_set & DqfdOptions.model_fields.keys()
-        }
-        return Dqfd(replace(setup, demos=steps), DqfdOptions(**given))
+        return Dqfd(replace(setup, demos=steps), _as_dqfd(options))
     return kind.implementation(
         replace(setup, start=clone(steps, setup, options, kind.implementation.style)), options
     )
+
+
+def _as_dqfd(options: DqnOptions) -> DqfdOptions:
+    """What was left at DQN's default takes DQfD's."""
+    changed = options.model_dump(include=set(DqnOptions.model_fields), exclude_defaults=True)
+    return DqfdOptions(**changed)
 
 
 def clone(steps: Transitions, setup: Setup, options: NeuralOptions, style: Style) -> PolicyNetwork:
@@ -47,8 +49,9 @@ def clone(steps: Transitions, setup: Setup, options: NeuralOptions, style: Style
     for head in network.heads.values():
         if isinstance(head, GaussianHead):
             head.forbid_overshooting()
-    with progress_bar("Cloning", None):
-        bc.Cloner(network, steps, cloning, rng).finish()
+    if not setup.resumes:
+        with progress_bar("Cloning", None):
+            bc.Cloner(network, steps, cloning, rng).finish()
     return network
 
 
@@ -62,7 +65,6 @@ def solver_from_policy(
         policy.action_space, schema.action_space
     ):
         raise IrlkitError(f"The policy of --init does not fit the environment: {problem}.")
-    policy = policy.chief if isinstance(policy, MixturePolicy) else policy
     same_spaces = (policy.observation_space, policy.action_space) == (
         schema.observation_space,
         schema.action_space,

@@ -33,7 +33,7 @@ class Options(MatchingOptions):
     penalty: NonNegativeFloat | None = None
     """The weight of the L1 penalty. For finite, by default just below where the reward vanishes; else 0."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on rounds: by default 30 for sampled (10 with a deep solver), and 10 for settling the unvisited states."""
+    """A ceiling on rounds: by default 30 for sampled in a table, and else 10."""
 
 
 def fit(problem: Problem, options: Options) -> "Result | Sampled":

@@ -42,7 +42,7 @@ def a_simulator(demos: Demos, given: set[str]) -> str | None:
 def an_expert(demos: Demos, given: set[str]) -> str | None:
     if "expert" in given:
         return None
-    return "an expert to ask about new states (--expert builtin, file.py:function, an SB3 .zip, or keyboard to be it yourself)"
+    return "an expert to ask (--expert builtin, file.py:function, an SB3 .zip, or keyboard to be it yourself)"
 
 
 def rewards(demos: Demos, given: set[str]) -> str | None:

@@ -40,7 +40,7 @@ class Reinforcement(Trainer):
         solver, trials = self.solver, self.trials
         if row := solver.prepare(self.reward) or trials.open():
             return row
-        row = solver.improve(self.reward, min(solver.round_steps, self.budget.left - trials.reserve))
+        row = solver.improve(self.reward, max(0, min(solver.round_steps, self.budget.left - trials.reserve)))
         if is_last := self.budget.left - trials.reserve < solver.smallest_round:
             self._ended_at = self.budget.total
         if not solver.settled and (is_last or trials.due):

@@ -30,7 +30,7 @@ def fit(problem: Problem, options: Options) -> Imitation:
     name = options.solver or ("dqn" if isinstance(demos.action_space, Discrete) else "sac")
     evenly = {"prioritised": False} if name == "dqn" else {}
     options = options.model_copy(update={"solver": name, "solver_options": evenly | options.solver_options})
-    imitation = Imitation(*open_learner(problem, options, replayed=shown))
+    imitation = Imitation(*open_learner(problem, options))
     solver = imitation.learner
     assert isinstance(solver, OffPolicySolver)
     solver.demo_share, imitation.reward = (

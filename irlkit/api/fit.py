@@ -79,7 +79,14 @@ def fit(
     session = (
         partial(_expert_session, task, settings) if task and isinstance(settings, ExpertOptions) else None
     )
-    problem = Problem(demos, demos.transitions().subsample(settings.subsample, rng), task, rng, session)
+    problem = Problem(
+        demos,
+        demos.transitions().subsample(settings.subsample, rng),
+        task,
+        rng,
+        session,
+        destination.holds_checkpoint,
+    )
     return Supervisor(manifest, demos.schema, destination, callback, events).see_through(
         method.fit(problem, settings)
     )

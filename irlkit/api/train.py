@@ -19,6 +19,8 @@ from irlkit.envs.task import EnvLike, as_task
 from irlkit.errors import IrlkitError, warn
 from irlkit.files import PathLike
 from irlkit.models.linear_reward import LinearReward
+from irlkit.models.mixture_policy import MixturePolicy
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.options import Input, RunOptions
@@ -76,16 +78,21 @@ def train(
         for each in (settings.reward, settings.init)
     )
     reward = _reward_in(source, settings.features, schema)
+    policy = None if start is None else _policy_in(start)
+    if isinstance(policy, NeuralPolicy) and kind.family != "tabular":
+        settings = _in_the_shape_of(policy.network, settings)
     manifest = Manifest.begin(
         solver, settings.model_dump(mode="json"), schema.to_json(), _yardstick(schema, source, start)
     )
     if unchanged := destination.check_same(manifest):
         return unchanged
-    setup = Setup(task, Budget(settings.steps), settings.seed, settings.device)
-    if start is None:
+    setup = Setup(
+        task, Budget(settings.steps), settings.seed, settings.device, resumes=destination.holds_checkpoint
+    )
+    if policy is None:
         learner = kind.implementation(setup, settings)
     else:
-        learner = solver_from_policy(_policy_in(start), schema, kind, setup, settings)
+        learner = solver_from_policy(policy, schema, kind, setup, settings)
     trainer = Reinforcement(learner, reward, ReturnTrials(setup, learner, reward, settings))
     return Supervisor(manifest, schema, destination, callback, events).see_through(trainer)
 
@@ -122,7 +129,17 @@ def _policy_in(start: Any) -> Policy:
     policy = start.policy if isinstance(start, Run) else start
     if not isinstance(policy, Policy):
         raise IrlkitError(f"init must be a run or an irlkit.Policy, not {type(policy).__name__}.")
-    return policy
+    return policy.chief if isinstance(policy, MixturePolicy) else policy
+
+
+def _in_the_shape_of(network: PolicyNetwork, settings: Any) -> Any:
+    shape = {"hidden": network.hidden, "activation": network.activation}
+    for name in shape.keys() & settings.model_fields_set:
+        if getattr(settings, name) != shape[name]:
+            raise IrlkitError(
+                f"The network of --init has {name} {shape[name]}, and keeps it. Leave --{name} out."
+            )
+    return settings.model_copy(update=shape)
 
 
 def _yardstick(schema: Schema, *sources: Any) -> DemosRecord | None:

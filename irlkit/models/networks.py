@@ -64,10 +64,13 @@ def choose_device(name: str, heavy: bool) -> torch.device:
 
 
 @contextmanager
-def reproducibly(seed: int) -> Iterator[None]:
-    """Seed torch, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(devices=[]), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+def reproducibly(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch, on the CPU and the device, and leave the caller's random state as it was."""
+    gpus = [device.index or 0] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield
 
 

@@ -82,7 +82,8 @@ class ObservationFeatures:
         count = sum(leaf.low.size for leaf in boxes.values())
         if count > _MOST_AXES:
             raise IrlkitError(
-                f"An observation has {count:,} numbers, and named features take {_MOST_AXES:,}. Give --features file.py:function."
+                f"An observation has {count:,} numbers, and named features take {_MOST_AXES:,}. "
+                "Give --features file.py:function."
             )
         if text is None:
             smooth = (
@@ -168,7 +169,8 @@ class ObservationFeatures:
         """A name that is left out counts as 0."""
         if strangers := {name for row in rows for name in row} - set(self.names):
             raise IrlkitError(
-                f"The feature function gave {min(strangers)!r}, which it never gave on the demonstrations. Have it always give every name."
+                f"The feature function gave {min(strangers)!r}, which it never gave on the demonstrations. "
+                "Have it always give every name."
             )
         values = np.array([[row.get(name, 0.0) for name in self.names] for row in rows], float)
         if not np.isfinite(values).all():

@@ -13,7 +13,7 @@ from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
-from irlkit.resumable import Resumable
+from irlkit.resumable import Resumable, State
 
 if TYPE_CHECKING:
     from irlkit.models.neural_policy import PolicyNetwork
@@ -26,6 +26,10 @@ class Budget(Resumable):
 
     def __init__(self, total: int) -> None:
         self.total, self.used = total, 0
+
+    def load_state_dict(self, state: State) -> None:
+        """Steps that were taken again to set a resumed fit up count too."""
+        self.used += state["used"]
 
     @property
     def left(self) -> int:
@@ -44,6 +48,8 @@ class Setup:
     device: str = "auto"
     start: "PolicyNetwork | None" = None
     """A trained network to go on from. The solver takes it over."""
+    resumes: bool = False
+    """A checkpoint is about to be loaded, so training a start would be wasted."""
     demos: Transitions | None = None
     """Steps for an off-policy solver to replay beside its own."""
 

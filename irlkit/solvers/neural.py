@@ -78,7 +78,7 @@ class NeuralSolver(Solver):
         end = min(self.budget.used + steps, self.budget.total)
         self.sampler.open()
         ticks, metrics = (end - self.budget.used) // self.sampler.count, {}
-        with threads_for(self.heavy), reproducibly(int(self.rng.integers(2**31))):
+        with threads_for(self.heavy), reproducibly(int(self.rng.integers(2**31)), self.device):
             while ticks > 0:
                 now = min(ticks, self._ticks_at_a_time)
                 metrics = self._cycle(reward, now)

@@ -32,14 +32,14 @@ class OffPolicyOptions(NeuralOptions):
 
 
 class OffPolicySolver(NeuralSolver):
-    remembered = "replay updates _owed _reward_unit"
+    remembered = "replay updates _owed reward_unit"
 
     def __init__(self, setup: Setup, options: OffPolicyOptions) -> None:
         self.options, self._demos = options, setup.demos
         self.demo_share: float | None = None
         """Of each batch; by default demonstrated steps are drawn like any other."""
         self.updates, self._owed = 0, 0.0
-        self._reward_unit: float | None = None
+        self.reward_unit: float | None = None
         super().__init__(setup, options)
         self.warm_up = min(options.warm_up, self.budget.total // 5)
         self.round_steps = self.sampler.count * max(
@@ -55,8 +55,12 @@ class OffPolicySolver(NeuralSolver):
         # Untouched memory costs nothing. One cycle's rows must fit, starts and all.
         self.replay = Replay(*spaces, max(capacity, 4 * max(_STEPS_A_CYCLE, self.sampler.count)), self._demos)
 
+    def improve(self, reward: Reward | None, steps: int) -> dict[str, float]:
+        metrics, frames = super().improve(reward, steps), self.replay.frame_bytes
+        return metrics | ({"replay_megabytes": frames / 1e6} if frames else {})
+
     def expect_new_reward(self) -> None:
-        self._reward_unit = None
+        self.reward_unit = None
 
     def targets(self, rows: np.ndarray, reward: Reward | None, *lengths: int) -> list[Targets]:
         """For windows of each length."""
@@ -93,14 +97,14 @@ class OffPolicySolver(NeuralSolver):
 
     def _unit_of(self, reward: Reward | None) -> float:
         """The typical size of a reward that is not zero, so that the reward's own unit does not matter."""
-        if self._reward_unit is None:
+        if self.reward_unit is None:
             paid = self.replay.paid(
                 self.replay.sample(256 if self.heavy else 2048, self.rng), reward, self.discount
             )
             if not paid.any():
                 return 1.0
-            self._reward_unit = float(np.abs(paid[paid != 0]).mean())
-        return self._reward_unit
+            self.reward_unit = float(np.abs(paid[paid != 0]).mean())
+        return self.reward_unit
 
     def _admit(self, steps: np.ndarray, overwritten: np.ndarray) -> None:
         """For solvers that keep something of their own for each row."""

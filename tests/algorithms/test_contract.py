@@ -1,12 +1,10 @@
 """What every algorithm must do."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import irlkit
-from irlkit import Demos
+from irlkit import Demos, Episode
 from irlkit.algorithms import ALGORITHMS
 
 pytestmark = [
@@ -14,7 +12,15 @@ pytestmark = [
     pytest.mark.parametrize("algorithm", ALGORITHMS),
 ]
 
-QUICK = {"bc": {"max_updates": 200}}
+_PRACTICE = {"steps": 2500, "solver_options": {"hidden": (16,), "envs": 1}}
+QUICK = {
+    "bc": {"max_updates": 200},
+    "dagger": {"max_updates": 200, "round_updates": 100, "steps": 500},
+    "dqfd": {"pretraining": 300, "steps": 200},
+    "gail": _PRACTICE,
+    "airl": _PRACTICE | {"steps": 4000},
+    "sqil": {"steps": 2500, "keep": "last", "solver_options": {"hidden": (32,), "learning_rate": 3e-3}},
+}
 STATES = np.arange(16)
 
 
@@ -23,8 +29,20 @@ def behaviour(run):
     return np.concatenate([run.policy.predict(STATES)[0], rewards]).tolist()
 
 
-def fit(algorithm, demos, **options):
-    return irlkit.fit(algorithm, demos, seed=1, **QUICK.get(algorithm, {}), **options)
+def options_for(algorithm, expert="builtin"):
+    return QUICK.get(algorithm, {}) | ({"expert": expert} if algorithm == "dagger" else {})
+
+
+def fit(algorithm, demos, expert="builtin", **options):
+    return irlkit.fit(algorithm, demos, seed=1, **options_for(algorithm, expert), **options)
+
+
+def as_flags(options, prefix="--"):
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from as_flags(value, f"--{name.replace('_', '-')}.")
+        else:
+            yield f"{prefix}{name.replace('_', '-')}={value}"
 
 
 def test_it_learns_from_an_expert_and_not_from_a_fool(algorithm):
@@ -33,23 +51,26 @@ def test_it_learns_from_an_expert_and_not_from_a_fool(algorithm):
         > 0.6
     )
     fool = irlkit.record("FrozenLake-v1", lambda state: 2, 30)
-    assert irlkit.evaluate(fit(algorithm, fool), episodes=100).mean_return < 0.2
+    assert irlkit.evaluate(fit(algorithm, fool, lambda state: 2), episodes=100).mean_return < 0.2
 
 
 def test_the_command_equals_the_call_and_reloads(algorithm, cli):
     demos = irlkit.record("FrozenLake-v1", episodes=10, out="d.h5")
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.get(algorithm, {}).items()]
-    cli(f"fit {algorithm} d.h5 --out run --seed 1", *flags)
+    cli(f"fit {algorithm} d.h5 --out run --seed 1", *as_flags(options_for(algorithm)))
     called, loaded = fit(algorithm, demos), irlkit.load_run("run")
     assert behaviour(called) == behaviour(loaded)
     assert (called.config, called.diagnostics) == (loaded.config, loaded.diagnostics)
-    assert isinstance(loaded.diagnostics["converged"], bool)
+    assert loaded.manifest.finished
 
 
 def test_the_true_reward_plays_no_part(algorithm):
+    if algorithm == "dqfd":
+        pytest.skip("it learns from the true reward")
     demos, env = irlkit.record("FrozenLake-v1", episodes=10), irlkit.Task("FrozenLake-v1").make()
     for actions in env.unwrapped.P.values():
         for outcomes in actions.values():
             outcomes[:] = [(chance, state, np.nan, done) for chance, state, _, done in outcomes]
-    blind = Demos.from_episodes([replace(episode, rewards=None) for episode in demos], demos.schema)
-    assert behaviour(fit(algorithm, demos)) == behaviour(fit(algorithm, blind, env=env))
+    blind = Demos.from_episodes(map(Episode.without_rewards, demos), demos.schema)
+    expert = irlkit.train("value-iteration", "FrozenLake-v1")
+    seeing = fit(algorithm, demos, expert, env=irlkit.Task("FrozenLake-v1").make())
+    assert behaviour(seeing) == behaviour(fit(algorithm, blind, expert, env=env))

@@ -11,6 +11,8 @@ from irlkit.algorithms.matching.tables import mixed_policy
 from irlkit.algorithms.tabular.margins import Comparisons, finite_reward
 from irlkit.planning import occupancy, policy_iteration
 from tests.solvers.models import random_mdp, seeds
+from tests.solvers.test_deep import SMALL
+from tests.solvers.worlds import Blind, gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -118,3 +120,39 @@ def test_a_log_without_flags_or_final_observations_still_leads_to_the_goal(
     actions = [[1, 1, 1, 1]] * 30 + [[1, 1, 1, 0, 1, 1]] * 6
     run = irlkit.fit(algorithm, Demos.from_arrays(states, actions), mdp=mdp, subsample=subsample, **options)
     assert run.policy.predict(np.arange(4))[0].tolist() == [1, 1, 1, 1]
+
+
+def gear_features(seen, action):
+    return {
+        f"{gear} and {done}": float((seen["gear"], action) == (gear, done))
+        for gear in (1, 2, 3)
+        for done in (-1, 0, 1)
+    }
+
+
+@pytest.mark.parametrize("algorithm", ["lp", "apprenticeship"])
+def test_a_deep_solver_needs_no_table(algorithm):
+    def fit(expert):
+        demos = irlkit.record("test/Gears-v0", expert, 10)
+        options = {"steps": 6000, "max_iterations": 2, "discount": 0.7, "solver_options": SMALL["ppo"]}
+        return irlkit.fit(algorithm, demos, features=gear_features, out="run", force=True, **options)
+
+    assert irlkit.evaluate(fit(lambda seen: 1), episodes=10).mean_return < 5
+    run = fit(gears().answer)
+    assert (run.config["solver"], run.env_steps <= 6000) == ("ppo", True)
+    assert irlkit.evaluate("run", episodes=10).mean_return == 10
+    assert irlkit.evaluate("run", episodes=10, deterministic=False).mean_return > 5
+    assert set(run.reward.weights.nlargest(3).index) == {"1 and -1", "2 and 0", "3 and 1"}
+    with pytest.raises(IrlkitError, match="stores no code"):
+        irlkit.train("ppo", "test/Gears-v0", reward="run", steps=100)
+    assert irlkit.train("ppo", "test/Gears-v0", reward="run", features=gear_features, steps=100).env_steps
+
+
+def test_named_features_reload_and_never_see_the_true_reward():
+    demos, task = irlkit.record("irlkit/PointMaze-v0", episodes=3), irlkit.Task("irlkit/PointMaze-v0")
+    options = {"solver": "td3", "steps": 1500, "max_iterations": 2, "solver_options": SMALL["td3"]}
+    seeing = irlkit.fit("apprenticeship", demos, env=task.make(), **options)
+    irlkit.fit("apprenticeship", demos, env=Blind(task.make()), out="run", **options)
+    places = np.array([[0.5, 0.85], [0.5, 0.15], [0.1, 0.4]])
+    assert irlkit.load_run("run").reward(places).tolist() == seeing.reward(places).tolist()
+    assert seeing.reward(places).argmax() == 0

@@ -48,7 +48,7 @@ def test_a_recovered_reward_is_learned_afresh_in_a_changed_world(solver, options
 def test_fine_tuning_keeps_what_the_clone_knew(solver):
     continuous = solver in ("sac", "td3")
     task = Task("test/Gears-v0", {"continuous": continuous})
-    clone = irlkit.fit("bc", irlkit.record(task, gears(continuous).answer, 10), max_updates=300)
+    clone = irlkit.fit("bc", irlkit.record(task, gears(continuous).answer, 10), max_updates=300, hidden=(32,))
     before = clone.policy.network.layers[0].weight.tolist()
     options = {"steps": 600, "keep": "last", **SMALL[solver], "learning_rate": 1e-3}
     assert mean_return(irlkit.train(solver, task, init=clone, **options)) > 9
@@ -80,6 +80,7 @@ def test_the_users_own_environment_object_is_enough():
         ("q-learning CartPole-v1", "Use dqn"),
         ("ppo CartPole-v1 --reward clone", "bc has no reward"),
         ("ppo Pendulum-v1 --init clone", "does not fit"),
+        ("ppo CartPole-v1 --init clone --hidden 8", "keeps it"),
         ("sarsa CartPole-v1 --init clone", "fills a table"),
         ("ppo CartPole-v1 --discount 1", "discount cannot be"),
         ("ppo test/Treadmill-v0 --env-kwargs pay=1e999", "reward was inf"),

@@ -10,20 +10,31 @@ from irlkit.algorithms.base import Config, Problem, Result, SolverChoice
 from irlkit.algorithms.fine_tuning import clone, solver_after_cloning
 from irlkit.algorithms.reinforcement import Reinforcement
 from irlkit.algorithms.trials import TrialOptions
-from irlkit.data.transitions import Transitions
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind
 from irlkit.solvers.base import Budget, Setup
 from irlkit.solvers.neural import NeuralSolver
+from irlkit.solvers.off_policy import OffPolicySolver
 
 # The reward keeps moving, so the step size does not fall to nothing.
 _FOR_ALL = {"final_rate": 0.5}
 _SOLVER_DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": {"activation": "relu", "fine_tuning_rate": 0.7, "exploration": 0.2},
-    **{name: {"learning_rate": 1e-3, "fine_tuning_rate": 0.7, "steps_per_update": 4} for name in ("sac", "td3", "ddpg")},
+    **{
+        name: {
+            "learning_rate": 1e-3,
+            "fine_tuning_rate": 0.7,
+            "steps_per_update": 4,
+            "hidden": (128, 128),
+            "discount": 0.97,
+        }
+        for name in ("sac", "td3", "ddpg")
+    },
 }
+_DEMO_SHARE = 0.25
+"""Of an off-policy solver's batches. The expert's steps show the critic where the reward is."""
 _STEPS = {"on-policy": 1_000_000, "off-policy": 150_000}
-_PATIENCE = {"on-policy": 200_000, "off-policy": 50_000}
+_PATIENCE = {"on-policy": 200_000, "off-policy": 60_000}
 
 
 class ImitationOptions(Config, SolverChoice, TrialOptions):
@@ -34,7 +45,7 @@ class ImitationOptions(Config, SolverChoice, TrialOptions):
     clone: bool = True
     """Start from behaviour cloning, where the demonstrations have actions."""
     patience: PositiveInt | None = None
-    """Stop after this many steps without coming nearer to the demonstrations: 200,000, or 50,000 off-policy."""
+    """Stop after this many steps without progress, or fewer once near: by default 200,000, or 60,000 off-policy."""
 
 
 class Imitation(Reinforcement):
@@ -50,10 +61,9 @@ def open_learner(
     problem: Problem,
     options: ImitationOptions,
     *,
-    replayed: Transitions | None = None,
     starts_cold: bool = False,
 ) -> tuple[SolverKind, NeuralSolver, LikenessTrials]:
-    """`replayed` goes into an off-policy solver's buffer. If it `starts_cold`, the clone is only its rival."""
+    """If it `starts_cold`, the clone is only its rival."""
     assert problem.task is not None
     with problem.task.make() as env:
         actions = env.action_space
@@ -63,13 +73,17 @@ def open_learner(
         _FOR_ALL | _SOLVER_DEFAULTS.get(kind.name, {}) | options.solver_options
     )
     budget = Budget(_STEPS[kind.family] if options.steps is None else options.steps)
-    setup = Setup(problem.task, budget, options.seed, options.device, demos=replayed)
-    clones, shown = options.clone and problem.demos.has_actions, problem.transitions
+    shown = problem.transitions
+    replayed = shown[shown.has_next | shown.terminated] if problem.demos.has_actions else None
+    setup = Setup(problem.task, budget, options.seed, options.device, resumes=problem.resumes, demos=replayed)
+    clones = options.clone and problem.demos.has_actions
     solver = (
         solver_after_cloning(shown, kind, setup, settings)
         if clones and not starts_cold
         else kind.implementation(setup, settings)
     )
+    if isinstance(solver, OffPolicySolver) and replayed:
+        solver.demo_share = _DEMO_SHARE
     trials = LikenessTrials(setup, solver, shown, options, options.patience or _PATIENCE[kind.family])
     if clones and starts_cold and trials.seeds:
         trials.rival = NeuralPolicy(clone(shown, setup, settings, "plain"))

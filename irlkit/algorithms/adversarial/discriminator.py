@@ -87,7 +87,8 @@ class Adversarial(Imitation, ABC):
             self.network.adapt(sample.observations, sample.clipped_actions)
             self._models = nn.ModuleList([self.network, *self._more_networks()]).to(solver.device)
         self._optimiser = torch.optim.Adam(self._models.parameters(), options.learning_rate, fused=True)
-        replays = isinstance(solver, OffPolicySolver)
+        if replays := isinstance(solver, OffPolicySolver):
+            solver.reward_unit = 1.0  # A logit has its own, which the untrained network does not show yet.
         # A replayed step, and a reward that is to be reused, must be judged right long after the learner moved on.
         remembers = replays or not self.is_signal
         self._pool = Pool(_LONG_MEMORY if remembers else 2 * solver.round_steps, remembers)
@@ -113,7 +114,7 @@ class Adversarial(Imitation, ABC):
 
     def _watch(self, steps: Steps) -> None:
         self._pool.add(steps, self._rng)
-        if len(self._pool) < min(self.learner.round_steps, self.budget.total // 10):
+        if self._pool.seen < min(self.learner.round_steps, self.budget.total // 10):
             return
         updates, self._owed = divmod(self._owed + len(steps) * self._updates_a_step, 1)
         if updates and not self._optimiser.state and not self.is_signal:

@@ -18,6 +18,8 @@ from irlkit.solvers.base import Setup, Solver
 
 _MOST_POINTS = 2000
 _STEPS_TO_SCREEN = 2000
+_FAR = 0.3
+"""About the distance of a policy that scores 0.8."""
 _GAIN = 0.05
 """The share by which the distance must fall to count as progress."""
 
@@ -50,7 +52,10 @@ class Likeness:
         self._scale: Tensor | float = 1.0
         if self._has_images:
             self._scale = spread(self._points(sample))[1].mean()
-        self._shown, self._shown_endings = self._points(shown), self._endings(shown.demos)
+        self._shown, self._shown_endings = (
+            self._points(shown),
+            self._endings(shown.demos),
+        )  # Subsampling spares endings.
 
     def distance(self, played: Demos) -> float:
         alive = time_alive(played, self._horizon)
@@ -92,7 +97,7 @@ class LikenessTrials(Trials):
     It plays a third of the episodes first, and the rest only if those look promising.
     """
 
-    remembered = "_nearest _nearest_screened _first _last_gain _last_gain_at"
+    remembered = "_nearest _nearest_screened _first _last_gain _last_gain_at has_settled"
 
     def __init__(
         self, setup: Setup, solver: Solver, shown: Transitions, options: TrialOptions, patience: int
@@ -109,8 +114,16 @@ class LikenessTrials(Trials):
         self._last_gain_at = 0
 
     @property
-    def has_settled(self) -> bool:  # type: ignore[override]
-        return self.chosen is not None and self.budget.used - self._last_gain_at > self._patience
+    def due(self) -> bool:
+        """Also when patience has run out, so that it never stops without a look at the latest policy."""
+        return super().due or (self._is_out_of_patience and self.budget.left >= 2 * self.reserve)
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        """The nearer the learner has come, the less there is to wait for."""
+        return self.budget.used - self._last_gain_at > self._patience * min(
+            max(self._last_gain / _FAR, 0.3), 1
+        )
 
     def diagnostics(self) -> dict[str, Any]:
         return super().diagnostics() | {
@@ -125,6 +138,7 @@ class LikenessTrials(Trials):
         distance = screened = self._likeness.distance(played)
         if policy is not self.rival and screened < (1 - _GAIN) * self._last_gain:
             self._last_gain, self._last_gain_at = screened, self.budget.used
+        self.has_settled = self._is_out_of_patience
         if screened > max(self._nearest, self._nearest_screened):
             return False, {"distance": distance}
         if self.seeds[first:]:

@@ -14,15 +14,15 @@ _MOST_BYTES = 2**28
 class Pool(Resumable):
     """The latest steps or, if it `remembers`, an even sample of all that there have been."""
 
-    remembered = "_columns _seen"
+    remembered = "_columns seen"
 
     def __init__(self, capacity: int, remembers: bool) -> None:
         self._capacity, self._remembers = capacity, remembers
         self._columns: list[dict[str, np.ndarray]] = []
-        self._seen = 0
+        self.seen = 0
 
     def __len__(self) -> int:
-        return min(self._seen, len(self._columns[-1][""])) if self._columns else 0
+        return min(self.seen, len(self._columns[-1][""])) if self._columns else 0
 
     @property
     def terminated(self) -> np.ndarray:
@@ -45,7 +45,7 @@ class Pool(Resumable):
                 {path: np.zeros((size, *new.shape[1:]), new.dtype) for path, new in group.items()}
                 for group in groups
             ]
-        size, numbers = len(self._columns[-1][""]), self._seen + np.arange(len(steps))
+        size, numbers = len(self._columns[-1][""]), self.seen + np.arange(len(steps))
         # Reservoir sampling: step number n takes a place with probability size / (n + 1).
         places = (
             np.where(numbers < size, numbers, rng.integers(numbers + 1))
@@ -56,7 +56,7 @@ class Pool(Resumable):
         for columns, group in zip(self._columns, groups, strict=True):
             for path, new in group.items():
                 columns[path][places[kept]] = new[kept]
-        self._seen += len(steps)
+        self.seen += len(steps)
 
     def sample(self, count: int, rng: np.random.Generator) -> Steps:
         rows = rng.integers(len(self), size=count)

@@ -64,7 +64,8 @@ class DeepLearner(Responder):
             stack.callback(self._solver.close)
             if self._steps_a_round < 4 * self._solver.smallest_round:
                 raise IrlkitError(
-                    f"{self._budget.total:,} steps are too few for {rounds} rounds. Raise --steps, or lower --max-iterations."
+                    f"{self._budget.total:,} steps are too few for {rounds} rounds. "
+                    "Raise --steps, or lower --max-iterations."
                 )
             self._stack = stack.pop_all()
         # From the expert's own starts, the difference in features is the policy's doing and not the start's.

@@ -11,6 +11,7 @@ from irlkit.algorithms.tabular.placing import Placed
 from irlkit.algorithms.tabular.setting import Setting
 from irlkit.algorithms.tabular.visits import discounted_visits
 from irlkit.data.demos import Demos
+from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.models.reward_forms import LinearForm
 from irlkit.models.tabular_policy import TabularPolicy, always_best
@@ -123,7 +124,8 @@ class Simulator(TabularResponder):
         self._measuring_steps += self._steps // 5 - left
         # The last episode was probably cut short by the budget.
         steps = Demos.from_episodes(
-            episodes[:-1] or episodes, Schema(index.observation_space, index.action_space)
+            map(Episode.without_rewards, episodes[:-1] or episodes),
+            Schema(index.observation_space, index.action_space),
         ).transitions()
         placed = Placed.of(steps, setting.mdp, index)
         visits = discounted_visits(setting.mdp, setting.discount, placed, placed[steps.is_last])

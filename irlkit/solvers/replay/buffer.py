@@ -142,13 +142,19 @@ class Replay:
         if any(isinstance(column, SharedFrames) for column in self._observations.values()):
             return {"written": 0, "columns": []}
         own = slice(self.protected, self.protected + self.collected)
-        return {"written": self._written, "columns": [column[own] for column in self._columns]}
+        return {
+            "written": self._written,
+            "protected": self.protected,
+            "columns": [column[own] for column in self._columns],
+        }
 
     def load_state_dict(self, state: State) -> None:
         if state["columns"]:
             count = len(state["columns"][0])
             for column, saved in zip(self._columns, state["columns"], strict=True):
                 column[self.protected : self.protected + count] = saved
+            links = self._next[self.protected : self.protected + count]
+            links[links != _NONE] += self.protected - state["protected"]
             self._written = state["written"]
 
     @property

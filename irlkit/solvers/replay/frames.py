@@ -11,6 +11,7 @@ class SharedFrames:
     def __init__(self, rows: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._shape, self._dtype = shape, dtype
         depth = shape[0] if len(shape) >= 3 and shape[0] <= _DEEPEST_STACK else 1
+        self._written = 0
         self._frames = np.full((rows, depth), None, object)
 
     def put(self, rows: np.ndarray, pictures: np.ndarray, earlier: np.ndarray) -> None:
@@ -22,7 +23,7 @@ class SharedFrames:
             for frame, candidate in zip(picture.reshape(depth, -1), shifted, strict=True):
                 content = frame.tobytes()
                 held.append(next(each for each in (candidate, *held[-1:], content) if each == content))
-            self._frames[row] = held
+            self._frames[row], self._written = held, max(self._written, row + 1)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         content = bytearray().join(self._frames[rows].ravel())
@@ -30,4 +31,5 @@ class SharedFrames:
 
     @property
     def nbytes(self) -> int:
-        return sum({id(frame): len(frame) for frame in self._frames.ravel() if frame is not None}.values())
+        held = self._frames[: self._written].ravel()
+        return len(set(map(id, held))) * len(held[0]) if len(held) else 0

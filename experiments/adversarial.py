@@ -1,0 +1,180 @@
+"""GAIL, AIRL and SQIL on one set of defaults. Scores are those of the returned policy."""
+
+import json
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cyclopts
+import gymnasium as gym
+import numpy as np
+
+import irlkit
+from experiments.common import SEEDS, report, run_peer, timed
+from experiments.scoring import HALF_CHEETAH, HOPPER, Stopwatch, anchors, mean_return, normalised, race_result
+from irlkit.models.reward import ConstantReward
+
+app = cyclopts.App()
+
+FILES = {
+    "hopper": (HOPPER, {"steps": 400_000}),
+    "hopper-20": (HOPPER, {"steps": 800_000, "subsample": 20}),
+    "halfcheetah-20": (HALF_CHEETAH, {"steps": 300_000, "subsample": 20}),
+    "human": (("mountaincar_human.csv", "MountainCar-v0", (-114, -200)), {"steps": 300_000}),
+    "halfcheetah-20-sac": (HALF_CHEETAH, {"steps": 100_000, "subsample": 20, "solver": "sac"}),
+}
+CLASSIC = {"Acrobot-v1": 1, "MountainCar-v0": 1, "Pendulum-v1": 4, "LunarLander-v3": 4}
+PEER_CURVES = Path(__file__).parent / "results" / "imitation_gail.json"
+
+
+def outcome(
+    algorithm: str, demos: irlkit.Demos, returns: tuple[float, float], **options: object
+) -> dict[str, object]:
+    episodes = 20 if demos.lengths.mean() > 500 else 50
+    first: list[irlkit.Run] = []
+    fit = partial(
+        irlkit.fit, algorithm, demos, callback=lambda run: None if first else first.append(run), **options
+    )
+    seconds, run = timed(fit)
+    start, score = (normalised(mean_return(each, episodes), returns) for each in (first[0], run))
+    return {"score": score, "start": start, "env_steps": run.env_steps, "seconds": seconds}
+
+
+def by_name(rows: list[dict[str, object]]) -> dict[str, list[object]]:
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+@app.command
+def files(data: Path, *rows: str) -> None:
+    for row in rows or FILES:
+        (name, env, returns), options = FILES[row]
+        demos = irlkit.import_demos(data / name, env=env)
+        seeds = SEEDS[:3] if "solver" in options else SEEDS
+        report(
+            "gail", {row: by_name([outcome("gail", demos, returns, seed=seed, **options) for seed in seeds])}
+        )
+
+
+@app.command
+def classic(*envs: str) -> None:
+    for env in envs or CLASSIC:
+        rows = []
+        for seed in SEEDS:
+            demos, (expert, random) = irlkit.record(env, episodes=CLASSIC[env], seed=seed), anchors(env, seed)
+            row = outcome("gail", demos, (expert, random), seed=seed, steps=300_000)
+            # As `irlkit eval` scores it: against the few demonstrated episodes, and not the expert's mean.
+            rows.append(
+                row
+                | {
+                    "against the demonstrations": row["score"]
+                    * (expert - random)
+                    / (demos.mean_return - random)
+                }
+            )
+        report("gail", {env: by_name(rows)})
+
+
+@app.command
+def controls(steps: int = 300_000) -> None:
+    """With no cloned start. The two controls hold no trials by likeness, which would tell them of the expert."""
+    for env, episodes in CLASSIC.items():
+        demos, returns = irlkit.record(env, episodes=episodes), anchors(env, 0)
+        constant = ConstantReward(demos.observation_space, demos.action_space)
+        runs = {
+            "gail": irlkit.fit("gail", demos, clone=False, steps=steps),
+            "untrained": irlkit.fit("gail", demos, clone=False, updates=0, keep="last", steps=steps),
+            "constant": irlkit.train("ppo", env, reward=constant, keep="last", steps=steps),
+        }
+        report(
+            "gail_controls",
+            {env: {name: normalised(mean_return(run), returns) for name, run in runs.items()}},
+        )
+
+
+@app.command
+def airl(env: str) -> None:
+    """A fresh PPO agent on the recovered reward. In the maze, also with the wall on the other side."""
+    rows, moved = [], irlkit.Task(env, {"wall": "right"})
+    for seed in SEEDS:
+        demos = irlkit.record(env, episodes=10, seed=seed)
+        run = irlkit.fit("airl", demos, seed=seed, steps=150_000)
+        runs = {
+            "airl": (run, env),
+            "afresh": (irlkit.train("ppo", env, reward=run, seed=seed, steps=150_000), env),
+        }
+        if "Maze" in env:
+            runs["afresh, moved"] = irlkit.train("ppo", moved, reward=run, seed=seed, steps=150_000), moved
+            runs["bc, moved"] = irlkit.fit("bc", demos, seed=seed), moved
+            runs["gail, moved"] = irlkit.fit("gail", demos, seed=seed, steps=50_000), moved
+        rows.append(
+            {
+                name: normalised(mean_return(each, env=task), anchors(task, seed))
+                for name, (each, task) in runs.items()
+            }
+        )
+    report("airl", {env: by_name(rows)})
+
+
+@app.command
+def peer(data: Path, peer_python: Path, ceiling: int = 1_500_000) -> None:
+    """imitation's side of the race. It takes over half an hour, so it is kept for `race` to read."""
+    for row in ("hopper", "halfcheetah-20"):
+        (name, env, returns), options = FILES[row]
+        every, curves = irlkit.import_demos(data / name, env=env).transitions(), []
+        for seed in SEEDS[:3]:
+            steps = every.subsample(options.get("subsample", 1), np.random.default_rng(seed))
+            arrays = {
+                "observations": steps.observations,
+                "actions": steps.clipped_actions,
+                "next_observations": steps.next_observations,
+            }
+            with TemporaryDirectory() as folder:
+                np.savez(
+                    path := Path(folder, "data.npz"),
+                    anchors=returns,
+                    **{key: each[""] for key, each in arrays.items()},
+                )
+                curves.append(
+                    run_peer(peer_python, "imitation_gail.py", path, env.replace("v5", "v4"), seed, ceiling)[
+                        "curve"
+                    ]
+                )
+        report("imitation_gail", {row: curves})
+
+
+class Timed(gym.Wrapper):
+    seconds = 0.0
+
+    def step(self, action: object) -> tuple:
+        start, result = time.process_time(), self.env.step(action)
+        Timed.seconds += time.process_time() - start
+        return result
+
+
+@app.command
+def race(data: Path) -> None:
+    """CPU seconds of the whole fit, until the policy that it would return scores 0.9 on five episodes."""
+    for row, theirs in json.loads(PEER_CURVES.read_text()).items():
+        (name, env, returns), options = FILES[row]
+        demos = irlkit.import_demos(data / name, env=env)
+        for label, start in (
+            {row: {}, f"{row}, no clone": {"clone": False}}.items() if row == "hopper" else {row: {}}.items()
+        ):
+            results = []
+            for seed in SEEDS[:3]:
+                watch = Stopwatch(
+                    lambda run, returns=returns: normalised(mean_return(run, 5), returns), stop_at=0.9
+                )
+                irlkit.fit("gail", demos, seed=seed, callback=watch, **options, **start)
+                results.append(race_result(watch.curve, theirs[seed]))
+            report("gail_race", {label: by_name(results)})
+        Timed.seconds, task = 0.0, irlkit.Task(env, wrappers=["__main__:Timed"])
+        seconds, _ = timed(
+            partial(irlkit.fit, "gail", demos, env=task, **options | {"steps": 60_000, "clone": False})
+        )
+        report("gail_race", {f"{row}, the simulator's share": Timed.seconds / seconds})
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,171 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from scipy.stats import energy_distance as scipy_energy_distance
+
+import irlkit
+from irlkit import Demos, Episode, IrlkitError, IrlkitWarning, Schema, Task
+from irlkit.algorithms.adversarial.likeness import Likeness, energy_distance
+from irlkit.algorithms.adversarial.pool import Pool
+from irlkit.data.spaces import NO_ACTIONS
+from irlkit.solvers.base import Steps
+from tests.helpers import picture_quiz
+from tests.solvers.models import seeds
+from tests.solvers.test_deep import SMALL
+from tests.solvers.worlds import Treadmill, gears
+
+pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+
+SHORT_MAZE = Task("irlkit/PointMaze-v0", time_limit=20)
+
+
+def cold(algorithm, demos, steps, solver="ppo", discount=0.9, **options):
+    settings = SMALL[solver] | {"discount": discount}
+    options = {"clone": False, "keep": "last", "updates": 30, "batch_size": 64} | options
+    return irlkit.fit(algorithm, demos, steps=steps, solver=solver, solver_options=settings, **options)
+
+
+def mean_return(run, env=None):
+    return irlkit.evaluate(run, env, 10).mean_return
+
+
+@pytest.mark.parametrize(("solver", "steps"), [("ppo", 4000), ("dqn", 1500), ("sac", 2500), ("td3", 2500)])
+def test_the_discriminator_does_the_work(solver, steps):
+    continuous = solver in ("sac", "td3")
+    demos = irlkit.record(Task("test/Gears-v0", {"continuous": continuous}), gears(continuous).answer, 5)
+    assert mean_return(cold("gail", demos, steps, solver, 0.3)) > 9
+    assert mean_return(cold("gail", demos, steps // 2, solver, 0.3, updates=0)) < 8
+
+
+@pytest.mark.parametrize("algorithm", ["gail", "airl"])
+@pytest.mark.parametrize(("steps_off_at", "lengths"), [(None, [20]), (0.0, [1]), (0.25, range(4, 9))])
+def test_one_setting_serves_endings_that_are_failure_and_success(algorithm, steps_off_at, lengths):
+    demos = irlkit.record(
+        "test/Ledge-v0", lambda seen: int(steps_off_at is not None and seen[0] >= steps_off_at), 3
+    )
+    assert mean_return(cold(algorithm, demos, 8000, keep="best")) in lengths
+
+
+def test_a_time_limit_is_no_absorbing_state():
+    def ending(terminates):
+        demos = irlkit.record(Task("test/Treadmill-v0", {"terminates": terminates}), "random", 20)
+        return cold("gail", demos, 600).reward.network.absorbing.item()
+
+    assert ending(terminates=False) < -2 < -0.01 < ending(terminates=True) < 0.01
+
+
+@pytest.mark.parametrize("algorithm", ["gail", "airl"])
+def test_states_alone_are_enough(algorithm):
+    demos = irlkit.record("test/Ledge-v0", lambda seen: 0, 2)
+    episodes = [replace(each, actions=np.zeros((len(each), 0), np.float32), rewards=None) for each in demos]
+    silent = Demos.from_episodes(episodes, replace(demos.schema, action_space=NO_ACTIONS))
+    run = cold(algorithm, silent, 3000, clone=True, out="run")
+    assert mean_return("run") == 20
+    assert run.reward([[0.1]], next_obs=[[0.15]]).shape == (1,)
+    with pytest.raises(IrlkitError, match="states only"):
+        irlkit.fit(algorithm, silent, reads="s,a")
+
+
+def test_pictures_and_subsampling():
+    demos = irlkit.record("test/Pictures-v0", picture_quiz().answer, 20)
+    assert mean_return(cold("gail", demos, 3000, discount=0.3, subsample=2, batch_size=32)) > 8
+
+
+def test_mixed_actions_fall_to_reinforce():
+    demos = irlkit.record("test/Awkward-v0", "random", 2)
+    assert irlkit.fit("gail", demos, steps=300, clone=False).config["solver"] == "reinforce"
+
+
+@pytest.mark.parametrize("algorithm", ["gail", "airl"])
+def test_it_is_never_worse_than_its_cloned_start(algorithm):
+    demos = irlkit.record(SHORT_MAZE, episodes=10)
+    reckless = SMALL["ppo"] | {"learning_rate": 0.5, "warm_up": 0, "target_kl": 1e9}
+    run = irlkit.fit(algorithm, demos, steps=6000, solver_options=reckless)
+    distances = run.metrics["distance"].dropna()
+    assert run.diagnostics["distance"] <= distances.iloc[0] < distances.iloc[-1] / 2
+    assert irlkit.evaluate(run).normalised_score > 0.9
+
+
+def test_it_stops_by_itself_and_counts_every_step():
+    demos = irlkit.record("test/Treadmill-v0", "random", 20)
+    before = Treadmill.steps_taken
+    run = cold("gail", demos, 10**6, keep="best", patience=1000)
+    assert (run.diagnostics["stopped_by"], run.env_steps) == ("plateau", Treadmill.steps_taken - before)
+    assert run.env_steps < 20_000
+
+
+def test_airl_gives_a_reward_and_gail_says_that_it_does_not():
+    demos = irlkit.record(SHORT_MAZE, episodes=10)
+    run = cold("airl", demos, 6000, out="airl")
+    places = np.array([[0.5, 0.85], [0.5, 0.15], [0.1, 0.4], [0.9, 0.1]])
+    assert (run.reward.reads, run.reward(places).argmax()) == ("s", 0)
+    assert irlkit.load_run("airl").reward(places).tolist() == run.reward(places).tolist()
+    signal = cold("gail", demos, 300)
+    assert "training signal" in signal.diagnostics["reward"]
+    with pytest.warns(IrlkitWarning, match="not a recovered reward"):
+        irlkit.train("ppo", SHORT_MAZE, reward=signal, steps=0)
+
+
+def test_the_papers_form_of_airl_runs_where_there_is_a_density():
+    demos = irlkit.record(SHORT_MAZE, episodes=2)
+    plain, papers = (
+        cold("airl", demos, 600, subtract_log_prob=choice).metrics["discriminator_loss"]
+        for choice in (False, True)
+    )
+    assert np.isfinite(papers.iloc[-1])
+    assert plain.iloc[-1] != papers.iloc[-1]
+    with pytest.raises(IrlkitError, match="ppo or sac"):
+        irlkit.fit("airl", demos, solver="td3", subtract_log_prob=True)
+
+
+def test_the_discriminator_sees_demonstrated_actions_as_the_simulator_did():
+    task = Task("test/Treadmill-v0", {"continuous": True})
+    demos = irlkit.record(task, lambda seen: 14.0, 5)
+    beyond = Demos.from_episodes([replace(each, actions=each.actions + 50) for each in demos], demos.schema)
+    assert cold("gail", demos, 600).metrics.equals(cold("gail", beyond, 600).metrics)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_sqil_imitates_whoever_it_is_shown(continuous):
+    def score(expert):
+        demos = irlkit.record(Task("test/Gears-v0", {"continuous": continuous}), expert, 5)
+        settings = SMALL["sac" if continuous else "dqn"] | {"discount": 0.3}
+        return mean_return(irlkit.fit("sqil", demos, steps=2500, solver_options=settings, keep="last"))
+
+    assert score(gears(continuous).answer) > 9
+    assert score(lambda seen: 13.0 if continuous else 1) < 6
+
+
+@given(seeds)
+def test_the_energy_distance_is_scipys(seed):
+    rng = np.random.default_rng(seed)
+    ours, theirs = rng.normal(size=(20, 1)), rng.normal(1, size=(15, 1))
+    wanted = scipy_energy_distance(ours[:, 0], theirs[:, 0]) ** 2 / (2 * np.abs(ours - theirs.T).mean())
+    assert energy_distance(torch.tensor(ours), torch.tensor(theirs)) == pytest.approx(wanted)
+
+
+def test_likeness_notices_other_places_lengths_and_endings():
+    schema = Schema(Treadmill().observation_space, Treadmill().action_space)
+
+    def walk(places, terminated=True):
+        return Demos.from_episodes(
+            [Episode(np.array(places)[:, None], np.zeros(len(places) - 1, int), terminated=terminated)],
+            schema,
+        )
+
+    there = np.linspace(0, 1, 21)
+    likeness = Likeness(walk(there).transitions(), horizon=50)
+    assert likeness.distance(walk(there)) == 0
+    for other in (walk(there - 0.5), walk(there[::2]), walk(there[::-1]), walk(there, terminated=False)):
+        assert likeness.distance(other) > 0.5
+
+
+@pytest.mark.parametrize(("remembers", "mean"), [(True, 5000), (False, 9500)])
+def test_the_pool_keeps_the_latest_steps_or_an_even_sample(remembers, mean):
+    pool, rng = Pool(1000, remembers), np.random.default_rng(0)
+    for numbers in np.arange(10_000).reshape(100, -1):
+        pool.add(Steps({"": numbers}, {"": numbers}, {"": numbers}, numbers, numbers < 0, numbers < 0), rng)
+    assert pool.sample(5000, rng).observations[""].mean() == pytest.approx(mean, abs=300)
