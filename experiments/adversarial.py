@@ -116,31 +116,32 @@ def airl(env: str) -> None:
     report("airl", {env: by_name(rows)})
 
 
+def peer_curve(data: Path, python: Path, row: str, seed: int, ceiling: int) -> list[dict[str, float]]:
+    (name, env, returns), options = FILES[row]
+    steps = irlkit.import_demos(data / name, env=env).transitions()
+    steps = steps.subsample(options.get("subsample", 1), np.random.default_rng(seed))
+    arrays = {
+        "observations": steps.observations,
+        "actions": steps.clipped_actions,
+        "next_observations": steps.next_observations,
+    }
+    with TemporaryDirectory() as folder:
+        np.savez(
+            path := Path(folder, "data.npz"),
+            anchors=returns,
+            **{key: each[""] for key, each in arrays.items()},
+        )
+        return run_peer(python, "imitation_gail.py", path, env.replace("v5", "v4"), seed, ceiling)["curve"]
+
+
 @app.command
-def peer(data: Path, peer_python: Path, ceiling: int = 1_500_000) -> None:
+def peer(data: Path, peer_python: Path) -> None:
     """imitation's side of the race. It takes over half an hour, so it is kept for `race` to read."""
     for row in ("hopper", "halfcheetah-20"):
-        (name, env, returns), options = FILES[row]
-        every, curves = irlkit.import_demos(data / name, env=env).transitions(), []
-        for seed in SEEDS[:3]:
-            steps = every.subsample(options.get("subsample", 1), np.random.default_rng(seed))
-            arrays = {
-                "observations": steps.observations,
-                "actions": steps.clipped_actions,
-                "next_observations": steps.next_observations,
-            }
-            with TemporaryDirectory() as folder:
-                np.savez(
-                    path := Path(folder, "data.npz"),
-                    anchors=returns,
-                    **{key: each[""] for key, each in arrays.items()},
-                )
-                curves.append(
-                    run_peer(peer_python, "imitation_gail.py", path, env.replace("v5", "v4"), seed, ceiling)[
-                        "curve"
-                    ]
-                )
-        report("imitation_gail", {row: curves})
+        report(
+            "imitation_gail",
+            {row: [peer_curve(data, peer_python, row, seed, 1_500_000) for seed in SEEDS[:3]]},
+        )
 
 
 class Timed(gym.Wrapper):
@@ -153,27 +154,33 @@ class Timed(gym.Wrapper):
 
 
 @app.command
-def race(data: Path) -> None:
-    """CPU seconds of the whole fit, until the policy that it would return scores 0.9 on five episodes."""
-    for row, theirs in json.loads(PEER_CURVES.read_text()).items():
+def race(data: Path, peer_python: Path, *rows: str) -> None:
+    """CPU seconds of the whole fit, until the policy that it would return scores 0.9 on five episodes.
+
+    The machine's speed drifts, so the first stretch of imitation's run is repeated, and its times scaled to now.
+    """
+    for row in rows or ("hopper", "halfcheetah-20"):
         (name, env, returns), options = FILES[row]
-        demos = irlkit.import_demos(data / name, env=env)
-        for label, start in (
-            {row: {}, f"{row}, no clone": {"clone": False}}.items() if row == "hopper" else {row: {}}.items()
-        ):
-            results = []
-            for seed in SEEDS[:3]:
-                watch = Stopwatch(
-                    lambda run, returns=returns: normalised(mean_return(run, 5), returns), stop_at=0.9
+        demos, curves = irlkit.import_demos(data / name, env=env), json.loads(PEER_CURVES.read_text())[row]
+        drift, results = peer_curve(data, peer_python, row, 0, 1)[0]["seconds"] / curves[0][0]["seconds"], []
+        for seed in SEEDS[:3]:
+            watch = Stopwatch(
+                lambda run, returns=returns: normalised(mean_return(run, 5), returns), stop_at=0.9
+            )
+            irlkit.fit("gail", demos, seed=seed, callback=watch, **options)
+            results.append(
+                race_result(
+                    watch.curve, [each | {"seconds": drift * each["seconds"]} for each in curves[seed]]
                 )
-                irlkit.fit("gail", demos, seed=seed, callback=watch, **options, **start)
-                results.append(race_result(watch.curve, theirs[seed]))
-            report("gail_race", {label: by_name(results)})
+            )
         Timed.seconds, task = 0.0, irlkit.Task(env, wrappers=["__main__:Timed"])
         seconds, _ = timed(
-            partial(irlkit.fit, "gail", demos, env=task, **options | {"steps": 60_000, "clone": False})
+            partial(irlkit.fit, "gail", demos, env=task, **options | {"steps": 30_000, "clone": False})
         )
-        report("gail_race", {f"{row}, the simulator's share": Timed.seconds / seconds})
+        report(
+            "gail_race",
+            {row: by_name(results) | {"drift": drift, "the simulator's share": Timed.seconds / seconds}},
+        )
 
 
 if __name__ == "__main__":

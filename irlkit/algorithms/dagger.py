@@ -5,7 +5,7 @@ Round 0 clones the demonstrations. In round i the expert's own action is carried
 among them by the true cost.
 
 With `ask="unsure"` the expert is asked only where an ensemble disagrees. A person at the keyboard is never
-asked: they watch, and label the steps at which they take over (HG-DAgger, Kelly et al., 2019).
+asked: they watch, and label the steps at which they take over (HG-DAgger).
 """
 
 from collections.abc import Iterator

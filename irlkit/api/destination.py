@@ -75,7 +75,7 @@ class Destination:
             raise IrlkitError(
                 f"{self.folder} has no {checkpoint.FILE} to go on from. Start again with --force."
             )
-        return None if self.holds_checkpoint else self.earlier
+        return self.earlier if before.finished and now == then else None
 
     def restore(self, trainer: Trainer) -> None:
         if self.earlier and self.folder:

@@ -41,7 +41,7 @@ def test_every_solver_resumes_with_all_that_it_had(name):
     assert whole.metrics.iloc[0].dropna().to_dict() == first.metrics.iloc[0].to_dict()
     # Loaded and saved again with nothing left to do, the state is the same to the byte.
     before = saved_state("run")
-    assert irlkit.train(name, task, out="run", resume=True).manifest.finished
+    assert irlkit.train(name, task, out="run", resume=True, device="cpu").manifest.finished
     assert saved_state("run") == before
     assert irlkit.train(name, task, out="run", resume=True, steps=steps + 300).env_steps > whole.env_steps
 
