@@ -33,12 +33,12 @@ def half_cheetah(data: Path) -> None:
 
 
 @app.command
-def race(data: Path, peer_python: Path) -> None:
-    """imitation runs on its published settings, and again with irlkit's larger network."""
+def race(data: Path, peer_python: Path, widths: tuple[int, ...] = (32,)) -> None:
+    """imitation's published network is 32 wide, and irlkit's 128."""
     expert = data / "sac_halfcheetah.zip"
     demos, watch = irlkit.record(CHEETAH, expert, 1), Stopwatch(lambda run: score(run, 5), stop_at=0.9)
     irlkit.fit("dagger", demos, expert=expert, callback=watch)
-    for width in (32, 128):
+    for width in widths:
         theirs = run_peer(peer_python, "imitation_dagger.py", expert, width, *RETURNS)["curve"]
         report("dagger", {f"race, width {width}": race_result(watch.curve, theirs)})
 

@@ -40,7 +40,7 @@ def ablation() -> None:
     variants = {"all four": {}} | {f"no {name}": {name: off} for name, off in PLAIN.items()} | {"none": PLAIN}
     for name, options in variants.items():
         report(
-            "dqn_ablation", {name: measure("dqn", "CartPole-v1", SEEDS, steps=40_000, keep="last", **options)}
+            "dqn_ablation", {name: measure("dqn", "CartPole-v1", SEEDS, steps=25_000, keep="last", **options)}
         )
 
 
@@ -102,7 +102,7 @@ def fine_tuning(data: Path) -> None:
                     curve.append([run.env_steps, mean_return(run, 20)])
 
             irlkit.train(
-                "ppo", demos.env, init=clone, steps=60_000, seed=seed, keep="last", callback=watch, **options
+                "ppo", demos.env, init=clone, steps=50_000, seed=seed, keep="last", callback=watch, **options
             )
         lowest = [min(value for _, value in curve) / curve[0][1] for curve in curves]
         report("fine_tuning", {name: {"lowest share of the start": lowest, "curves": curves}})

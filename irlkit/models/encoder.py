@@ -131,6 +131,16 @@ class Encoder(nn.Module):
         for path, part in zip(self.paths, self._parts, strict=True):
             part.adapt(sample[path])
 
+    @torch.no_grad()
+    def adapt_untrained(self, sample: Tensors) -> None:
+        """For convolutions that will stay random: their features are scaled to vary as much as the others."""
+        self.adapt(sample)
+        for path, part in zip(self.paths, self._parts, strict=True):
+            if isinstance(part, Convolutions):
+                last, deviation = part.layers[-2], part(sample[path][:512]).var(0, correction=0).mean().sqrt()
+                for weights in last.parameters():
+                    weights /= deviation if deviation > 0 else 1
+
     def track(self, sample: Tensors, share: float) -> None:
         """Move the vectors' means and scales towards a new sample's."""
         for path, part in zip(self.paths, self._parts, strict=True):

@@ -15,15 +15,33 @@ from irlkit.models.networks import mlp, weights_of, with_weights
 from irlkit.models.reward import Reads, Reward
 from irlkit.models.stored import Arrays, Spec
 
+SUREST = 3.0
+"""Bounds the absorbing state's logit, since one side may never end at all."""
+ENDINGS_KEPT = 128
+
+
+def strangeness(places: Tensor, known: Tensor, spacing: Tensor) -> Tensor:
+    """From 0 to 1 for each place, by its distance from the nearest known one. At `spacing` it is a half."""
+    gaps = torch.cdist(places, known, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
+    return gaps**2 / (gaps**2 + spacing**2 + 1e-6)
+
+
+def spacing_of(points: Tensor) -> Tensor:
+    """The root mean square of the distances between them."""
+    return (2 * points.var(0, correction=0).sum()).sqrt()
+
 
 class RewardNetwork(nn.Module):
-    mean_action: Tensor
     offset: Tensor
     """Added to every output."""
     absorbing: Tensor
     """The output in the state that follows a termination."""
+    endings: Tensor
+    """Where demonstrations terminated, encoded."""
+    spacing: Tensor
+    """The usual distance between two demonstrated observations, encoded."""
     absorbs: Tensor
-    """Whether there is such a state. If not, ending is worth nothing."""
+    """Whether there is an absorbing state. If not, ending is worth nothing."""
 
     def __init__(
         self, observation_space: Space, action_space: Space, reads: Reads, hidden: Sequence[int]
@@ -32,33 +50,29 @@ class RewardNetwork(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self.reads, self.hidden = reads, tuple(hidden)
         parts = reads.split(",")
-        self.encoder = Encoder(observation_space)
+        # Convolutions that learned would tell the two sides apart by memorising the demonstrated pictures.
+        self.encoder = Encoder(observation_space).requires_grad_(False)
         self.action_encoder = Encoder(action_space) if "a" in parts else None
         self._reads_next = "s'" in parts
         size = self.encoder.size * (1 + self._reads_next) + (
             self.action_encoder.size if self.action_encoder else 0
         )
         self.body = mlp(size, hidden, 1, "tanh")
-        self.register_buffer(
-            "mean_action", torch.zeros(self.action_encoder.size if self.action_encoder else 0)
-        )
+        self.register_buffer("endings", torch.zeros(ENDINGS_KEPT, self.encoder.size))
+        self.register_buffer("spacing", torch.ones(()))
         self.register_buffer("offset", torch.zeros(()))
         self.register_buffer("absorbs", torch.tensor(False))
         self.register_buffer("absorbing", torch.zeros(()))
 
     def adapt(self, observations: Leaves, actions: Leaves) -> None:
-        self.encoder.adapt(as_tensors(observations))
+        self.encoder.adapt_untrained(as_tensors(observations))
         if self.action_encoder:
             self.action_encoder.adapt(as_tensors(actions))
-            self.mean_action = self.action_encoder(as_tensors(actions)).mean(0)
 
-    def inputs(self, observations: Leaves, actions: Leaves | None, next_observations: Leaves) -> Tensor:
-        """None stands for the mean action."""
+    def inputs(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> Tensor:
         device = self.offset.device
         parts = [self.encoder(as_tensors(observations, device))]
-        if self.action_encoder and actions is None:
-            parts.append(self.mean_action.expand(len(parts[0]), -1))
-        elif self.action_encoder and actions:
+        if self.action_encoder:
             parts.append(self.action_encoder(as_tensors(clipped(self.action_space, actions), device)))
         if self._reads_next:
             parts.append(self.encoder(as_tensors(next_observations, device)))
@@ -87,15 +101,13 @@ class NeuralReward(Reward):
 
     @torch.no_grad()
     def on_ending(self, final_observations: Leaves) -> np.ndarray:
-        """The absorbing state pays for ever, but less after an ending in a place where the expert never is."""
+        """The absorbing state pays for ever, but badly after an ending in a place unlike the expert's."""
         network = self.network
         if not network.absorbs:
             return np.zeros(row_count(final_observations))
-        there = network(network.inputs(final_observations, None, final_observations))
-        # From a logit of −1 on, the ending pays less and less, until it is worse than any way of going on.
-        paid = (network.absorbing + 4 * (there + 1).clamp(max=0)).maximum(
-            network.absorbing.minimum(there - 1)
-        )
+        places = network.encoder(as_tensors(final_observations, network.offset.device))
+        failure = (2 * strangeness(places, network.endings, network.spacing) - 0.2).clamp(0, 1)
+        paid = (1 - failure) * network.absorbing - failure * SUREST
         return _numbers(paid) / (1 - self.discount)
 
     def describe(self) -> tuple[Spec, Arrays]:

@@ -23,8 +23,18 @@ SHORT_MAZE = Task("irlkit/PointMaze-v0", time_limit=20)
 
 
 def cold(algorithm, demos, steps, solver="ppo", discount=0.9, **options):
-    settings = SMALL[solver] | {"discount": discount}
-    options = {"clone": False, "keep": "last", "updates": 30, "batch_size": 64} | options
+    settings = (
+        SMALL[solver]
+        | {"discount": discount}
+        | ({"steps_per_update": 1, "noise": 0.5} if solver == "td3" else {})
+    )
+    options = {
+        "clone": False,
+        "keep": "last",
+        "updates": 30,
+        "batch_size": 64,
+        "gradient_penalty": 0.1,
+    } | options
     return irlkit.fit(algorithm, demos, steps=steps, solver=solver, solver_options=settings, **options)
 
 
@@ -32,7 +42,7 @@ def mean_return(run, env=None):
     return irlkit.evaluate(run, env, 10).mean_return
 
 
-@pytest.mark.parametrize(("solver", "steps"), [("ppo", 4000), ("dqn", 1500), ("sac", 2500), ("td3", 2500)])
+@pytest.mark.parametrize(("solver", "steps"), [("ppo", 4000), ("dqn", 1500), ("sac", 2500), ("td3", 1500)])
 def test_the_discriminator_does_the_work(solver, steps):
     continuous = solver in ("sac", "td3")
     demos = irlkit.record(Task("test/Gears-v0", {"continuous": continuous}), gears(continuous).answer, 5)
@@ -41,12 +51,18 @@ def test_the_discriminator_does_the_work(solver, steps):
 
 
 @pytest.mark.parametrize("algorithm", ["gail", "airl"])
-@pytest.mark.parametrize(("steps_off_at", "lengths"), [(None, [20]), (0.0, [1]), (0.25, range(4, 9))])
+@pytest.mark.parametrize(("steps_off_at", "lengths"), [(None, [20]), (0.0, [1])])
 def test_one_setting_serves_endings_that_are_failure_and_success(algorithm, steps_off_at, lengths):
     demos = irlkit.record(
         "test/Ledge-v0", lambda seen: int(steps_off_at is not None and seen[0] >= steps_off_at), 3
     )
     assert mean_return(cold(algorithm, demos, 8000, keep="best")) in lengths
+
+
+def test_ending_pays_only_where_the_expert_ends():
+    demos = irlkit.record("test/Ledge-v0", lambda seen: int(seen[0] >= 0.25), 3)
+    early, there, late = cold("gail", demos, 5000).reward.on_ending({"": np.array([[0.1], [0.3], [0.6]])})
+    assert max(early, late) < 0 < there
 
 
 def test_a_time_limit_is_no_absorbing_state():
@@ -71,7 +87,7 @@ def test_states_alone_are_enough(algorithm):
 
 def test_pictures_and_subsampling():
     demos = irlkit.record("test/Pictures-v0", picture_quiz().answer, 20)
-    assert mean_return(cold("gail", demos, 3000, discount=0.3, subsample=2, batch_size=32)) > 8
+    assert mean_return(cold("gail", demos, 3000, discount=0.3, subsample=2, batch_size=32, updates=100)) > 8
 
 
 def test_mixed_actions_fall_to_reinforce():

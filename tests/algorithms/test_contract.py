@@ -12,13 +12,13 @@ pytestmark = [
     pytest.mark.parametrize("algorithm", ALGORITHMS),
 ]
 
-_PRACTICE = {"steps": 2500, "solver_options": {"hidden": (16,), "envs": 1}}
+_PRACTICE = {"steps": 1600, "solver_options": {"hidden": (16,)}}
 QUICK = {
     "bc": {"max_updates": 200},
     "dagger": {"max_updates": 200, "round_updates": 100, "steps": 500},
     "dqfd": {"pretraining": 300, "steps": 200},
     "gail": _PRACTICE,
-    "airl": _PRACTICE | {"steps": 4000},
+    "airl": _PRACTICE,
     "sqil": {"steps": 2500, "keep": "last", "solver_options": {"hidden": (32,), "learning_rate": 3e-3}},
 }
 STATES = np.arange(16)

@@ -24,7 +24,7 @@ from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.encoder import as_tensors, has_images
 from irlkit.models.examples import sample_of
 from irlkit.models.networks import check_sane, reproducibly
-from irlkit.models.neural_reward import NeuralReward, RewardNetwork
+from irlkit.models.neural_reward import ENDINGS_KEPT, SUREST, NeuralReward, RewardNetwork, spacing_of
 from irlkit.models.reward import Reads
 from irlkit.solvers.base import Steps
 from irlkit.solvers.off_policy import OffPolicySolver
@@ -33,8 +33,6 @@ _FIRST_UPDATES = 100
 """So that the critic warms up on a reward that already means something."""
 _ENDING_WEIGHT = 8.0
 """How much more the absorbing state's log-ratio counts. At 1, a learner makes detours to retrace one demonstration."""
-_SUREST = 3.0
-"""Bounds that logit, since one side may never end at all."""
 _LONG_MEMORY = 100_000
 
 
@@ -128,9 +126,20 @@ class Adversarial(Imitation, ABC):
         theirs = self._shown_absorbed
         ours = absorbed_share(self._pool.terminated.sum(), len(self._pool), self.solver.discount)
         log_ratio = math.log(theirs / (ours or 1e-9)) if theirs else -math.inf
-        self.network.absorbs.fill_(True)
-        self.network.absorbing.fill_(float(np.clip(_ENDING_WEIGHT * log_ratio, -_SUREST, _SUREST)))
+        self.network.absorbing.fill_(float(np.clip(_ENDING_WEIGHT * log_ratio, -SUREST, SUREST)))
         self.network.offset.fill_(math.log((1 - theirs) / (1 - ours)))
+        if theirs and not self.network.absorbs:
+            self._note_where_it_ends()
+        self.network.absorbs.fill_(True)
+
+    def _note_where_it_ends(self) -> None:
+        every, network, device = self._shown.demos.transitions(), self.network, self.learner.device
+        last, usual = (
+            steps[np.linspace(0, len(steps) - 1, ENDINGS_KEPT).round().astype(int)]
+            for steps in (every[every.terminated], self._shown)
+        )
+        network.endings = network.encoder(as_tensors(last.next_observations, device))
+        network.spacing = spacing_of(network.encoder(as_tensors(usual.observations, device)))
 
     def _widen_scales(self) -> None:
         """A fresh agent will start where this one did, so the reward must have a slope there too."""

@@ -10,9 +10,10 @@ from torch import Tensor
 from irlkit.algorithms.trials import MOST_EPISODES, TrialOptions, Trials
 from irlkit.data.demos import Demos
 from irlkit.data.transitions import Transitions
-from irlkit.models.encoder import Encoder, as_tensors, has_images, spread
+from irlkit.models.encoder import Encoder, as_tensors, has_images
 from irlkit.models.examples import sample_of
 from irlkit.models.networks import reproducibly
+from irlkit.models.neural_reward import spacing_of, strangeness
 from irlkit.models.policy import Policy
 from irlkit.solvers.base import Setup, Solver
 
@@ -48,10 +49,7 @@ class Likeness:
         )
         with reproducibly(0):  # Images are compared by the features of untrained convolutions.
             self._encoder = Encoder(shown.demos.observation_space)
-        self._encoder.adapt(as_tensors(sample.observations))
-        self._scale: Tensor | float = 1.0
-        if self._has_images:
-            self._scale = spread(self._points(sample))[1].mean()
+        self._encoder.adapt_untrained(as_tensors(sample.observations))
         self._shown, self._shown_endings = (
             self._points(shown),
             self._endings(shown.demos),
@@ -71,24 +69,19 @@ class Likeness:
         endings = self._endings(played)
         if endings is None or self._shown_endings is None:
             return 0.0
-        gaps, usual = (
-            torch.cdist(endings, self._shown_endings).amin(1),
-            torch.cdist(self._shown, self._shown).mean(),
-        )
-        return float((gaps**2 / (gaps**2 + usual**2 + 1e-12)).mean()) * float(
-            played.table["terminated"].mean()
-        )
+        strange = strangeness(endings, self._shown_endings, spacing_of(self._shown))
+        return float(strange.mean()) * float(played.table["terminated"].mean())
 
     def _endings(self, demos: Demos) -> Tensor | None:
         steps = demos.transitions()
-        return self._points(steps[steps.terminated]) if steps.terminated.any() else None
+        return self._points(steps[steps.terminated], after=True) if steps.terminated.any() else None
 
     @torch.no_grad()
-    def _points(self, steps: Transitions) -> Tensor:
+    def _points(self, steps: Transitions, after: bool = False) -> Tensor:
         most = _MOST_POINTS // 4 if self._has_images else _MOST_POINTS
         if len(steps) > most:  # At random, since a fixed stride could beat with a gait.
             steps = steps[np.sort(np.random.default_rng(0).choice(len(steps), most, replace=False))]
-        return self._encoder(as_tensors(steps.observations)) / self._scale
+        return self._encoder(as_tensors(steps.next_observations if after else steps.observations))
 
 
 class LikenessTrials(Trials):
