@@ -9,6 +9,7 @@ the paper takes their logarithm, which changes what is optimal.
 """
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -60,6 +61,8 @@ class DqfdOptions(DqnOptions):
 class Options(Config, DqfdOptions, TrialOptions):
     steps: NonNegativeInt = 150_000
     """A ceiling on environment steps, all of them counted."""
+    solver: Literal["dqn"] = "dqn"
+    """The only one that it is built on."""
 
 
 def fit(problem: Problem, options: Options) -> Reinforcement:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from gymnasium.spaces import Discrete
 
-from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner
+from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner, with_likely_endings
 from irlkit.algorithms.base import Problem
 from irlkit.errors import IrlkitError
 from irlkit.models.reward import ConstantReward
@@ -23,6 +23,7 @@ class Options(ImitationOptions):
 
 
 def fit(problem: Problem, options: Options) -> Imitation:
+    problem = with_likely_endings(problem)
     demos, shown = problem.demos, problem.transitions
     shown = shown[shown.has_next | shown.terminated]
     if not len(shown):

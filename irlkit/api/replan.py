@@ -45,7 +45,8 @@ def replan(
     old, config = run.reward, run.config
     if not isinstance(old, TabularReward):
         raise IrlkitError(
-            f"A run of {run.algorithm} has no reward over a model's states, so it cannot be replanned."
+            f"A run of {run.algorithm} has no reward over a model's states, so it cannot be replanned. "
+            "For a reward without a table, use `irlkit train SOLVER ENV --reward RUN`."
         )
     if (mdp is None) == (env is None):
         raise IrlkitError("Give the changed world either as a model (--mdp) or as an environment (--env).")

@@ -22,7 +22,8 @@ def open_vector(task: Task, count: int, processes: bool) -> VectorEnv:
     """Nothing resets by itself: Gymnasium's default would slip a false step in between two episodes."""
     makers = [partial(_make, task, os.getpid())] * count
     if processes:
-        return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        context = "fork" if sys.platform == "linux" else None
+        return AsyncVectorEnv(makers, context=context, autoreset_mode=AutoresetMode.DISABLED)
     return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
 
 

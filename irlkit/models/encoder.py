@@ -139,7 +139,7 @@ class Encoder(nn.Module):
             if isinstance(part, Convolutions):
                 last, deviation = part.layers[-2], part(sample[path][:512]).var(0, correction=0).mean().sqrt()
                 for weights in last.parameters():
-                    weights /= deviation if deviation > 0 else 1
+                    weights.div_(deviation.item() or 1)
 
     def track(self, sample: Tensors, share: float) -> None:
         """Move the vectors' means and scales towards a new sample's."""

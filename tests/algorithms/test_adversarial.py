@@ -65,6 +65,15 @@ def test_ending_pays_only_where_the_expert_ends():
     assert max(early, late) < 0 < there
 
 
+@pytest.mark.parametrize(("lengths", "reading", "sign"), [((5, 6), "terminated", 1), ((6, 6), "cut off", -1)])
+def test_unmarked_endings_are_read_from_the_lengths(lengths, reading, sign):
+    demos = irlkit.record("test/Ledge-v0", lambda seen: 0, 1)
+    episodes = [Episode(demos[0].observations[: n + 1], np.zeros(n, int)) for n in lengths]
+    with pytest.warns(IrlkitWarning, match=reading):
+        run = cold("gail", Demos.from_episodes(episodes, demos.schema), 4500)
+    assert np.sign(run.reward.on_ending({"": np.array([[0.3]])})) == sign
+
+
 def test_a_time_limit_is_no_absorbing_state():
     def ending(terminates):
         demos = irlkit.record(Task("test/Treadmill-v0", {"terminates": terminates}), "random", 20)
@@ -111,6 +120,14 @@ def test_it_stops_by_itself_and_counts_every_step():
     run = cold("gail", demos, 10**6, keep="best", patience=1000)
     assert (run.diagnostics["stopped_by"], run.env_steps) == ("plateau", Treadmill.steps_taken - before)
     assert run.env_steps < 20_000
+
+
+def test_it_never_gives_up_without_trying_what_it_learned():
+    run = cold(
+        "gail", irlkit.record("test/Gears-v0", gears().answer, 5), 10**6, "dqn", keep="best", patience=100
+    )
+    assert run.metrics["distance"].count() > 1
+    assert np.isfinite(run.metrics["distance"].iloc[-1])
 
 
 def test_airl_gives_a_reward_and_gail_says_that_it_does_not():

@@ -18,6 +18,7 @@ from irlkit import IrlkitError
 from irlkit.runs import checkpoint
 from tests.experts.test_keyboard import wait_until
 from tests.solvers.test_deep import DEEP, SMALL, task_for
+from tests.solvers.worlds import gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -165,3 +166,32 @@ def test_any_state_survives_a_checkpoint(value):
     assert [(type(each), each.tolist()) for each in state["arrays"]] == [
         (type(each), each.tolist()) for each in arrays
     ]
+
+
+def test_a_fine_tuned_dqn_resumes_with_its_buffer_and_settings_intact():
+    clone = irlkit.fit("bc", irlkit.record("test/Gears-v0", gears().answer, 5), max_updates=200, hidden=(32,))
+    options = {"init": clone, "out": "run", "batch_size": 8, "keep": "last"}
+    irlkit.train("dqn", "test/Gears-v0", steps=200, **options)
+    run = irlkit.train("dqn", "test/Gears-v0", steps=600, resume=True, **options)
+    replay = checkpoint.read_checkpoint(Path("run"))["solver"]["replay"]
+    links = replay["columns"][-1]
+    assert links[links >= 0].min() > replay["protected"] > 100
+    assert set(run.metrics["epsilon"]) == {0.01}
+
+
+@pytest.mark.parametrize("algorithm", ["gail", "airl"])
+def test_an_adversarial_fit_resumes_with_all_that_it_had(algorithm):
+    demos = irlkit.record("test/Ledge-v0", lambda seen: int(seen[0] > 0.2), 2)
+    options = {"out": "run", "steps": 5000, "clone": False, "batch_size": 16}
+    irlkit.fit(algorithm, demos, callback=stop_after(1), **options)
+    assert irlkit.fit(algorithm, demos, resume=True, **options).manifest.finished
+    before = saved_state("run")
+    irlkit.fit(algorithm, demos, resume=True, device="cpu", **options)
+    assert saved_state("run") == before
+
+
+def test_a_table_resumes_with_a_few_more_steps():
+    irlkit.train("q-learning", "FrozenLake-v1", steps=20_000, out="run")
+    assert (
+        irlkit.train("q-learning", "FrozenLake-v1", steps=20_050, out="run", resume=True).env_steps <= 20_050
+    )

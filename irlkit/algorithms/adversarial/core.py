@@ -10,6 +10,7 @@ from irlkit.algorithms.base import Config, Problem, Result, SolverChoice
 from irlkit.algorithms.fine_tuning import clone, solver_after_cloning
 from irlkit.algorithms.reinforcement import Reinforcement
 from irlkit.algorithms.trials import TrialOptions
+from irlkit.errors import warn
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind
 from irlkit.solvers.base import Budget, Setup
@@ -55,6 +56,26 @@ class Imitation(Reinforcement):
 
     def result(self) -> Result:
         return replace(super().result(), resolved={"solver": self._kind.name, "steps": self.budget.total})
+
+
+def with_likely_endings(problem: Problem) -> Problem:
+    """A log without flags does not say why its episodes stop, and here that decides whether ending is good."""
+    table = problem.demos.table.copy()
+    unknown = ~(table["terminated"] | table["truncated"] | table["partial"])
+    if not unknown.any():
+        return problem
+    if terminated := len(set(table["length"][unknown])) > 1:
+        table["terminated"] |= unknown
+    reading = (
+        "differ in length, so they are taken to have terminated"
+        if terminated
+        else "are taken to have been cut off"
+    )
+    warn(
+        f"{unknown.sum():,} episode(s) have no mark of how they ended. They {reading}. To say, import with --terminated or --truncated."
+    )
+    demos = replace(problem.demos, table=table)
+    return replace(problem, demos=demos, transitions=replace(problem.transitions, demos=demos))
 
 
 def open_learner(

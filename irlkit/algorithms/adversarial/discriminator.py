@@ -16,7 +16,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner
+from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner, with_likely_endings
 from irlkit.algorithms.adversarial.pool import Pool
 from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.trainer import Row
@@ -32,7 +32,7 @@ from irlkit.solvers.off_policy import OffPolicySolver
 _FIRST_UPDATES = 100
 """So that the critic warms up on a reward that already means something."""
 _ENDING_WEIGHT = 8.0
-"""How much more the absorbing state's log-ratio counts. At 1, a learner makes detours to retrace one demonstration."""
+"""How much more the absorbing state's log-ratio counts. At 1, lingering pays almost as well as finishing."""
 _LONG_MEMORY = 100_000
 
 
@@ -64,6 +64,7 @@ class Adversarial(Imitation, ABC):
     def __init__(self, problem: Problem, options: AdversarialOptions, reads: Reads) -> None:
         if "a" in reads and not problem.demos.has_actions:
             raise IrlkitError(f"--reads {reads} needs actions, and these demonstrations hold states only.")
+        problem = with_likely_endings(problem)
         super().__init__(*open_learner(problem, options, starts_cold=not self.is_signal))
         solver, shown = self.learner, problem.transitions
         self.options, self._rng = options, np.random.default_rng([options.seed, *b"discriminator"])

@@ -43,17 +43,12 @@ class Likeness:
 
     def __init__(self, shown: Transitions, horizon: int) -> None:
         self._horizon, self._alive = horizon, time_alive(shown.demos, horizon)
-        sample, self._has_images = (
-            sample_of(shown, np.random.default_rng(0)),
-            has_images(shown.demos.observation_space),
-        )
+        self._has_images = has_images(shown.demos.observation_space)
         with reproducibly(0):  # Images are compared by the features of untrained convolutions.
             self._encoder = Encoder(shown.demos.observation_space)
-        self._encoder.adapt_untrained(as_tensors(sample.observations))
-        self._shown, self._shown_endings = (
-            self._points(shown),
-            self._endings(shown.demos),
-        )  # Subsampling spares endings.
+        self._encoder.adapt_untrained(as_tensors(sample_of(shown, np.random.default_rng(0)).observations))
+        self._shown = self._points(shown)
+        self._shown_endings = self._endings(shown.demos)  # Subsampling spares endings.
 
     def distance(self, played: Demos) -> float:
         alive = time_alive(played, self._horizon)
