@@ -28,7 +28,7 @@ class OnPolicyOptions(NeuralOptions):
     """The weight of the entropy bonus."""
     warm_up: NonNegativeInt = 8192
     """With a trained start: steps in which only the critic learns. The policy then eases in over twice as many."""
-    fine_tuning_rate: PositiveFloat = 0.1
+    fine_tuning_rate: PositiveFloat = 0.04
     """With a trained start: the policy's share of the learning rate."""
     exploration: float = Field(default=0.15, gt=0, lt=1)
     """With a trained start: the least noise, as a share of half the actions' range or of the greatest entropy."""

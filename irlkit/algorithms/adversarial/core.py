@@ -72,7 +72,8 @@ def with_likely_endings(problem: Problem) -> Problem:
         else "are taken to have been cut off"
     )
     warn(
-        f"{unknown.sum():,} episode(s) have no mark of how they ended. They {reading}. To say, import with --terminated or --truncated."
+        f"{unknown.sum():,} episode(s) have no mark of how they ended. They {reading}. "
+        "To say, import with --terminated or --truncated."
     )
     demos = replace(problem.demos, table=table)
     return replace(problem, demos=demos, transitions=replace(problem.transitions, demos=demos))
