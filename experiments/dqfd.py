@@ -6,7 +6,7 @@ import cyclopts
 import numpy as np
 
 import irlkit
-from experiments.common import SEEDS, peak_gigabytes, report, timed
+from experiments.common import SEEDS, report, timed
 from experiments.scoring import mean_return, training_curve
 
 app = cyclopts.App()
@@ -71,35 +71,30 @@ def follow_the_ball(frames: np.ndarray) -> int:
 
 
 @app.command
-def pong(steps: int = 20_000) -> None:
+def pong(steps: int = 6000, pretraining: int = 1000) -> None:
     task = irlkit.Task(
         "ale_py:PongNoFrameskip-v4", wrappers=["AtariPreprocessing", "FrameStackObservation(stack_size=4)"]
     )
     demos = irlkit.record(task, follow_the_ball, 3)
-    before = peak_gigabytes()
-    seconds, run = timed(lambda: irlkit.fit("dqfd", demos, steps=steps, pretraining=3000, batch_size=32))
-    grown, observations = peak_gigabytes() - before, demos.steps + run.env_steps
-    memory = {
-        "growth": grown,
-        "frames once": observations * 84 * 84 / 1e9,
-        "stacks": observations * 4 * 84 * 84 / 1e9,
-    }
-    returns = {
-        "teacher": demos.mean_return,
-        "dqfd": mean_return(run, 3),
-        "random": irlkit.record(task, "random", 3).mean_return,
-    }
-    report(
-        "dqfd",
-        {
-            "Pong": {
-                "demonstrated steps": demos.steps,
-                "seconds": seconds,
-                "returns": returns,
-                "gigabytes": memory,
-            }
-        },
+    shown, held_out = demos[:2], demos[2]
+    seconds, run = timed(
+        lambda: irlkit.fit("dqfd", shown, steps=steps, pretraining=pretraining, batch_size=32)
     )
+    seen, done = held_out.observations[:-1:4], held_out.actions[::4]
+    result = {
+        "seconds": seconds,
+        "returns": {"teacher": demos.mean_return, "dqfd": mean_return(run, 2)},
+        "agreement": {
+            "dqfd": np.mean(run.policy.predict(seen)[0] == done),
+            "commonest action": np.bincount(done).max() / len(done),
+        },
+        "observations": shown.steps + run.env_steps,
+        "frames for each": run.metrics["replay_megabytes"].iloc[-1]
+        * 1e6
+        / 84**2
+        / (shown.steps + run.env_steps),
+    }
+    report("dqfd", {"Pong": result})
 
 
 if __name__ == "__main__":
