@@ -18,7 +18,7 @@ PANELS = {
     "MountainCar-v0": ("dqfd", {name: f"MountainCar-v0, {name}" for name in ("dqfd", "dqn")}),
     "LunarLander-v3": ("dqfd", {name: f"LunarLander-v3, {name}" for name in ("dqfd", "dqn")}),
     "DAgger on HalfCheetah-v5": ("dagger", {"dagger": "HalfCheetah-v5"}),
-    "Fine-tuning a LunarLander clone": ("fine_tuning", {name: name for name in ("defaults", "unguarded")}),
+    "Fine-tuning a LunarLander clone": ("fine_tuning", {"ppo": "defaults, 100 episodes"}),
 }
 
 

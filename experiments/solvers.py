@@ -85,28 +85,26 @@ def speed(steps: int = 8000, repeats: int = 3) -> None:
 
 
 @app.command
-def fine_tuning(data: Path, *variants: str) -> None:
-    """The policy in training is scored after every other round, so choosing among policies plays no part."""
-    demos = irlkit.import_demos(data / "lunarlander.csv", env="LunarLander-v3")
-    unguarded = {"warm_up": 0, "fine_tuning_rate": 1.0, "target_kl": 1e9}
-    for name in variants or ("defaults", "unguarded"):
-        options = unguarded if name == "unguarded" else {}
-        curves = []
-        for seed in (
-            range(5, 10) if name == "defaults" else SEEDS
-        ):  # Seeds 0 to 4 showed an earlier default's fault.
-            clone = irlkit.fit("bc", demos, seed=seed)
-            curves.append(curve := [[0, mean_return(clone, 20)]])
+def fine_tuning(data: Path, *, episodes: int = 100, every: int = 5, unguarded: bool = False) -> None:
+    """The policy in training is scored `every` few rounds, so choosing among policies plays no part."""
+    demos, curves = irlkit.import_demos(data / "lunarlander.csv", env="LunarLander-v3"), []
+    options = {"warm_up": 0, "fine_tuning_rate": 1.0, "target_kl": 1e9} if unguarded else {}
 
-            def watch(run: irlkit.Run, curve: list = curve) -> None:
-                if len(run.metrics) % 2:
-                    curve.append([run.env_steps, mean_return(run, 20)])
+    def watch(run: irlkit.Run) -> None:
+        if (len(run.metrics) - 1) % every == 0:
+            curves[-1].append([run.env_steps, mean_return(run, episodes)])
 
-            irlkit.train(
-                "ppo", demos.env, init=clone, steps=50_000, seed=seed, keep="last", callback=watch, **options
-            )
-        lowest = [min(value for _, value in curve) / curve[0][1] for curve in curves]
-        report("fine_tuning", {name: {"lowest share of the start": lowest, "curves": curves}})
+    for seed in (
+        SEEDS if unguarded else range(5, 10)
+    ):  # The default rate was lowered after a look at seeds 0 to 4.
+        clone = irlkit.fit("bc", demos, seed=seed)
+        curves.append([[0, mean_return(clone, episodes)]])
+        irlkit.train(
+            "ppo", demos.env, init=clone, steps=50_000, seed=seed, keep="last", callback=watch, **options
+        )
+    lowest = [min(value for _, value in curve) / curve[0][1] for curve in curves]
+    name = f"{'unguarded' if unguarded else 'defaults'}, {episodes} episodes"
+    report("fine_tuning", {name: {"lowest share of the start": lowest, "curves": curves}})
 
 
 @app.command
