@@ -18,7 +18,11 @@ from irlkit.files import uninterrupted
 
 def open_hdf5(path: Path) -> h5py.File:
     # No lock: irlkit never changes a file in place, and read-only media cannot give one.
-    return h5py.File(path, "r", locking=False)
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError:
+        path.stat()  # If a merge took the file away in mid-open, this says so, where HDF5 does not.
+        raise
 
 
 @contextmanager

@@ -124,7 +124,7 @@ def test_resuming_as_something_else_is_refused(cli):
     }.items():
         assert message in cli(f"fit {line} --out run --resume", code=2).err
     Path("run", checkpoint.FILE).write_bytes(b"damaged")
-    assert "damaged" in cli("fit bc d.h5 --out run --resume", code=2).err
+    assert "damaged" in cli("fit bc d.h5 --out run --resume --device cpu", code=2).err
 
 
 def test_resuming_runs_no_code_that_the_run_names(cli):

@@ -17,6 +17,7 @@ import pytest
 
 from irlkit import IrlkitError, IrlkitWarning, load_demos
 from irlkit.data import hdf5
+from irlkit.data.layout import read_file
 from irlkit.data.store import Writer
 from tests.helpers import PICTURES, VECTORS, assert_same, random_demos
 
@@ -170,3 +171,14 @@ def test_a_file_being_recorded_cannot_be_replaced():
         writer.add(random_demos([0]))
         with pytest.raises(IrlkitError, match="going on"):
             random_demos([1]).save("d.h5", force=True)
+
+
+def test_a_file_that_vanishes_while_opening_is_missing_and_not_damaged(monkeypatch):
+    def vanish(path, *_, **__):
+        path.unlink()
+        raise OSError("Unable to synchronously open file (can't retrieve stat info for file)")
+
+    Path("entry.h5").touch()
+    monkeypatch.setattr("h5py.File", vanish)
+    with pytest.raises(FileNotFoundError):
+        read_file(Path("entry.h5"))
