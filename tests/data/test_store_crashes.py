@@ -17,7 +17,7 @@ import pytest
 
 from irlkit import IrlkitError, IrlkitWarning, load_demos
 from irlkit.data import hdf5
-from irlkit.data.layout import read_file
+from irlkit.data.hdf5 import open_hdf5
 from irlkit.data.store import Writer
 from tests.helpers import PICTURES, VECTORS, assert_same, random_demos
 
@@ -181,4 +181,4 @@ def test_a_file_that_vanishes_while_opening_is_missing_and_not_damaged(monkeypat
     Path("entry.h5").touch()
     monkeypatch.setattr("h5py.File", vanish)
     with pytest.raises(FileNotFoundError):
-        read_file(Path("entry.h5"))
+        open_hdf5(Path("entry.h5"))
