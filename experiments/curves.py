@@ -36,9 +36,10 @@ def main() -> None:
                 axes.fill_between(
                     steps, seeds.min(), seeds.max(), color=line.get_color(), alpha=0.15, linewidth=0
                 )
+        axes.set_ylim(bottom=-100 if len(lines) > 4 else None)  # Room for the legend.
         axes.set(title=title, xlabel="environment steps", ylabel="return")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.legend(frameon=False, fontsize="small")
+        axes.legend(frameon=False, fontsize="small", ncols=1 if len(lines) <= 4 else 2)
     grid[-1, -1].remove()
     figure.savefig(HERE.parent / "docs" / "images" / "learning.png", dpi=80)
 

@@ -92,6 +92,7 @@ def _open_ours(path: Path) -> h5py.File:
         f"`irlkit import {path} --out demos.h5`."
     )
     if not h5py.is_hdf5(path):
+        path.stat()  # A merge may just have taken it away.
         raise foreign
     file = open_hdf5(path)
     if str(file.attrs.get("format")) != FORMAT:
