@@ -25,7 +25,7 @@ from irlkit.data.demos import Demos
 from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, concatenate, unflatten
 from irlkit.data.transitions import Transitions
-from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
+from irlkit.envs.task import longest_episode
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors
 from irlkit.models.networks import threads_for
@@ -166,8 +166,9 @@ class Dagger(Trainer):
             updates = options.round_updates * max(row["steps"], 1000) // 1000 if row["labels"] else 0
             options = options.model_copy(update={"holdout": 0, "max_updates": updates})
         if options.max_updates:
+            labelled = self._labelled()
             for member in reversed(self._members):
-                cloner = bc.Cloner(member, self._labelled(), options, self._rng)
+                cloner = bc.Cloner(member, labelled, options, self._rng)
                 cloner.finish()
             row["training_loss"] = cloner.metrics[-1]["training_loss"]
         return {"env_steps": self._budget.used, "queries": self._queries} | row
@@ -200,7 +201,7 @@ class Dagger(Trainer):
         end = min(budget.used + enough, budget.total)
         while budget.used < end:
             lesson = Lesson(self._members, self._expert, beta, self._options.doubt)
-            limit = min(budget.left, time_limit_of(self._env) or FALLBACK_TIME_LIMIT)
+            limit = min(budget.left, longest_episode(self._env))
             try:
                 (episode,) = run_episodes(
                     [self._env], lesson, [int(self._rng.integers(2**31))], step_limit=limit

@@ -84,7 +84,7 @@ class Dqfd(Dqn):
 
     def __init__(self, setup: Setup, options: DqfdOptions) -> None:
         demos = setup.demos
-        if demos is None or not (demos.has_next | demos.terminated).any():
+        if demos is None or not demos.with_known_outcome():
             raise IrlkitError(
                 "Q-learning from demonstrations needs steps whose next observation is known. Use bc."
             )

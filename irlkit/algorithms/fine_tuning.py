@@ -12,7 +12,7 @@ from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.data.transitions import Transitions
-from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
+from irlkit.envs.task import longest_episode
 from irlkit.errors import IrlkitError
 from irlkit.models.heads import GaussianHead, Style
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
@@ -86,7 +86,7 @@ def _watch(policy: Policy, schema: Schema, setup: Setup) -> Demos:
         raise IrlkitError("This solver must first watch the policy of --init play. Raise --steps.")
     with setup.task.make() as env:
         while budget.used < end:
-            limit = min(end - budget.used, time_limit_of(env) or FALLBACK_TIME_LIMIT)
+            limit = min(end - budget.used, longest_episode(env))
             (episode,) = run_episodes([env], policy, [next(seeds)], step_limit=limit)
             episodes.append(episode if np.isfinite(episode.total_reward) else episode.without_rewards())
             budget.used += len(episode)

@@ -25,7 +25,7 @@ class Options(ImitationOptions):
 def fit(problem: Problem, options: Options) -> Imitation:
     problem = with_likely_endings(problem)
     demos, shown = problem.demos, problem.transitions
-    shown = shown[shown.has_next | shown.terminated]
+    shown = shown.with_known_outcome()
     if not len(shown):
         raise IrlkitError("sqil needs steps whose next observation is known, and there are none. Use gail.")
     name = options.solver or ("dqn" if isinstance(demos.action_space, Discrete) else "sac")

@@ -11,7 +11,7 @@ import numpy as np
 
 from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
-from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
+from irlkit.envs.task import longest_episode
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.options import Settings
@@ -42,7 +42,7 @@ class Trials(Resumable, ABC):
         self._setup, self._solver, self.budget = setup, solver, setup.budget
         self._stack = ExitStack()
         self._envs = self._stack.enter_context(opened(setup.task, MOST_EPISODES))
-        self.longest = time_limit_of(self._envs[0]) or FALLBACK_TIME_LIMIT
+        self.longest = longest_episode(self._envs[0])
         self._schema = Schema(self._envs[0].observation_space, self._envs[0].action_space)
         self._spent = 0
         self.chosen: Any = None

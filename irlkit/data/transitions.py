@@ -78,6 +78,10 @@ class Transitions:
         rows = self.demos.observation_offsets[self.episode] + self.time
         return rows, rows + self.has_next
 
+    def with_known_outcome(self) -> Self:
+        """The steps that terminate, or whose next observation is known."""
+        return self[self.has_next | self.terminated]
+
     def subsample(self, every: int, rng: np.random.Generator) -> Self:
         """One step in `every`, from a random first one in each episode. No episode is left empty."""
         if every == 1:

@@ -168,6 +168,10 @@ def time_limit_of(env: gym.Env) -> int | None:
     return None
 
 
+def longest_episode(env: gym.Env) -> int:
+    return time_limit_of(env) or FALLBACK_TIME_LIMIT
+
+
 class _Borrowed(gym.Wrapper):
     def close(self) -> None:
         """Its owner closes it."""

@@ -42,6 +42,11 @@ def is_named(source: str) -> bool:
     return all(re.fullmatch(rf"({'|'.join(_NAMED)})(:[\dx]+)?", part.strip()) for part in source.split("+"))
 
 
+def takes_an_action(function: Callable[..., Any]) -> bool:
+    """Whether a feature function requires a second argument."""
+    return sum(each.default is each.empty for each in inspect.signature(function).parameters.values()) > 1
+
+
 def _build(source: Any, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
     if isinstance(source, Features):
         return source
@@ -138,11 +143,11 @@ def _padded(matrix: Any, rows: int) -> Any:
 
 def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
     """`function(state)` or `function(state, action)` gives a dict of named numbers, or a vector."""
-    required = sum(each.default is each.empty for each in inspect.signature(function).parameters.values())
+    per_action = takes_an_action(function)
     states = _state_values(mdp)
     named = list(states) if states.ndim > 1 else states.tolist()
     with blaming("the feature function"):
-        if required < 2:
+        if not per_action:
             rows = [function(state) for state in named]
         else:
             labels, open_ = _action_labels(mdp).tolist(), mdp.available
@@ -158,7 +163,7 @@ def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
     values = np.zeros((len(rows), frame.shape[1]))
     values[[row is not None for row in rows]] = frame.to_numpy(float)
     names = [str(name) for name in frame.columns] if isinstance(present[0], Mapping) else None
-    return _from_array(values if required < 2 else values.reshape(len(named), mdp.n_actions, -1), mdp, names)
+    return _from_array(values.reshape(len(named), mdp.n_actions, -1) if per_action else values, mdp, names)
 
 
 def _from_table(source: Any, mdp: TabularMDP) -> Features:

@@ -40,6 +40,11 @@ class PolicyNetwork(nn.Module):
     def layers(self) -> list[nn.Linear]:
         return linear_layers(self.body)
 
+    @property
+    def stages(self) -> list[nn.Module]:
+        """What holds weights, from the observation to the heads."""
+        return [self.encoder, *self.layers]
+
     def adapt(self, observations: Tensors, actions: Tensors) -> None:
         """Standardise inputs and outputs by a sample."""
         self.encoder.adapt(observations)

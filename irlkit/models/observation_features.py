@@ -1,6 +1,5 @@
 """Features that are computed from observations, for tasks that no table covers."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from irlkit.envs.grid import MAX_GRID_AXES
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, blaming
 from irlkit.models.feature_maps import KINDS, MAX_FEATURES, FeatureMap
-from irlkit.models.feature_sources import is_named
+from irlkit.models.feature_sources import is_named, takes_an_action
 from irlkit.models.features import dense
 from irlkit.models.stored import Arrays, Spec
 
@@ -64,8 +63,7 @@ class ObservationFeatures:
                 "Without a table of states, features must be named (rbf, grid, polynomial, one-hot, step) or "
                 "given as file.py:function."
             )
-        required = sum(each.default is each.empty for each in inspect.signature(function).parameters.values())
-        return replace(self, function=function, reads_action=required > 1)
+        return replace(self, function=function, reads_action=takes_an_action(function))
 
     def __call__(self, observations: Leaves, actions: Leaves) -> np.ndarray:
         """(N, K)."""

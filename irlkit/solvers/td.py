@@ -12,7 +12,7 @@ import numpy as np
 
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import as_batch, unflatten
-from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
+from irlkit.envs.task import longest_episode
 from irlkit.errors import IrlkitError, blaming
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex
@@ -106,7 +106,7 @@ class TemporalDifferenceSolver(Solver):
             options = [action for action, value in enumerate(values) if explore[t] or value == best]
             return options[int(guess[t] * len(options))]
 
-        state, limit, elapsed = None, time_limit_of(self._env) or FALLBACK_TIME_LIMIT, 0
+        state, limit, elapsed = None, longest_episode(self._env), 0
         with blaming("the environment"):
             for t in range(steps):
                 if state is None:

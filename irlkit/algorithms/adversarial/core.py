@@ -96,7 +96,7 @@ def open_learner(
     )
     budget = Budget(_STEPS[kind.family] if options.steps is None else options.steps)
     shown = problem.transitions
-    replayed = shown[shown.has_next | shown.terminated] if problem.demos.has_actions else None
+    replayed = shown.with_known_outcome() if problem.demos.has_actions else None
     setup = Setup(problem.task, budget, options.seed, options.device, resumes=problem.resumes, demos=replayed)
     clones = options.clone and problem.demos.has_actions
     solver = (

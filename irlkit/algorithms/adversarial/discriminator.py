@@ -68,9 +68,7 @@ class Adversarial(Imitation, ABC):
         super().__init__(*open_learner(problem, options, starts_cold=not self.is_signal))
         solver, shown = self.learner, problem.transitions
         self.options, self._rng = options, np.random.default_rng([options.seed, *b"discriminator"])
-        self._shown = (
-            shown[shown.has_next | shown.terminated] if "s'" in reads or not self.is_signal else shown
-        )
+        self._shown = shown.with_known_outcome() if "s'" in reads or not self.is_signal else shown
         if not len(self._shown):
             raise IrlkitError(
                 "No demonstrated step has its next observation, and this discriminator reads that."

@@ -15,7 +15,7 @@ from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.data.transitions import Transitions
 from irlkit.envs.env_table import discount_of
-from irlkit.envs.task import FALLBACK_TIME_LIMIT, time_limit_of
+from irlkit.envs.task import longest_episode
 from irlkit.errors import IrlkitError
 from irlkit.models.linear_reward import LinearReward
 from irlkit.models.mixture_policy import MixturePolicy
@@ -117,7 +117,7 @@ class DeepLearner(Responder):
 
     @property
     def _longest(self) -> int:
-        return time_limit_of(self._env) or FALLBACK_TIME_LIMIT
+        return longest_episode(self._env)
 
     def _measure(self, policy: Policy, steps: int) -> np.ndarray:
         episodes: list[Episode] = []

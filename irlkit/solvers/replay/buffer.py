@@ -33,7 +33,7 @@ class Replay:
     def __init__(
         self, observation_space: Space, action_space: Space, capacity: int, demos: Transitions | None = None
     ) -> None:
-        demos = None if demos is None else demos[demos.has_next | demos.terminated]
+        demos = None if demos is None else demos.with_known_outcome()
         seen = np.union1d(*demos.observation_rows) if demos else np.zeros(0, int)
         self.protected = len(seen)
         self.size = size = self.protected + capacity

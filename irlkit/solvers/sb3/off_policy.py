@@ -53,7 +53,7 @@ class ReplayedActorCritic(OffPolicySolver):
         self._model.replay_buffer = self  # All that it asks of its buffer is `sample`.
         self._policy = policy = self._model.policy
         if self.is_fine_tuning:
-            copy_weights(self._parts, self._actor)
+            copy_weights(self.network.stages, self._actor)
         self._actor_optimiser, self._critic_optimiser = policy.actor.optimizer, policy.critic.optimizer
         self.follow_schedule(self._actor_optimiser, self._actor_share)
         self.follow_schedule(self._critic_optimiser)
@@ -69,10 +69,6 @@ class ReplayedActorCritic(OffPolicySolver):
         return ReplayBufferSamples(
             now, torch.cat(list(actions.values()), 1), ahead, no_ends, returns, discounts
         )
-
-    @property
-    def _parts(self) -> list[nn.Module]:
-        return [self.network.encoder, *self.network.layers]
 
     def _actor_share(self) -> float:
         if not self.is_fine_tuning:
@@ -93,7 +89,7 @@ class ReplayedActorCritic(OffPolicySolver):
         self._reward = reward
         with training(self.rng):
             self._model.train(updates, self.options.batch_size)
-        copy_weights(self._actor, self._parts)
+        copy_weights(self._actor, self.network.stages)
         return logged(self._model, critic_loss="critic_loss", actor_loss="actor_loss", temperature="ent_coef")
 
     def _set_noise(self, log_std: Tensor) -> None:
@@ -107,7 +103,7 @@ class ReplayedActorCritic(OffPolicySolver):
     @property
     @abstractmethod
     def _actor(self) -> list[nn.Module]:
-        """The model's counterparts of `_parts`."""
+        """The model's counterparts of the network's `stages`."""
 
     @abstractmethod
     def _noisy_choices(self, packed: Tensor) -> Tensor: ...

@@ -72,17 +72,13 @@ class ActorCritic(OnPolicySolver):
     @abstractmethod
     def _new_model(self, action_space: Space, **settings: Any) -> PPO | A2C: ...
 
-    @property
-    def _parts(self) -> list[nn.Module]:
-        return [self.network.encoder, *self.network.layers]
-
     def _give_weights(self) -> None:
-        copy_weights(self._parts, self._actor)
+        copy_weights(self.network.stages, self._actor)
         if self._gaussians:
             self._policy.log_std.data.copy_(torch.cat([head.log_std.data for head in self._gaussians]))
 
     def _take_weights(self) -> None:
-        copy_weights(self._actor, self._parts)
+        copy_weights(self._actor, self.network.stages)
         if self._gaussians:
             shares = self._policy.log_std.data.split([head.size for head in self._gaussians])
             for head, share in zip(self._gaussians, shares, strict=True):
