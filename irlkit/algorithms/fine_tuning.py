@@ -25,6 +25,8 @@ from irlkit.solvers.dqn import DqnOptions
 from irlkit.solvers.neural import NeuralOptions, NeuralSolver
 
 _MOST_STEPS_TO_WATCH = 10_000
+_MOST_UPDATES_A_STEP = 10
+"""A few steps are soon learned by heart, and the solver moves on from them anyway."""
 
 
 def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, options: Any) -> NeuralSolver:
@@ -45,6 +47,8 @@ def clone(steps: Transitions, setup: Setup, options: NeuralOptions, style: Style
     """Of the shape that the solver's options give."""
     rng = np.random.default_rng(setup.seed)
     cloning = bc.Options(hidden=options.hidden, activation=options.activation, device=setup.device)
+    ceiling = min(cloning.max_updates, _MOST_UPDATES_A_STEP * len(steps))
+    cloning = cloning.model_copy(update={"max_updates": ceiling})
     network = bc.network_for(steps, cloning, setup.seed, rng, style)
     for head in network.heads.values():
         if isinstance(head, GaussianHead):

@@ -25,7 +25,7 @@ _SOLVER_DEFAULTS: dict[str, dict[str, Any]] = {
         name: {
             "learning_rate": 1e-3,
             "fine_tuning_rate": 0.7,
-            "steps_per_update": 4,
+            "steps_per_update": 2,
             "hidden": (128, 128),
             "discount": 0.97,
         }

@@ -82,7 +82,8 @@ class Likeness:
 class LikenessTrials(Trials):
     """A policy is chosen only if it lies nearer than the last chosen one, which at first is the cloned start.
 
-    It plays a third of the episodes first, and the rest only if those look promising.
+    It plays a third of the episodes first, and the rest only if those look promising. The rest count less
+    towards the trials' share of the steps, so that they stay frequent while the policy improves.
     """
 
     remembered = "_nearest _nearest_screened _first _last_gain _last_gain_at has_settled"
@@ -129,10 +130,9 @@ class LikenessTrials(Trials):
         self.has_settled = self._is_out_of_patience
         if screened > max(self._nearest, self._nearest_screened):
             return False, {"distance": distance}
-        if self.seeds[first:]:
-            distance = self._likeness.distance(
-                played + self._play(policy, self.seeds[first:], with_rewards=False)
-            )
+        if self.seeds[first:] and screened < 2 * _FAR:
+            more = self._play(policy, self.seeds[first:], with_rewards=False)
+            distance, self._spent = self._likeness.distance(played + more), self._spent - more.steps * 3 // 4
         self._first = distance if self._first is None else self._first
         if is_chosen := distance < self._nearest:
             self._nearest, self._nearest_screened = distance, screened
