@@ -22,10 +22,15 @@ if TYPE_CHECKING:
     from irlkit.data.store import load_demos as load_demos
     from irlkit.envs.mdp import TabularMDP as TabularMDP
     from irlkit.envs.task import Task as Task
+    from irlkit.evaluation.distances import reward_distance as reward_distance
+    from irlkit.evaluation.distances import reward_distances as reward_distances
+    from irlkit.evaluation.judging import judge as judge
+    from irlkit.evaluation.regret import regret as regret
     from irlkit.evaluation.replay import replay as replay
     from irlkit.evaluation.returns import evaluate as evaluate
     from irlkit.models.policy import Policy as Policy
     from irlkit.models.reward import Reward as Reward
+    from irlkit.reporting.page import report as report
     from irlkit.runs.run import Run as Run
     from irlkit.runs.run import load_run as load_run
 
@@ -49,11 +54,16 @@ _HOMES = {
     "export_policy": "api.export_policy",
     "fit": "api.fit",
     "import_demos": "api.exchange",
+    "judge": "evaluation.judging",
     "load_demos": "data.store",
     "load_run": "runs.run",
     "record": "api.record",
+    "regret": "evaluation.regret",
     "replan": "api.replan",
     "replay": "evaluation.replay",
+    "report": "reporting.page",
+    "reward_distance": "evaluation.distances",
+    "reward_distances": "evaluation.distances",
     "train": "api.train",
 }
 
@@ -62,6 +72,8 @@ __all__ += list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("planning", "plots"):
+        return import_module(f"irlkit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'irlkit' has no attribute {name!r}")
     return getattr(import_module(f"irlkit.{_HOMES[name]}"), name)

@@ -16,6 +16,7 @@ from irlkit.models.policy import Policy
 from irlkit.options import Input, RunOptions, Settings
 
 if TYPE_CHECKING:
+    from irlkit.models.fitted_model import FittedModel
     from irlkit.models.reward import Reward
 
 
@@ -76,3 +77,4 @@ class Result:
     resolved: dict[str, Any] = field(default_factory=dict)
     """The values that were taken for options left open."""
     aggregated: Demos | None = None
+    model: "FittedModel | None" = None

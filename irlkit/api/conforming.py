@@ -12,7 +12,7 @@ from irlkit.data.editing import pair_actions_with_earlier_states
 from irlkit.data.relabelling import recoded
 from irlkit.data.spaces import leaves
 from irlkit.envs.probe import Probe
-from irlkit.envs.task import check_fits, time_limit_of
+from irlkit.envs.task import Task, check_fits, time_limit_of
 from irlkit.errors import warn
 
 _MOST_STEPS_TO_SIMULATE = 200_000
@@ -23,6 +23,12 @@ def in_spaces_of(env: gym.Env, demos: Demos) -> Demos:
     return recoded(
         demos, env.observation_space, env.action_space if demos.has_actions else demos.action_space
     )
+
+
+def in_task(task: Task, demos: Demos) -> Demos:
+    with task.make() as env:
+        demos = with_time_limit(in_spaces_of(env, demos), time_limit_of(env))
+    return replace(demos, schema=replace(demos.schema, task=task.to_json()))
 
 
 def with_time_limit(demos: Demos, limit: int | None) -> Demos:

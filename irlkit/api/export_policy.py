@@ -6,7 +6,7 @@ from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_overwrite, replacing
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy
-from irlkit.runs.run import Run, load_run
+from irlkit.runs.run import Run, as_run
 
 _BY_ENDING = {".zip": "sb3", ".onnx": "onnx"}
 
@@ -20,7 +20,7 @@ def export_policy(run: Run | PathLike, out: PathLike, *, to: str | None = None, 
         to: sb3 or onnx; by default as the name's ending says (.zip or .onnx).
         force: Replace the file if it exists.
     """
-    out, run = Path(out), run if isinstance(run, Run) else load_run(run)
+    out, run = Path(out), as_run(run)
     to = to or _BY_ENDING.get(out.suffix.lower())
     if to not in _BY_ENDING.values():
         raise IrlkitError("A policy is exported to Stable-Baselines3 or ONNX. End the name in .zip or .onnx.")

@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,13 @@ import numpy as np
 
 from irlkit.algorithms import ALGORITHMS, Algorithm, find_algorithm
 from irlkit.algorithms.base import ExpertOptions, Problem
-from irlkit.api.conforming import in_spaces_of, with_time_limit
+from irlkit.api.conforming import in_task
 from irlkit.api.destination import Destination
 from irlkit.api.events import Events
 from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.demos import Demos
-from irlkit.data.store import load_demos
-from irlkit.envs.task import EnvLike, Task, choose_task, time_limit_of
+from irlkit.data.store import as_demos
+from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError
 from irlkit.experts import open_expert
 from irlkit.files import PathLike
@@ -58,15 +57,12 @@ def fit(
     method = find_algorithm(algorithm)
     destination, events = Destination(out, force, resume), Events(tensorboard)
     settings = destination.settings(algorithm, method.options, read_options(config) | options)
-    if not isinstance(demos, Demos):
-        demos = load_demos(demos)
+    demos = as_demos(demos)
     if not len(demos):
         raise IrlkitError("The demonstrations hold no episodes.")
     task = choose_task(env, demos.schema)
     if task and env is not None:
-        with task.make() as simulator:
-            demos = with_time_limit(in_spaces_of(simulator, demos), time_limit_of(simulator))
-        demos = replace(demos, schema=replace(demos.schema, task=task.to_json()))
+        demos = in_task(task, demos)
     given = {name for name, value in settings if value is not None} | ({"env"} if task else set())
     _check_needs(method, demos, given)
 
@@ -87,7 +83,7 @@ def fit(
         session,
         destination.holds_checkpoint,
     )
-    return Supervisor(manifest, demos.schema, destination, callback, events).see_through(
+    return Supervisor(manifest, demos.schema, destination, callback, events, demos).see_through(
         method.fit(problem, settings)
     )
 

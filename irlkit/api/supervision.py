@@ -11,6 +11,7 @@ from irlkit.algorithms.base import Result
 from irlkit.algorithms.trainer import Row, Trainer
 from irlkit.api.destination import Destination
 from irlkit.api.events import Events
+from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.errors import Diverged, warn
 from irlkit.files import uninterrupted
@@ -32,6 +33,7 @@ class Supervisor:
     destination: Destination
     callback: Callback | None
     events: Events
+    demos: Demos | None = None
 
     def see_through(self, work: Result | Trainer) -> Run:
         with closing(self.events):
@@ -100,8 +102,16 @@ class Supervisor:
             "finished": finished,
         }
         manifest = self.manifest.model_copy(update=facts)
+        metrics = pd.DataFrame(result.metrics)
         return Run(
-            manifest, schema, result.policy, result.reward, pd.DataFrame(result.metrics), result.aggregated
+            manifest,
+            schema,
+            result.policy,
+            result.reward,
+            metrics,
+            result.aggregated,
+            result.model,
+            self.demos,
         )
 
 

@@ -60,6 +60,22 @@ class RunFlags:
     """A folder to write the metrics to, for TensorBoard."""
 
 
+@Parameter(name="*", group="Judging")
+@dataclass(frozen=True, kw_only=True)
+class JudgingFlags:
+    demos: Path | None = None
+    """Held-out demonstrations. Or, if they have been moved, those that the run was fitted to."""
+    truth: Annotated[bool, Parameter(negative="--no-truth")] = True
+    """Use the environment's reward. Turn this off where it is not what the expert wanted."""
+    refits: int | None = None
+    """How often to fit again, for held-out figures and stability. By default only where a fit is quick."""
+    retrain: int = 0
+    """Steps for each training afresh, which regret takes where there is no table. Try 150000."""
+
+
+NO_JUDGING_FLAGS = JudgingFlags()
+
+
 def with_options(command: Callable[..., None], kind: type[Settings], summary: str) -> Callable[..., None]:
     """Make a flag of each of the fields, for the command's `options`."""
     command.__annotations__["options"] = Annotated[
@@ -93,7 +109,8 @@ def key_values(pairs: Sequence[str]) -> dict[str, Any]:
 
 
 def print_json(content: Mapping[str, Any]) -> None:
-    print(json.dumps(content, indent=2, allow_nan=False))
+    """What is not a finite number becomes null."""
+    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2))
 
 
 def print_fields(fields: Mapping[str, Any]) -> None:

@@ -1,7 +1,16 @@
 from pathlib import Path
 
 import irlkit
-from irlkit.cli.common import NO_TASK_FLAGS, TaskFlags, as_text, print_fields, print_json
+from irlkit.cli.common import (
+    NO_JUDGING_FLAGS,
+    NO_TASK_FLAGS,
+    JudgingFlags,
+    TaskFlags,
+    as_text,
+    print_fields,
+    print_json,
+)
+from irlkit.evaluation.returns import Evaluation
 
 
 def evaluate(
@@ -15,10 +24,12 @@ def evaluate(
     expert_return: float | None = None,
     gif: Path | None = None,
     force: bool = False,
+    quick: bool = False,
     json: bool = False,
+    judging: JudgingFlags = NO_JUDGING_FLAGS,
     task: TaskFlags = NO_TASK_FLAGS,
 ) -> None:
-    """Play a run's policy and score it, beside the expert and a random policy.
+    """Score a run's policy beside the expert and a random one, and judge its reward beside controls.
 
     Args:
         run: The run's folder.
@@ -29,22 +40,28 @@ def evaluate(
         expert_return: The return that scores 1; by default the demonstrations' mean.
         gif: Save an animation of the first episode here.
         force: Replace the GIF if it exists.
+        quick: Only play the policy.
         json: Print JSON.
     """
     loaded = irlkit.load_run(run)
-    result = irlkit.evaluate(
-        loaded,
-        task.apply(env, loaded.schema),
-        episodes,
-        seed=seed,
-        deterministic=not stochastic,
-        expert_return=expert_return,
-        gif=gif,
-        force=force,
+    chosen, result = task.apply(env, loaded.schema), None
+    if quick or gif or chosen or loaded.schema.task or loaded.reward is None:
+        how = {"deterministic": not stochastic, "expert_return": expert_return, "gif": gif, "force": force}
+        result = irlkit.evaluate(loaded, chosen, episodes, seed=seed, **how)  # type: ignore[arg-type]
+    judgement = (
+        None if quick else irlkit.judge(loaded, env=chosen, seed=seed, evaluation=result, **vars(judging))
     )
     if json:
-        print_json(result.to_dict())
+        played = result.to_dict() if result else {"mean_return": None, "episodes": 0}
+        print_json(played | (judgement.to_dict() if judgement else {}))
         return
+    if result:
+        _print_returns(result, gif)
+    if judgement:
+        print("\n" * bool(result) + repr(judgement))
+
+
+def _print_returns(result: Evaluation, gif: Path | None) -> None:
     interval = f"  (95% interval {' to '.join(map(as_text, result.interval))})" if result.interval else ""
     if result.normalised_score is not None:
         score = f"{result.normalised_score:.2f}  (0 is random, 1 is the expert)"
@@ -55,7 +72,7 @@ def evaluate(
     print_fields(
         {
             "env": result.env,
-            "episodes": episodes,
+            "episodes": len(result.episodes),
             "mean return": as_text(result.mean_return) + interval,
             "expert": result.expert_return,
             "random": result.random_return,

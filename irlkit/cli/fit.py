@@ -2,16 +2,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from cyclopts import App
 
 import irlkit
 from irlkit.algorithms import ALGORITHMS, Algorithm
 from irlkit.cli.common import NO_TASK_FLAGS, RunFlags, TaskFlags, given_options, print_fields, with_options
-from irlkit.models.reward_forms import LinearForm
+from irlkit.runs.display import has_weights, largest_weights
 from irlkit.runs.run import Run
-
-_MOST_WEIGHTS = 12
 
 app = App(name="fit", help="Learn a policy, or a reward, from demonstrations.")
 
@@ -54,11 +51,10 @@ def print_outcome(run: Run, out: Path) -> None:
         name: value for name, value in run.diagnostics.items() if name not in ("notes", "unidentified")
     }
     print_fields({"run": out, "env steps": run.env_steps or None, **diagnostics})
-    if isinstance(getattr(run.reward, "form", None), LinearForm):
-        table = run.summary().dropna(axis="columns", how="all").drop(columns="identified", errors="ignore")
-        if len(table) > _MOST_WEIGHTS:
-            print(f"\nThe {_MOST_WEIGHTS} largest of {len(table):,} weights:", end="")
-            table = table.iloc[np.argsort(-table["weight"].abs().to_numpy(), kind="stable")[:_MOST_WEIGHTS]]
+    if has_weights(run):
+        table = largest_weights(run)
+        if len(table) < (count := len(run.summary())):
+            print(f"\nThe {len(table)} largest of {count:,} weights:", end="")
         print("\n" + table.to_string(float_format="{:.4g}".format, index_names=False))
 
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -36,6 +37,8 @@ class Demos:
     """All episodes end to end: "observations", "actions", and optionally "expert_actions" (each followed
     by a leaf's path) and "rewards" (NaN in episodes that have none)."""
     versions: dict[str, str] = field(default_factory=installed_versions)
+    file: Path | None = None
+    """The one that they were last read from or saved to, which a run notes so that it can be judged."""
 
     @classmethod
     def from_episodes(cls, episodes: Iterable[Episode], schema: Schema) -> "Demos":
@@ -111,6 +114,7 @@ class Demos:
         from irlkit.data.store import save_demos
 
         save_demos(self, path, force=force)
+        object.__setattr__(self, "file", Path(path).resolve())
 
     @property
     def observation_space(self) -> Space:

@@ -5,6 +5,7 @@ journal is merged into a copy that is read back, synced and renamed over the fil
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -33,7 +34,11 @@ def load_demos(path: PathLike) -> Demos:
         with suppress(OSError), journal.locked(wait=False):
             if not journal.has_writer():
                 _merge(journal)
-    return _read_with_journal(journal)[0]
+    return replace(_read_with_journal(journal)[0], file=journal.file)
+
+
+def as_demos(demos: Demos | PathLike) -> Demos:
+    return demos if isinstance(demos, Demos) else load_demos(demos)
 
 
 def save_demos(demos: Demos, path: PathLike, *, force: bool = False) -> None:

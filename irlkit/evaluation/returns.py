@@ -1,6 +1,5 @@
 """A policy's return, beside the expert's and a random policy's."""
 
-import os
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,7 +16,7 @@ from irlkit.files import PathLike, refuse_overwrite
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.progress import progress_bar
 from irlkit.rollout import episode_seeds, opened, run_episodes, run_in_waves
-from irlkit.runs.run import Run, load_run
+from irlkit.runs.run import Run, as_run
 from irlkit.versions import SIMULATORS, installed_versions
 
 _AT_ONCE = 10
@@ -93,8 +92,7 @@ def evaluate(
         raise IrlkitError(f"The number of episodes must be at least 1, not {episodes}.")
     if gif is not None:
         refuse_overwrite(Path(gif), force)
-    if isinstance(run, str | os.PathLike):
-        run = load_run(run)
+    run = as_run(run)
     task = choose_task(env, run.schema)
     if task is None:
         raise IrlkitError("This run has no environment to play in. Name one with --env.")
@@ -102,7 +100,7 @@ def evaluate(
     with opened(task, min(episodes, _AT_ONCE)) as envs:
         check_fits(run.schema, envs[0], "the run")
         if gif is not None:
-            _film(task, run.policy, seeds[0], deterministic, Path(gif))
+            film(task, run.policy, seeds[0], deterministic, Path(gif))
         ours = _play("Evaluating", envs, run.policy, seeds, deterministic)
         baseline = RandomPolicy(envs[0].observation_space, envs[0].action_space)
         random = _play("Random policy", envs, baseline, seeds, enough_steps=_RANDOM_STEPS)
@@ -129,7 +127,7 @@ def _play(
     return pd.DataFrame(rows, columns=["seed", "return", "length", "terminated"])
 
 
-def _film(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
+def film(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
     with task.make("rgb_array") as env:
         camera = Camera(env)
         run_episodes([camera], policy, [seed], deterministic=deterministic)

@@ -1,13 +1,14 @@
 """Reward: transitions in, one number each out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium.spaces import Space
 
-from irlkit.data.spaces import Leaves, as_batch, row_count
-from irlkit.errors import IrlkitError
+from irlkit.data.spaces import Leaves, as_batch, row_count, unflatten
+from irlkit.errors import IrlkitError, blaming
 
 Reads = Literal["s", "s,a", "s,s'", "s,a,s'"]
 
@@ -59,3 +60,22 @@ class ConstantReward(Reward):
 
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
         return np.full(row_count(observations), self.value)
+
+
+class FunctionReward(Reward):
+    """The user's `function(obs, action, next_obs)`, which takes batches as `Reward` does."""
+
+    def __init__(self, observation_space: Space, action_space: Space, function: Callable[..., Any]) -> None:
+        super().__init__(observation_space, action_space, "s,a,s'")
+        self._function = function
+
+    def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
+        seen, then = (unflatten(self.observation_space, each) for each in (observations, next_observations))
+        with blaming("the reward function"):
+            paid = np.asarray(self._function(seen, unflatten(self.action_space, actions), then), float)
+        if paid.shape != (row_count(observations),):
+            raise IrlkitError(
+                f"The reward function gave shape {paid.shape} for {row_count(observations):,} steps. "
+                "It is given batches, and must return one number for each step."
+            )
+        return paid

@@ -51,6 +51,11 @@ class TabularIndex:
         check_values(self.state_space, values, "observations")
         return self.grid.cell_of(values) if self.grid else values.astype(np.int64) - self.state_space.start
 
+    def observations(self, states: np.ndarray) -> Leaves:
+        """Undoes `states`. A cell is seen at its centre."""
+        space = self.state_space
+        return {"": self.grid.centres[states].astype(space.dtype) if self.grid else states + space.start}
+
     def slots(self, states: np.ndarray, actions: Leaves) -> np.ndarray:
         """Each action's column in the model's tables."""
         check_values(self.action_space, actions[""], "actions")

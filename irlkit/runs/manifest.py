@@ -22,6 +22,8 @@ class DemosRecord(BaseModel):
     steps: int
     mean_return: float | None
     versions: dict[str, str]
+    file: str | None = None
+    """Where they were, from the run's folder. A run holds no copy, so it can be shared without them."""
 
 
 class Manifest(BaseModel):
@@ -39,7 +41,7 @@ class Manifest(BaseModel):
     data: dict[str, Any]
     """The `Schema`: spaces, column names and task."""
     models: dict[str, dict[str, Any]] = {}
-    """For "policy" and "reward": its kind, and what that kind needs besides its arrays."""
+    """For "policy", "reward" and "model": its kind, and what that kind needs besides its arrays."""
 
     @classmethod
     def begin(

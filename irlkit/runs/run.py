@@ -1,5 +1,6 @@
 """Run: a policy, perhaps a reward, and how they came about."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -16,6 +17,9 @@ from irlkit.data.spaces import row_count
 from irlkit.data.store import load_demos
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
+from irlkit.models.feature_sources import build_features, is_named
+from irlkit.models.features import Features
+from irlkit.models.fitted_model import FittedModel
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.stored import Storable
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from irlkit.data.tables.table import Table
 
 AGGREGATED = "aggregated.h5"
+_ROLES = ("policy", "reward", "model")
 
 # A run's file chooses among these, and can name no other code.
 _KINDS = {
@@ -35,6 +40,7 @@ _KINDS = {
     "mixture": "irlkit.models.mixture_policy:MixturePolicy",
     "linear-reward": "irlkit.models.linear_reward:LinearReward",
     "neural-reward": "irlkit.models.neural_reward:NeuralReward",
+    "mdp": "irlkit.models.fitted_model:FittedModel",
     "routes": "irlkit.solvers.routes:RoutePolicy",
     "tabular-reward": "irlkit.models.tabular_reward:TabularReward",
 }
@@ -49,6 +55,10 @@ class Run:
     metrics: pd.DataFrame
     aggregated: Demos | None = None
     """Of DAgger: the demonstrations, followed by everything that the expert labelled."""
+    model: FittedModel | None = None
+    """The dynamics that a tabular method planned in, unless they are very large."""
+    demos: Demos | Path | None = None
+    """What it was fitted to or, once loaded, the file that held them."""
 
     def __post_init__(self) -> None:
         self.policy.observation_names = self.schema.observation_names
@@ -96,34 +106,46 @@ class Run:
         """Write the folder, whole or not at all. `state` is what a fit needs in order to be resumed."""
         path = Path(path)
         check_run_destination(path, force)
-        with replacing(path, ours=["reward.safetensors", AGGREGATED, checkpoint.FILE]) as draft:
+        with replacing(
+            path, ours=["reward.safetensors", "model.safetensors", AGGREGATED, checkpoint.FILE]
+        ) as draft:
             draft.mkdir()
             if self.aggregated is not None:
                 self.aggregated.save(draft / AGGREGATED)
-            for name, content in self._files(state).items():
+            for name, content in self._files(path, state).items():
                 (draft / name).write_bytes(content)
 
     def update(self, folder: Path, state: State | None) -> None:
         """Bring an earlier save of the same fit up to date, a file at a time, so that the folder always opens."""
         if self.aggregated is not None:
             self.aggregated.save(folder / AGGREGATED, force=True)
-        for name, content in self._files(state).items():
+        for name, content in self._files(folder, state).items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)
 
-    def _files(self, state: State | None) -> dict[str, bytes]:
+    def _files(self, folder: Path, state: State | None) -> dict[str, bytes]:
         files, models = {} if state is None else {checkpoint.FILE: checkpoint.pack(state)}, {}
-        for role, model in {"policy": self.policy, "reward": self.reward}.items():
+        for role, model in ((role, getattr(self, role)) for role in _ROLES):
             if model is not None:
                 assert isinstance(model, Storable)
                 spec, arrays = model.describe()
                 models[role] = {"kind": model.kind, **spec}
                 files[f"{role}.safetensors"] = checkpoint.as_bytes(arrays)
-        manifest = self.manifest.model_copy(update={"models": models})
+        source = self.demos.file if isinstance(self.demos, Demos) else self.demos
+        file = None
+        if source and source.anchor == folder.resolve().anchor:
+            file = Path(os.path.relpath(source, folder.resolve())).as_posix()
+        record = self.manifest.demos and self.manifest.demos.model_copy(update={"file": file})
+        manifest = self.manifest.model_copy(update={"models": models, "demos": record})
         return files | {
             "metrics.csv": self.metrics.to_csv(index=False).encode(),
             FILE: manifest.model_dump_json(indent=1).encode(),
         }
+
+    def _repr_html_(self) -> str:
+        from irlkit.runs.display import as_html
+
+        return as_html(self)
 
     def __repr__(self) -> str:
         return f"<Run: {self.algorithm}, {self.env or 'no environment'}>"
@@ -141,12 +163,30 @@ def load_run(path: PathLike) -> Run:
         models = {role: _restore(folder, role, spec, schema) for role, spec in manifest.models.items()}
         metrics = pd.read_csv(folder / "metrics.csv")
         aggregated = load_demos(folder / AGGREGATED) if (folder / AGGREGATED).exists() else None
-        return Run(manifest, schema, models["policy"], models.get("reward"), metrics, aggregated)
+        file = (folder / manifest.demos.file).resolve() if manifest.demos and manifest.demos.file else None
+        policy, reward, model = models["policy"], models.get("reward"), models.get("model")
+        return Run(manifest, schema, policy, reward, metrics, aggregated, model, file)
     except (OSError, SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise IrlkitError(f"The run {folder} is incomplete or damaged: {error}") from error
 
 
 def _restore(folder: Path, role: str, spec: dict[str, Any], schema: Schema) -> Any:
-    if role not in ("policy", "reward") or spec["kind"] not in _KINDS:
+    if role not in _ROLES or spec["kind"] not in _KINDS:
         raise ValueError(f"this irlkit knows no {role} of the kind {spec['kind']!r}")
     return resolve_name(_KINDS[spec["kind"]]).restore(schema, spec, load_file(folder / f"{role}.safetensors"))
+
+
+def as_run(run: Run | PathLike) -> Run:
+    return run if isinstance(run, Run) else load_run(run)
+
+
+def features_of(run: Run) -> Features | None:
+    """Those of a reward that was fitted in a model."""
+    if run.model is None or run.model.features is not None:
+        return run.model.features if run.model else None
+    named = "one-hot" if run.config.get("method") == "finite" else run.config["features"]
+    if named is not None and not is_named(named):
+        return None
+    return build_features(
+        named, run.model.mdp, tuple(run.schema.observation_columns), run.config["per_action"]
+    )

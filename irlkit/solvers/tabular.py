@@ -5,7 +5,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from pydantic import Field, PositiveInt
 
-from irlkit.data.spaces import Leaves, discrete_values
+from irlkit.data.spaces import discrete_values
 from irlkit.envs.discretise import discretise_within, grid_over
 from irlkit.envs.env_table import discount_of, has_table, read_table
 from irlkit.envs.grid import MAX_GRID_AXES, has_few_states
@@ -13,10 +13,10 @@ from irlkit.errors import IrlkitError
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex, has_destination
 from irlkit.models.tabular_policy import TabularPolicy, always_best
-from irlkit.models.tabular_reward import TabularReward
 from irlkit.options import Settings
-from irlkit.solvers.base import Setup, Solver, Steps
+from irlkit.solvers.base import Setup, Solver
 from irlkit.solvers.planning import policy_iteration
+from irlkit.solvers.tabulating import table_of
 from irlkit.solvers.td import TemporalDifferenceSolver
 
 
@@ -50,39 +50,15 @@ class Planning(Solver):
         self._q = np.zeros(self._mdp.available.shape)
 
     def improve(self, reward: Reward | None, steps: int) -> dict[str, float]:
-        table = self._true_reward if reward is None else self._table_of(reward)
+        table = (
+            self._true_reward if reward is None else table_of(reward, self._mdp, self._index, self.discount)
+        )
         plan = policy_iteration(self._mdp, table, self.discount)
         self._q, self.settled = plan.q, True
         return {"mean_value": float(plan.values.mean())}
 
     def policy(self) -> TabularPolicy:
         return TabularPolicy(self._index, always_best(self._q))
-
-    def _table_of(self, reward: Reward) -> np.ndarray:
-        """(S, A): the mean over outcomes, from one batch of all the model's transitions."""
-        mdp, index = self._mdp, self._index
-        if isinstance(reward, TabularReward) and len(reward.table) == mdp.n_states:
-            return reward.table
-        edges = mdp.transitions.tocoo()
-        state, slot = np.divmod(edges.row, mdp.n_actions)
-        lived = ~mdp.is_terminal[state]
-        state, slot, following = state[lived], slot[lived], edges.col[lived]
-        ends = mdp.is_terminal[following]
-        seen = np.where(following < index.n_states, following, state)  # An added sink has no observation.
-        steps = Steps(
-            self._observed(state),
-            index.actions(state, slot),
-            self._observed(seen),
-            np.zeros(len(ends)),
-            ends,
-            ends,
-        )
-        paid = edges.data[lived] * steps.paid(reward, self.discount)
-        return np.bincount(edges.row[lived], paid, mdp.available.size).reshape(mdp.available.shape)
-
-    def _observed(self, states: np.ndarray) -> Leaves:
-        grid, space = self._index.grid, self._index.state_space
-        return {"": grid.centres[states].astype(space.dtype) if grid else states + space.start}
 
 
 class QLearning(TemporalDifferenceSolver):

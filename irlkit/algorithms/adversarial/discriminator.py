@@ -31,7 +31,7 @@ from irlkit.solvers.off_policy import OffPolicySolver
 
 _FIRST_UPDATES = 100
 """So that the critic warms up on a reward that already means something."""
-_ENDING_WEIGHT = 8.0
+_ENDING_WEIGHT = 30.0
 """How much more the absorbing state's log-ratio counts. At 1, lingering pays almost as well as finishing."""
 _LONG_MEMORY = 100_000
 
@@ -45,8 +45,8 @@ class AdversarialOptions(ImitationOptions):
     """Steps of each side in one update of the discriminator. By default 256, or 32 for images."""
     updates: NonNegativeFloat | None = None
     """Of the discriminator, for each 1,000 steps. By default 4, or 16 with an off-policy solver."""
-    gradient_penalty: NonNegativeFloat = 0.5
-    """The weight of the logit's squared slope, which keeps the discriminator smooth."""
+    gradient_penalty: NonNegativeFloat = 12.0
+    """The weight of the logit's mean squared slope, which keeps the discriminator smooth."""
     absorbing: bool = True
     """Learn what ending an episode is worth. Without this, the reward's sign decides whether to survive."""
 
@@ -168,7 +168,8 @@ class Adversarial(Imitation, ABC):
             raise Diverged("the discriminator's loss is not finite")
 
     def _roughness(self, slopes: Tensor) -> Tensor:
-        return slopes.square().sum(1).mean()
+        """A mean, so that few inputs are each held smoother. Otherwise lingering on the shown path would pay."""
+        return slopes.square().mean()
 
     def _more_networks(self) -> list[nn.Module]:
         return []

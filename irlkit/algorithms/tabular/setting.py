@@ -12,8 +12,9 @@ from irlkit.algorithms.tabular.options import ModelOptions
 from irlkit.algorithms.tabular.placing import Placed, check_dynamics
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
-from irlkit.models.feature_sources import build_features
+from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.features import Features, dense
+from irlkit.models.fitted_model import FittedModel
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.reward_forms import LinearForm
@@ -30,6 +31,8 @@ class Setting:
     steps: Placed
     """Those that are a choice in the model."""
     notes: list[str]
+    has_named_features: bool
+    """Whether their names are enough to build them again."""
 
     @property
     def mdp(self) -> TabularMDP:
@@ -77,8 +80,8 @@ class Setting:
     def unit_features(self) -> Features:
         return self.features.scaled(self.units)
 
-    def with_features(self, source: Any) -> "Setting":
-        return replace(self, features=build_features(source, self.mdp))
+    def with_features(self, named: str) -> "Setting":
+        return replace(self, features=build_features(named, self.mdp), has_named_features=True)
 
     def agreement(self, policy: np.ndarray) -> float:
         """The share of demonstrated actions that are the policy's likeliest."""
@@ -111,7 +114,11 @@ class Setting:
         resolved = {"discount": model.discount} | {
             name: diagnostics[name] for name in ("l2",) if name in diagnostics
         }
-        return Result(policy, metrics, diagnostics, reward, model.env_steps + env_steps, resolved)
+        kept = FittedModel(self.mdp, self.index, None if self.has_named_features else self.features)
+        steps = model.env_steps + env_steps
+        return Result(
+            policy, metrics, diagnostics, reward, steps, resolved, model=kept if kept.is_small else None
+        )
 
 
 def place(
@@ -154,7 +161,9 @@ def place(
     features = build_features(
         options.features, mdp, tuple(demos.schema.observation_columns), options.per_action
     )
-    return Setting(model, index, features, steps, notes)
+    source = options.features
+    named = mdp.features is None if source is None else isinstance(source, str) and is_named(source)
+    return Setting(model, index, features, steps, notes, named)
 
 
 def require_discounting(setting: Setting) -> Setting:

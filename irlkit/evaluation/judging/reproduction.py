@@ -1,0 +1,120 @@
+"""What the expert did, beside what the learner does; and where the demonstrations never went."""
+
+import numpy as np
+import pandas as pd
+from gymnasium.spaces import Box
+
+from irlkit.algorithms.adversarial.likeness import Likeness
+from irlkit.data.demos import Demos
+from irlkit.data.spaces import leaves, scalar_count
+from irlkit.data.transitions import Transitions
+from irlkit.evaluation.judging.case import Case
+from irlkit.evaluation.judging.dossier import Dossier
+from irlkit.models.features import dense
+from irlkit.models.linear_reward import LinearReward
+
+_MOST_COLUMNS = 1000
+_OFTEN_OUTSIDE = 0.2
+
+
+def observed_columns(steps: Transitions, names: list[str]) -> pd.DataFrame:
+    """A column for each number of an observation, as stored."""
+    return pd.DataFrame(
+        np.hstack([each.reshape(len(steps), -1) for each in steps.observations.values()]), columns=names
+    )
+
+
+def check_likeness(case: Case, dossier: Dossier, horizon: int, played: dict[str, Demos]) -> dict[str, float]:
+    """`played` has the episodes of the run ("value"), and perhaps of "cloning" and "chance"."""
+    assert case.demos
+    steps = case.demos.transitions()
+    likeness = Likeness(steps[steps.time < horizon], horizon)
+    distances = {name: likeness.distance(demos) for name, demos in played.items()}
+    if "value" in distances:
+        meaning = "By where episodes go, how long they last and where they end. Below 0.3 is much alike."
+        dossier.add("distance from the demonstrations", meaning, **distances)
+    return distances
+
+
+def check_counts(case: Case, dossier: Dossier, shown: Demos, reproduced: Demos, horizons: np.ndarray) -> None:
+    sides = {"demonstrated": shown.transitions(), "reproduced": reproduced.transitions()}
+    sides = {name: steps[steps.time < horizons[steps.episode]] for name, steps in sides.items()}
+    if (counts := [_feature_sums(case, steps) for steps in sides.values()])[0] is not None:
+        table = pd.DataFrame(dict(zip(sides, counts, strict=True))) / len(horizons)
+        dossier.tables["feature counts"] = table.rename_axis("feature")
+    if case.model and not case.is_routing and case.choices:
+        index = case.model.index
+        states = {name: index.states(steps.observations) for name, steps in sides.items()}
+        visits = pd.DataFrame(
+            {name: np.bincount(each, minlength=index.n_states) / len(each) for name, each in states.items()}
+        )
+        visits.index = pd.Index([index.state_label(each) for each in range(index.n_states)], name="state")
+        dossier.tables["visits"] = visits[visits.any(axis=1)]
+        meaning = "How far the policy's and the expert's shares of time in each state coincide."
+        dossier.add("visit overlap", meaning, visits.min(axis=1).sum())
+
+
+def _feature_sums(case: Case, steps: Transitions) -> pd.Series | None:
+    """Of the reward's features or, without any, of the observation's continuous numbers."""
+    demos, has_actions = steps.demos, steps.demos.has_actions
+    if case.features and case.model and (has_actions or not case.features.per_action):
+        state = case.model.index.states(steps.observations)
+        action = case.model.index.slots(state, steps.actions) if has_actions else state
+        return pd.Series(dense(case.features.of_pairs(state, action).sum(0)).ravel(), case.features.names)
+    if isinstance(case.reward, LinearReward):
+        features = case.reward.features
+        return pd.Series(features(steps.observations, steps.clipped_actions).sum(0), features.names)
+    if case.demos is None or not (continuous := _continuous(demos)).any():
+        return None
+    return observed_columns(steps, case.demos.schema.observation_columns).loc[:, continuous].sum()
+
+
+def _continuous(demos: Demos) -> np.ndarray:
+    """A mask of the observation's numbers; none of a picture's."""
+    space = demos.observation_space
+    if scalar_count(space) > _MOST_COLUMNS:
+        return np.zeros(0, bool)
+    return np.concatenate([[isinstance(leaf, Box)] * scalar_count(leaf) for leaf in leaves(space).values()])
+
+
+def reached_states(case: Case) -> np.ndarray:
+    """A mask over the model's states that can be observed."""
+    assert case.model
+    assert case.choices
+    reached = np.zeros(case.model.mdp.n_states, bool)
+    reached[case.choices.state] = reached[case.choices.next_state] = True
+    return reached[: case.model.index.n_states]
+
+
+def check_coverage(case: Case, dossier: Dossier, reproduced: Demos | None) -> None:
+    assert case.demos
+    if case.model and case.choices:
+        index, reached = case.model.index, reached_states(case)
+        missed = np.flatnonzero(~reached)
+        table = pd.DataFrame({"state": [index.state_label(each) for each in missed.tolist()]})
+        if index.grid:
+            table = pd.DataFrame(index.grid.centres[missed], columns=case.demos.schema.observation_columns)
+        dossier.tables["unreached"] = table
+        dossier.add(
+            "states reached", "The share of the model's states that the demonstrations visit.", reached.mean()
+        )
+        if len(missed):
+            dossier.findings.append(
+                f"The data never reached {len(missed):,} of the {len(reached):,} states. The reward there is a guess."
+            )
+    elif (continuous := _continuous(case.demos)).any():
+        names = case.demos.schema.observation_columns
+        shown = observed_columns(case.demos.transitions(), names).loc[:, continuous]
+        table = pd.DataFrame({"lowest shown": shown.min(), "highest shown": shown.max()}).rename_axis("input")
+        if reproduced:
+            ours, margin = (
+                observed_columns(reproduced.transitions(), names).loc[:, continuous],
+                (shown.max() - shown.min()) / 20,
+            )
+            outside = (ours < shown.min() - margin) | (ours > shown.max() + margin)
+            table["policy's time outside"] = outside.mean()
+            if (share := outside.any(axis=1).mean()) > _OFTEN_OUTSIDE:
+                dossier.findings.append(
+                    f"The policy spends {share:.0%} of its time outside the range that was demonstrated."
+                )
+        dossier.tables["unreached"] = table

@@ -1,0 +1,121 @@
+"""From the checks to a grade, and a sentence."""
+
+from typing import Literal
+
+import numpy as np
+
+from irlkit.evaluation.judging.cloning import Prediction
+from irlkit.evaluation.judging.dossier import Dossier, Standing
+from irlkit.evaluation.returns import Evaluation
+
+Grade = Literal["good", "partial", "length", "no-better", "backwards", "unknown"]
+Verdict = tuple[Grade, str]
+
+GOOD = 0.6
+"""The score from which a check is passed."""
+_AS_WELL = 0.9
+"""A control that gets this share of a reward's score does as well."""
+_GOOD_POLICY, _POOR_POLICY = 0.8, 0.2
+
+
+def on_reward(dossier: Dossier, episodes_can_end: bool, trained_afresh: bool) -> Verdict:
+    if dossier.is_constant:
+        if episodes_can_end:
+            return "length", "The reward is constant. Episode length alone explains whatever it achieves."
+        return (
+            "no-better",
+            "The reward is constant, so it prefers nothing, and is no better than the controls.",
+        )
+    if dossier.demos_look_random:
+        return "no-better", (
+            "The reward is no better than the controls. The demonstrations cannot be told from random behaviour, "
+            "so there was nothing to recover."
+        )
+    by_demos, by_truth = dossier.by_demos, dossier.by_truth
+    first = by_truth if trained_afresh and by_truth else by_demos or by_truth
+    if first is None:
+        return "unknown", "There is nothing to judge this reward by: no demonstrations, and no true reward."
+    grade, sentence = _on_standing(first)
+    if grade == "good" and by_truth and first is not by_truth:
+        if by_truth.score < GOOD:
+            return (
+                "partial",
+                f"The reward {first.feat}, but it does not agree with the environment's own reward.",
+            )
+        sentence += f" It also {by_truth.feat}."
+        if by_truth.constant >= _AS_WELL * by_truth.score:
+            sentence += " So does a constant, though: there, episode length alone explains the result."
+    return grade, sentence
+
+
+def _on_standing(standing: Standing) -> Verdict:
+    score, feat = standing.score, standing.feat
+    merit, negated_merit = standing.finer or (score, standing.negated)
+    bar = float(np.quantile(standing.untrained, standing.share_to_beat))
+    if standing.negated >= max(GOOD, score + standing.noise) and negated_merit > bar and score < GOOD:
+        return (
+            "backwards",
+            f"The reward is backwards, and worse than the controls: it is its negative that {feat}.",
+        )
+    if score <= standing.noise:
+        return "no-better", "The reward is no better than the controls: it does no better than chance."
+    if standing.constant >= _AS_WELL * score:
+        if score < GOOD:
+            return "no-better", "The reward is no better than the controls: a constant one does as well."
+        return "length", (
+            f"Episode length alone explains the result. The reward {feat}, but so does a constant, "
+            "which only says how long an episode should last."
+        )
+    if merit <= bar or np.median(standing.untrained) >= _AS_WELL * merit:
+        equals, count = np.count_nonzero(standing.untrained >= _AS_WELL * merit), len(standing.untrained)
+        who = "an untrained one does" if count == 1 else f"{equals} of {count} untrained ones do"
+        return "no-better", f"The reward is no better than the controls: {who} about as well."
+    if score < GOOD:
+        return "partial", f"The reward beats the controls, but it only partly {feat}."
+    return "good", f"The reward holds up. It {feat}, clearly better than a constant or an untrained one."
+
+
+def on_policy(
+    played: Evaluation | None, distances: dict[str, float], prediction: Prediction | None
+) -> Verdict:
+    """By the true return if the expert's is known; else by likeness to the demonstrations; else by their actions."""
+    if played and played.normalised_score is not None:
+        score = played.normalised_score
+        return _by_score(score, f"It scores {score:.2f}, where a random policy scores 0 and the expert 1.")
+    if "value" in distances and distances.get("chance", 0) > 0:
+        score = 1 - max(distances["value"] - 0.1, 0) / distances["chance"]
+        return _by_score(
+            score,
+            "That goes by how like the demonstrations its episodes are, as the expert's return is no guide.",
+        )
+    if played and np.isfinite(played.mean_return):
+        figures = (
+            f"It returns {played.mean_return:.4g}, against a random policy's {played.random_return:.4g}."
+        )
+        if (played.interval or (played.mean_return,))[0] <= played.random_return:
+            return "no-better", f"The policy is no better than a random one. {figures}"
+        return (
+            "unknown",
+            f"The policy beats a random one, and there is no expert to compare it with. {figures}",
+        )
+    if prediction and prediction.is_held_out:
+        grade: Grade = (
+            "good" if prediction.skill >= GOOD else "partial" if prediction.skill > 0.1 else "no-better"
+        )
+        how = {"good": "well", "partial": "in part", "no-better": "no better than chance"}[grade]
+        return (
+            grade,
+            f"The policy predicts held-out actions {how}. Only playing it can show whether it does the task.",
+        )
+    return (
+        "unknown",
+        "There is nothing to judge this policy by: no environment, and no held-out demonstrations.",
+    )
+
+
+def _by_score(score: float, reason: str) -> Verdict:
+    if score >= _GOOD_POLICY:
+        return "good", f"The policy does the task about as well as the expert, or better. {reason}"
+    if score > _POOR_POLICY:
+        return "partial", f"The policy falls short of the expert. {reason}"
+    return "no-better", f"The policy is little or no better than a random one. {reason}"

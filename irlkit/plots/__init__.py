@@ -1,0 +1,20 @@
+"""Pictures. Each function draws on the matplotlib axes `ax`, or on new ones, and returns them."""
+
+from irlkit.plots.behaviour import feature_counts, trajectories
+from irlkit.plots.curves import discriminator_curve, learning_curve
+from irlkit.plots.maps import policy_map, reward_map, value_map
+from irlkit.plots.rewards import distance_matrix, inputs, reward_slice, weights
+
+__all__ = [
+    "discriminator_curve",
+    "distance_matrix",
+    "feature_counts",
+    "inputs",
+    "learning_curve",
+    "policy_map",
+    "reward_map",
+    "reward_slice",
+    "trajectories",
+    "value_map",
+    "weights",
+]

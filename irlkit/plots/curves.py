@@ -1,0 +1,71 @@
+"""How a fit went."""
+
+from collections.abc import Mapping
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter
+
+from irlkit.plots.style import COLOURS, EXPERT, MUTED, NothingToDraw, axes, labelled, legend
+from irlkit.runs.run import Run
+
+_MEASURES = {
+    "return": "return in training",
+    "held_out_loss": "held-out loss",
+    "log_likelihood": "log-likelihood of a choice",
+    "distance": "distance from the expert",
+    "error": "error",
+    "agreement": "agreement",
+    "training_loss": "training loss",
+}
+_PROGRESS = {"iteration": "iteration", "env_steps": "environment steps", "updates": "updates"}
+_POINTS = 50
+
+
+def learning_curve(
+    runs: Run | Mapping[str, Run], measure: str | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """A column of `run.metrics`, for one run or several by name. By default the most telling that they share."""
+    named = {runs.algorithm: runs} if isinstance(runs, Run) else runs
+
+    def shared(column: str) -> bool:
+        return all(column in run.metrics and run.metrics[column].count() > 1 for run in named.values())
+
+    measure, progress = (
+        measure or next(filter(shared, _MEASURES), None),
+        next(filter(shared, _PROGRESS), None),
+    )
+    if measure is None or progress is None or not shared(measure):
+        raise NothingToDraw(
+            f"There is no curve of {measure or 'learning'} in the metrics of {', '.join(named)}."
+        )
+    ax = axes(ax)
+    ax.set_prop_cycle(color=COLOURS)
+    keys = {name: _line(ax, run, progress, measure) for name, run in named.items()}
+    demos = next(iter(named.values())).manifest.demos
+    if measure == "return" and demos and demos.mean_return is not None:
+        keys["the demonstrations"] = ax.axhline(
+            demos.mean_return, color=EXPERT if len(keys) == 1 else MUTED, linestyle="--"
+        )
+    if len(keys) > 1:
+        legend(ax, keys.values(), keys)
+    return labelled(ax, _PROGRESS[progress], _MEASURES.get(measure, measure.replace("_", " ")), "Learning")
+
+
+def discriminator_curve(run: Run, *, ax: Axes | None = None) -> Axes:
+    """Its accuracy falls towards a half as the learner passes for the expert."""
+    if "discriminator_accuracy" not in run.metrics:
+        raise NothingToDraw(f"This run of {run.algorithm} has trained no discriminator.")
+    ax = axes(ax)
+    ax.set_prop_cycle(color=COLOURS)
+    keys = {name: _line(ax, run, "env_steps", f"discriminator_{name}") for name in ("accuracy", "loss")}
+    keys["accuracy of a guess"] = ax.axhline(0.5, color=MUTED, linestyle="--")
+    legend(ax, keys.values(), keys)
+    return labelled(ax, _PROGRESS["env_steps"], "accuracy, and loss in nats", "The discriminator")
+
+
+def _line(ax: Axes, run: Run, x: str, y: str) -> object:
+    rows = run.metrics[[x, y]].dropna().reset_index(drop=True)
+    rows = rows.groupby(rows.index // max(1, len(rows) // _POINTS)).mean()
+    if rows[x].max() >= 10_000:
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return ax.plot(rows[x], rows[y], marker="o" if len(rows) < 15 else None)[0]

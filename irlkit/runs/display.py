@@ -1,0 +1,54 @@
+"""A run in a notebook."""
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from irlkit.models.reward_forms import LinearForm
+
+if TYPE_CHECKING:
+    from irlkit.runs.run import Run
+
+MOST_WEIGHTS = 12
+
+
+def has_weights(run: "Run") -> bool:
+    return isinstance(getattr(run.reward, "form", None), LinearForm)
+
+
+def largest_weights(run: "Run", most: int = MOST_WEIGHTS) -> pd.DataFrame:
+    """In their own order if they all fit. Columns that the method does not fill are left out."""
+    table = run.summary().dropna(axis="columns", how="all").drop(columns="identified", errors="ignore")
+    if len(table) <= most:
+        return table
+    return table.iloc[np.argsort(-table["weight"].abs().to_numpy(), kind="stable")[:most]]
+
+
+def facts_of(run: "Run") -> dict[str, Any]:
+    demos = run.manifest.demos
+    facts = {
+        "algorithm": run.algorithm,
+        "environment": run.env,
+        "demonstrations": demos and f"{demos.episodes:,} episodes, {demos.steps:,} steps",
+        "environment steps": run.env_steps or None,
+        "seed": run.config.get("seed"),
+        "finished": None if run.manifest.finished else "no, this is a checkpoint",
+    } | run.diagnostics
+    return {
+        name.replace("_", " "): f"{value:.4g}" if isinstance(value, float) else value
+        for name, value in facts.items()
+        if isinstance(value, str | int | float)
+    }
+
+
+def as_html(run: "Run") -> str:
+    parts = [f"<b>{escape(repr(run)[1:-1])}</b>", pd.Series(facts_of(run)).to_frame().to_html(header=False)]
+    if has_weights(run):
+        shown = largest_weights(run)
+        if len(shown) < (count := len(run.summary())):
+            parts.append(f"<p>The {len(shown)} largest of {count:,} weights:</p>")
+        parts.append(shown.to_html(float_format="{:.4g}".format, index_names=False))
+    parts += [f"<p>{escape(str(note))}</p>" for note in run.diagnostics.get("notes", ())]
+    return "\n".join(parts)
