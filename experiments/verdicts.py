@@ -1,6 +1,7 @@
 """Whether `judge` says the right thing of rewards whose worth is known, with the true reward and without it."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,8 @@ from experiments.common import SEEDS, report
 from irlkit.evaluation.controls import untrained
 from irlkit.models.reward import ConstantReward
 from irlkit.planning import read_table
+
+app = cyclopts.App()
 
 HAZARDS = irlkit.Task(
     "irlkit/Gridworld-v0",
@@ -38,6 +41,13 @@ def shuffled(demos: irlkit.Demos, rng: np.random.Generator) -> irlkit.Demos:
     return replace(demos, columns=demos.columns | {"actions": rng.permutation(demos.columns["actions"])})
 
 
+def typical(draws: Any, demos: irlkit.Demos) -> Any:
+    """The one of middling distance from the truth. A lucky draw is a fair reward, so its worth would not be known."""
+    rewards, task = dict(enumerate(draws)), irlkit.Task.from_json(demos.schema.task)
+    table = irlkit.reward_distances({"true": "true"} | rewards, env=task)
+    return rewards[table[table["first"] == "true"].sort_values("distance")["second"].iloc[len(rewards) // 2]]
+
+
 def grid_cases(seed: int) -> Iterator[Case]:
     rng, fit = np.random.default_rng(seed), partial(irlkit.fit, seed=seed)
     demos = irlkit.record(HAZARDS, episodes=60, seed=seed)
@@ -52,7 +62,7 @@ def grid_cases(seed: int) -> Iterator[Case]:
         demos,
     )
     yield "grid: the truth, negated", BACKWARDS, -truth, demos
-    yield "grid: random weights", WORTHLESS, rng.standard_normal(mdp.n_states), demos
+    yield "grid: random weights", WORTHLESS, typical(rng.standard_normal((9, mdp.n_states)), demos), demos
     yield "grid: a constant", WORTHLESS, np.ones(mdp.n_states), demos
     yield (
         "grid: maxent on random demonstrations",
@@ -81,7 +91,12 @@ def simulator_cases(seed: int) -> Iterator[Case]:
 
     yield "pendulum: the truth, shaped", GOOD, shaped, demos
     yield "pendulum: the truth, negated", BACKWARDS, lambda *step: -pendulum_reward(*step), demos
-    yield "pendulum: an untrained network", WORTHLESS, untrained(run.reward, rng), demos
+    yield (
+        "pendulum: an untrained network",
+        WORTHLESS,
+        typical([untrained(run.reward, rng) for _ in range(9)], demos),
+        demos,
+    )
     yield (
         "pendulum: airl on random demonstrations",
         WORTHLESS,
@@ -101,7 +116,8 @@ def simulator_cases(seed: int) -> Iterator[Case]:
     )
 
 
-def main(*seeds: int) -> None:
+@app.default
+def suite(*seeds: int) -> None:
     warnings.simplefilter("ignore", irlkit.IrlkitWarning)
     grades: dict[str, dict[str, Any]] = {}
     for seed in seeds or SEEDS:
@@ -113,5 +129,18 @@ def main(*seeds: int) -> None:
     report("verdicts", grades | {"all": {"right": sum(marks), "of": len(marks)}})
 
 
+@app.command
+def luck(draws: int = 40) -> None:
+    """How often an untrained reward, taken as it comes, is graded good with no true reward to tell otherwise."""
+    for name, env, episodes in (("grid", HAZARDS, 60), ("pendulum", "Pendulum-v1", 10)):
+        demos, rng = irlkit.record(env, episodes=episodes), np.random.default_rng(0)
+        like = ConstantReward(demos.observation_space, demos.action_space)
+        rewards = (untrained(like, rng, sample=demos.transitions()) for _ in range(draws))
+        report(
+            "verdicts",
+            {f"luck: {name}": Counter(irlkit.judge(each, demos, truth=False).grade for each in rewards)},
+        )
+
+
 if __name__ == "__main__":
-    cyclopts.run(main)
+    app()

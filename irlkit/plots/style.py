@@ -56,7 +56,7 @@ def legend(ax: Axes, handles: Iterable[Any], names: Iterable[object]) -> None:
         labels,
         loc="upper center",
         bbox_to_anchor=(0.5, -0.16),
-        ncols=2 + (len(labels) > 4),
+        ncols=3 if sum(map(len, labels)) < 12 * len(labels) else 2,
         frameon=False,
     )
 

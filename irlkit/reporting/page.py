@@ -131,7 +131,7 @@ def _returns(judgement: Judgement) -> dict[str, Any]:
 
 
 def _comparison(judgements: dict[str, Judgement]) -> Overview:
-    rows = {name: _returns(each) | each.checks["value"].to_dict() for name, each in judgements.items()}
+    rows = {name: _returns(each) | each.figures["value"].to_dict() for name, each in judgements.items()}
     table = pd.DataFrame(rows).drop(["95% interval"], errors="ignore").rename_axis("")
     runs = {name: each.case.run for name, each in judgements.items() if each.case.run}
     practised = {name: run for name, run in runs.items() if "return" in run.metrics}

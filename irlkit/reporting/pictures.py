@@ -29,7 +29,7 @@ class Picture:
 
 def drawn(draw: Callable[..., Any], caption: str, title: str | None = None) -> Iterator[Picture]:
     """Nothing, where the picture does not apply."""
-    figure = Figure(figsize=(5.2, 4.2), layout="constrained")
+    figure = Figure(figsize=(4.55, 3.675), layout="constrained")
     with warnings.catch_warnings(), io.BytesIO() as file:
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # The page's own text has the label too.
         try:
@@ -37,7 +37,7 @@ def drawn(draw: Callable[..., Any], caption: str, title: str | None = None) -> I
         except NothingToDraw:
             return
         ax.set_title(title or ax.get_title())
-        figure.savefig(file, format="png", dpi=130, metadata={"Software": None})
+        figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
         yield Picture(_as_data(file.getvalue(), "png"), caption)
 
 

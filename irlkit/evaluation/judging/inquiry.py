@@ -67,7 +67,8 @@ class Inquiry:
                     "Regret, which takes training afresh on the reward. Allow steps for it: --retrain 150000."
                 )
         else:
-            dossier.gaps.append("Distance, correlation and regret, which need a true reward.")
+            lack = "are not defined for routes" if case.is_routing else "need a true reward"
+            dossier.gaps.append(f"Distance, correlation and regret, which {lack}.")
         if changed and truth:
             self._carry_over(changed, retrain)
         distances = self._compare_behaviour()

@@ -166,12 +166,18 @@ def check_ranking(contest: Contest, entrants: Entrants, dossier: Dossier, which:
             dossier.findings.append(
                 "It prefers the expert's steps even where the episodes are cut to one length."
             )
-    ours, fixed, *others = (
-        2 * each.wins(every) - 1 for each in (entrants.ours, constant, *entrants.untrained)
+    # Many an untrained reward wins every pair of episodes by a rough trend. Single steps tell them apart.
+    all_ = [entrants.ours, *entrants.untrained]
+    by_step, by_episode = np.array([[each.step_wins(every), each.wins(every)] for each in all_]).T
+    meaning = "The same for single steps, each against the rival's step at that time."
+    dossier.add(
+        "ranks step by step", meaning, by_step[0], constant=0.5, untrained=np.median(by_step[1:]), chance=0.5
     )
+    score, merits = 2 * by_episode[0] - 1, by_step + by_episode - 1
     noise = 2 / np.sqrt(len(every) * len(contest.lengths["shown"]))
+    feat = "ranks the demonstrations above worse behaviour"
     return Standing(
-        "ranks the demonstrations above worse behaviour", ours, -ours, fixed, np.array(others), noise
+        feat, score, -score, 2 * constant.wins(every) - 1, merits[1:], noise, finer=(merits[0], -merits[0])
     )
 
 
