@@ -42,7 +42,7 @@ def shuffled(demos: irlkit.Demos, rng: np.random.Generator) -> irlkit.Demos:
 
 
 def typical(draws: Any, demos: irlkit.Demos) -> Any:
-    """The one of middling distance from the truth. A lucky draw is a fair reward, so its worth would not be known."""
+    """The one of middling distance from the truth, since a lucky draw can be a fair reward."""
     rewards, task = dict(enumerate(draws)), irlkit.Task.from_json(demos.schema.task)
     table = irlkit.reward_distances({"true": "true"} | rewards, env=task)
     return rewards[table[table["first"] == "true"].sort_values("distance")["second"].iloc[len(rewards) // 2]]

@@ -37,7 +37,7 @@ class Options(AdversarialOptions):
 
 def fit(problem: Problem, options: Options) -> "Airl":
     if options.subtract_log_prob and (
-        options.solver in ("dqn", "td3", "ddpg") or not problem.demos.has_actions
+        options.solver in ("dqn", "drqn", "td3", "ddpg") or not problem.demos.has_actions
     ):
         raise IrlkitError(
             "--subtract-log-prob needs demonstrated actions, and a solver that gives them a probability: ppo or sac."

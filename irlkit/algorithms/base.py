@@ -39,7 +39,7 @@ class SolverChoice(Settings):
 
 class ExpertOptions(Settings):
     expert: Input = None
-    """Whom to ask: builtin, keyboard, a run folder, an SB3 .zip, module:function or file.py:function."""
+    """Whom to ask: builtin, keyboard, lqr, ilqr, cem, mcts, a run folder, an SB3 .zip or file.py:function."""
     vecnormalize: Input = None
     """An SB3 expert's VecNormalize file, or none."""
     trust: bool = False
@@ -48,6 +48,12 @@ class ExpertOptions(Settings):
     """The keyboard's key map: --keys.left 0 --keys.right 2."""
     speed: PositiveFloat = 1.0
     """The keyboard's starting speed, as a multiple of real time."""
+    planner: dict[str, Any] | None = None
+    """A planner's options: --planner.horizon 40."""
+    reward: Input = None
+    """A run whose recovered reward the planner plans for, in place of the environment's."""
+    dynamics: Input = None
+    """Demonstrations from which cem learns a network to plan on, in place of the simulator."""
 
 
 ExpertSession = Callable[[], AbstractContextManager[tuple[gym.Env, Policy]]]
@@ -63,6 +69,8 @@ class Problem:
     rng: np.random.Generator
     expert_session: ExpertSession | None = None
     resumes: bool = False
+    steps_taken: int = 0
+    """Those of demonstrations that were recorded for this very fit."""
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ data decide how long to train, and none of them are wasted.
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from irlkit.algorithms.base import Config, Problem, Result
@@ -21,18 +22,22 @@ from irlkit.algorithms.trainer import Row, Trainer
 from irlkit.data.spaces import category_ranges, leaves
 from irlkit.data.transitions import Transitions
 from irlkit.errors import Diverged, IrlkitError
+from irlkit.models.chunks import ChunkedPolicy, in_chunks
 from irlkit.models.encoder import Tensors, as_tensors, has_images
 from irlkit.models.examples import Examples, sample_of
 from irlkit.models.heads import Style
+from irlkit.models.memory import MemoryKind
 from irlkit.models.networks import Activation, choose_device, is_heavy, reproducibly, threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
+from irlkit.models.policy import Policy
+from irlkit.models.sequences import Sequences
 
 MAX_CATEGORIES = 50_000
 """Each is an input or output of the network."""
 _FINAL_ROUNDS = 10
 
 
-class Options(Config):
+class CloningOptions(Config):
     hidden: tuple[PositiveInt, ...] = (128, 128)
     """The widths of the hidden layers."""
     activation: Activation = "relu"
@@ -47,15 +52,46 @@ class Options(Config):
     """The share of episodes held out to decide when to stop. With 0, all of max-updates are made."""
     max_updates: PositiveInt = 50_000
     """A ceiling on gradient updates."""
+    memory: MemoryKind | None = None
+    """For an expert who goes by more than the present observation: lstm, or stack for the last few frames."""
+    memory_size: int | None = Field(default=None, ge=2)
+    """The LSTM's width, by default 64; or the frames in a stack, by default 4."""
+    sequence_length: PositiveInt = 32
+    """With a memory: how many steps back the gradient reaches."""
+    mixture: PositiveInt = 1
+    """Gaussians for each continuous action. With several, it picks one of the expert's ways rather than their mean."""
+
+    @property
+    def memory_form(self) -> tuple[MemoryKind, int] | None:
+        return self.memory and (self.memory, self.memory_size or {"lstm": 64, "stack": 4}[self.memory])
+
+
+class Options(CloningOptions):
+    chunk: int = Field(default=1, ge=1, le=1000)
+    """Predict this many actions at once."""
+    execute: PositiveInt | None = None
+    """How many of a chunk to carry out before predicting again. By default half."""
+
+    @model_validator(mode="after")
+    def _check_chunk(self) -> Self:
+        if (self.execute or 1) > self.chunk:
+            raise ValueError(f"--execute {self.execute} is more than a chunk holds. Raise --chunk.")
+        return self
 
 
 def fit(problem: Problem, options: Options) -> "Cloner":
-    network = network_for(problem.transitions, options, options.seed, problem.rng)
-    return Cloner(network, problem.transitions, options, problem.rng)
+    steps = problem.transitions if options.chunk == 1 else in_chunks(problem.transitions, options.chunk)
+    cloner = Cloner(network_for(steps, options, options.seed, problem.rng), steps, options, problem.rng)
+    if options.chunk > 1:
+        executed = options.execute or options.chunk // 2
+        cloner.wrap = lambda policy: ChunkedPolicy(
+            policy, problem.demos.action_space, options.chunk, executed
+        )
+    return cloner
 
 
 def network_for(
-    steps: Transitions, options: Options, seed: int, rng: np.random.Generator, style: Style = "plain"
+    steps: Transitions, options: CloningOptions, seed: int, rng: np.random.Generator, style: Style = "plain"
 ) -> PolicyNetwork:
     """An untrained one, standardised by the steps."""
     demos = steps.demos
@@ -66,13 +102,40 @@ def network_for(
                     f"{leaf} has {count:,} values, and cloning takes {MAX_CATEGORIES:,}. If they are quantities, "
                     "import them with --obs-space continuous or --action-space continuous."
                 )
+    if options.mixture > 1 and not any(isinstance(leaf, Box) for leaf in leaves(demos.action_space).values()):
+        raise IrlkitError(
+            "--mixture is for continuous actions. Discrete ones are never averaged, so leave it out."
+        )
     with reproducibly(seed):
         network = PolicyNetwork(
-            demos.observation_space, demos.action_space, options.hidden, options.activation, style
+            demos.observation_space,
+            demos.action_space,
+            options.hidden,
+            options.activation,
+            style,
+            options.memory_form,
+            options.mixture,
         )
     sample = sample_of(steps, rng)
     network.adapt(as_tensors(sample.observations), as_tensors(sample.expert_actions))
     return network
+
+
+def examples_for(
+    network: PolicyNetwork, steps: Transitions, device: torch.device, options: CloningOptions
+) -> Examples:
+    if network.memory is None:
+        return Examples(network, steps, device)
+    return Sequences(network, steps, device, options.sequence_length)
+
+
+def sample_for(network: PolicyNetwork, steps: Transitions, rng: np.random.Generator) -> Transitions:
+    """A memory must read an episode to reach a step in it, so its sample is of whole episodes."""
+    sample = sample_of(steps, rng)
+    if network.memory is None or sample is steps:
+        return sample
+    episodes = rng.permutation(np.unique(steps.episode))
+    return steps[np.isin(steps.episode, episodes[: max(1, len(episodes) * len(sample) // len(steps))])]
 
 
 def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> Tensor:
@@ -88,7 +151,11 @@ class Cloner(Trainer):
     remembered = "network rng updates _rule _optimiser _verdict _final_updates _final_rounds"
 
     def __init__(
-        self, network: PolicyNetwork, transitions: Transitions, options: Options, rng: np.random.Generator
+        self,
+        network: PolicyNetwork,
+        transitions: Transitions,
+        options: CloningOptions,
+        rng: np.random.Generator,
     ) -> None:
         super().__init__()
         self.network, self.options, self.rng, self._transitions = network, options, rng, transitions
@@ -96,13 +163,14 @@ class Cloner(Trainer):
         self.heavy = is_heavy(network, self.batch_size)
         self.device = choose_device(options.device, self.heavy)
         self._training, held_out = transitions.split(options.holdout, rng)
-        self._held_out, self._held_out_steps = sample_of(held_out, rng), len(held_out)
+        self._held_out, self._held_out_steps = sample_for(network, held_out, rng), len(held_out)
         self._rule = StoppingRule(network.to(self.device), min_updates=400 if self.heavy else 1500)
         self._optimiser = self._new_optimiser()
         self._verdict: dict[str, Any] = {}
         self._final_updates = None if len(held_out) else options.max_updates
         """Unknown until the search is over."""
         self.updates = self._final_rounds = 0
+        self.wrap: Callable[[NeuralPolicy], Policy] = lambda policy: policy
 
     @property
     def finished(self) -> bool:
@@ -116,7 +184,7 @@ class Cloner(Trainer):
 
     def result(self) -> Result:
         diagnostics = {"updates": self.updates, "device": str(self.device), **self._verdict}
-        return Result(NeuralPolicy.snapshot(self.network), self.metrics, diagnostics)
+        return Result(self.wrap(NeuralPolicy.snapshot(self.network)), self.metrics, diagnostics)
 
     def _round(self) -> Row:
         with threads_for(self.heavy):
@@ -150,7 +218,7 @@ class Cloner(Trainer):
         self._final_rounds += 1
         if self.finished:
             for path, (outputs, targets) in (
-                self._examples(sample_of(self._transitions, self.rng)).predictions().items()
+                self._examples(sample_for(self.network, self._transitions, self.rng)).predictions().items()
             ):
                 self.network.heads[path].calibrate(outputs, targets)
             self.network.cpu()
@@ -164,6 +232,8 @@ class Cloner(Trainer):
             optimiser.param_groups[0]["lr"] = self.options.learning_rate * rate
             optimiser.zero_grad()
             loss.backward()
+            if self.network.memory or self.network.components > 1:  # Both have rare, huge gradients.
+                torch.nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], 1.0, foreach=True)
             optimiser.step()
             total += loss.detach()
         self.updates += len(rates)
@@ -192,7 +262,7 @@ class Cloner(Trainer):
         return self._examples(self._transitions)
 
     def _examples(self, transitions: Transitions) -> Examples:
-        return Examples(self.network, transitions, self.device)
+        return examples_for(self.network, transitions, self.device, self.options)
 
     def _new_optimiser(self) -> torch.optim.Optimizer:
         rate, decay = self.options.learning_rate, self.options.weight_decay

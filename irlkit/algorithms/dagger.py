@@ -39,7 +39,7 @@ from irlkit.solvers.base import Budget
 _QUIET_ROUNDS = 3
 
 
-class Options(ExpertOptions, bc.Options):
+class Options(ExpertOptions, bc.CloningOptions):
     steps: NonNegativeInt = 30_000
     """A ceiling on environment steps, all of them counted."""
     beta_decay: float = Field(default=0.5, ge=0, le=1)
@@ -88,7 +88,7 @@ class Lesson(Policy):
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
-        action, _ = self._learner.act(observations, None, starts, True)
+        action, state = self._learner.act(observations, state, starts, True)
         label = None
         if isinstance(self._expert, Overseer):
             label = self._expert.correct(observations, starts)
@@ -99,7 +99,7 @@ class Lesson(Policy):
             action = label if self.rng.random() < self._beta else action
         self.asked.append(label is not None)
         self.labels.append(label or action)
-        return action, None
+        return action, state
 
     @torch.inference_mode()
     def _is_unsure(self, observations: Leaves, action: Leaves) -> bool:
@@ -123,12 +123,18 @@ class Dagger(Trainer):
         ]
         self._ensemble = nn.ModuleList(self._members)
         self._data, self._given = problem.demos, problem.transitions
-        self._queries = self._quiet_rounds = 0
+        self._budget.used = self._queries = problem.steps_taken
+        self._quiet_rounds = 0
         self._kept, self._dismissed = len(self._data), False
         with ExitStack() as stack:
             self._env, self._expert = stack.enter_context(problem.expert_session())
             if isinstance(self._expert, Overseer) and options.ask == "unsure":
                 raise IrlkitError("At the keyboard you decide when to step in, so leave --ask out.")
+            if options.memory and (isinstance(self._expert, Overseer) or options.ask == "unsure"):
+                raise IrlkitError(
+                    "A memory learns from whole episodes, so --memory needs an expert who labels every step: "
+                    "not the keyboard, and not --ask unsure."
+                )
             self._stack = stack.pop_all()
 
     @property
@@ -151,6 +157,8 @@ class Dagger(Trainer):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._data = state["aggregated"][: self._kept]
+        for episode in self._data[len(self._given.demos) :]:
+            self._expert.take_in(episode)
 
     def close(self) -> None:
         self._stack.close()
@@ -219,6 +227,7 @@ class Dagger(Trainer):
             )
             if not np.isfinite(episode.total_reward):
                 episode = episode.without_rewards()
+            self._expert.take_in(episode)
             whole = Demos.from_episodes([episode], schema)
             yield whole, stretches(whole, np.array(lesson.asked))
 
@@ -229,6 +238,9 @@ class Dagger(Trainer):
 
     @torch.no_grad()
     def _error_on(self, steps: Transitions) -> float:
-        network, sample = self._members[0], steps[:: max(1, len(steps) // 1000)]
-        outputs = network.outputs(network.encoder(as_tensors(sample.observations)))
-        return error_between(network, outputs, sample.expert_actions).mean().item()
+        network = self._members[0]
+        sample = steps if network.memory else steps[:: max(1, len(steps) // 1000)]
+        predictions = bc.examples_for(network, sample, torch.device("cpu"), self._options).predictions()
+        return float(
+            np.mean([network.heads[path].errors(*each).mean() for path, each in predictions.items()])
+        )

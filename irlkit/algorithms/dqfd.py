@@ -9,11 +9,11 @@ the paper takes their logarithm, which changes what is optimal.
 """
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,6 +27,8 @@ from irlkit.models.networks import reproducibly, threads_for
 from irlkit.models.reward import Reward
 from irlkit.solvers.base import Budget, Setup
 from irlkit.solvers.dqn import Dqn, DqnOptions
+from irlkit.solvers.drqn import DRQN_DEFAULTS
+from irlkit.solvers.replay.batches import Batch
 
 _UPDATES_A_ROUND = 500
 
@@ -61,8 +63,13 @@ class DqfdOptions(DqnOptions):
 class Options(Config, DqfdOptions, TrialOptions):
     steps: NonNegativeInt = 150_000
     """A ceiling on environment steps, all of them counted."""
-    solver: Literal["dqn"] = "dqn"
-    """The only one that it is built on."""
+    solver: Literal["dqn", "drqn"] = "dqn"
+    """drqn gives it a memory, and drqn's defaults for the batches."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_solvers_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return DRQN_DEFAULTS | given if given.get("solver") == "drqn" else given
 
 
 def fit(problem: Problem, options: Options) -> Reinforcement:
@@ -100,9 +107,9 @@ class Dqfd(Dqn):
         with threads_for(self.heavy):
             return self.learn(reward, updates) if updates > 0 else {}
 
-    def losses(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
-        options = self.options
-        values, taken, wanted = self.values_and_targets(rows, self.targets(rows, reward, 1, options.n_step))
+    def losses(self, batch: Batch, reward: Reward | None) -> tuple[Tensor, Tensor]:
+        options, rows = self.options, batch.rows
+        values, taken, wanted = self.values_and_targets(batch, self.targets(rows, reward, 1, options.n_step))
         one_step, n_step = functional.huber_loss(taken.expand_as(wanted), wanted, reduction="none")
         demonstrated = self.tensor(rows < self.replay.protected)
         imitation = demonstrated * margin_loss(

@@ -30,7 +30,7 @@ _MOST_UPDATES_A_STEP = 10
 
 
 def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, options: Any) -> NeuralSolver:
-    if kind.name == "dqn":  # Action values cannot be cloned, so DQfD stands in.
+    if isinstance(options, DqnOptions):  # Action values cannot be cloned, so DQfD stands in.
         return Dqfd(replace(setup, demos=steps), _as_dqfd(options))
     return kind.implementation(
         replace(setup, start=clone(steps, setup, options, kind.implementation.style)), options
@@ -39,7 +39,11 @@ def solver_after_cloning(steps: Transitions, kind: SolverKind, setup: Setup, opt
 
 def _as_dqfd(options: DqnOptions) -> DqfdOptions:
     """What was left at DQN's default takes DQfD's."""
-    changed = options.model_dump(include=set(DqnOptions.model_fields), exclude_defaults=True)
+    changed = {
+        name: getattr(options, name)
+        for name, field in DqnOptions.model_fields.items()
+        if getattr(options, name) != field.default
+    }
     return DqfdOptions(**changed)
 
 
@@ -69,6 +73,10 @@ def solver_from_policy(
         policy.action_space, schema.action_space
     ):
         raise IrlkitError(f"The policy of --init does not fit the environment: {problem}.")
+    if policy.has_memory and not options.memory_form:
+        raise IrlkitError(
+            f"The policy of --init has a memory, which {kind.name} would lose. Only drqn has one."
+        )
     same_spaces = (policy.observation_space, policy.action_space) == (
         schema.observation_space,
         schema.action_space,
@@ -78,6 +86,8 @@ def solver_from_policy(
         isinstance(policy, NeuralPolicy)
         and policy.network.style == kind.implementation.style != "greedy"
         and same_spaces
+        and not policy.has_memory
+        and policy.network.components == 1
     ):
         return kind.implementation(replace(setup, start=copy.deepcopy(policy.network)), options)
     return solver_after_cloning(_watch(policy, schema, setup).transitions(), kind, setup, options)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_overwrite, replacing
+from irlkit.models.chunks import ChunkedPolicy
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.runs.run import Run, as_run
@@ -26,6 +27,10 @@ def export_policy(run: Run | PathLike, out: PathLike, *, to: str | None = None, 
         raise IrlkitError("A policy is exported to Stable-Baselines3 or ONNX. End the name in .zip or .onnx.")
     refuse_overwrite(out, force)
     policy = run.policy.chief if isinstance(run.policy, MixturePolicy) else run.policy
+    if policy.has_memory or isinstance(policy, ChunkedPolicy):
+        raise IrlkitError(
+            "This policy carries a state from step to step, which an export would lose. Use irlkit.load_run."
+        )
     if not isinstance(policy, NeuralPolicy):
         raise IrlkitError(
             "This policy is a table, and only networks are exported. Record it as an expert, and fit bc."

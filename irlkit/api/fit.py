@@ -1,13 +1,10 @@
 """fit: one algorithm on one set of demonstrations."""
 
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from irlkit.algorithms import ALGORITHMS, Algorithm, find_algorithm
@@ -15,21 +12,20 @@ from irlkit.algorithms.base import ExpertOptions, Problem
 from irlkit.api.conforming import in_task
 from irlkit.api.destination import Destination
 from irlkit.api.events import Events
+from irlkit.api.record import expert_session, record_steps
 from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.demos import Demos
 from irlkit.data.store import as_demos
-from irlkit.envs.task import EnvLike, Task, choose_task
+from irlkit.envs.task import EnvLike, as_task, choose_task
 from irlkit.errors import IrlkitError
-from irlkit.experts import open_expert
 from irlkit.files import PathLike
-from irlkit.models.policy import Policy
 from irlkit.runs.manifest import DemosRecord, Manifest
 from irlkit.runs.run import Run
 
 
 def fit(
     algorithm: str,
-    demos: Demos | PathLike,
+    demos: Demos | PathLike | None = None,
     *,
     env: EnvLike | None = None,
     out: PathLike | None = None,
@@ -44,7 +40,7 @@ def fit(
 
     Args:
         algorithm: A name from `irlkit fit --help`.
-        demos: Demonstrations, or the path of their file.
+        demos: Demonstrations, or the path of their file. dagger can start from none, given `env`.
         env: The environment; by default the demonstrations' own.
         out: A folder to save the run in.
         force: Replace a run that is already there.
@@ -57,6 +53,8 @@ def fit(
     method = find_algorithm(algorithm)
     destination, events = Destination(out, force, resume), Events(tensorboard)
     settings = destination.settings(algorithm, method.options, read_options(config) | options)
+    if is_from_nothing := demos is None:
+        demos = _first_lessons(algorithm, env, settings, destination)
     demos = as_demos(demos)
     if not len(demos):
         raise IrlkitError("The demonstrations hold no episodes.")
@@ -73,7 +71,7 @@ def fit(
         return unchanged
     rng = np.random.default_rng(settings.seed)
     session = (
-        partial(_expert_session, task, settings) if task and isinstance(settings, ExpertOptions) else None
+        partial(expert_session, task, settings) if task and isinstance(settings, ExpertOptions) else None
     )
     problem = Problem(
         demos,
@@ -82,20 +80,29 @@ def fit(
         rng,
         session,
         destination.holds_checkpoint,
+        demos.steps * is_from_nothing,
     )
     return Supervisor(manifest, demos.schema, destination, callback, events, demos).see_through(
         method.fit(problem, settings)
     )
 
 
-@contextmanager
-def _expert_session(task: Task, options: ExpertOptions) -> Iterator[tuple[gym.Env, Policy]]:
-    how = {name: getattr(options, name) for name in ExpertOptions.model_fields}
-    with (
-        task.make("rgb_array" if options.expert == "keyboard" else None) as env,
-        open_expert(env=env, **how) as expert,
-    ):
-        yield env, expert
+def _first_lessons(algorithm: str, env: EnvLike | None, options: Any, destination: Destination) -> Demos:
+    """A round of the expert's own episodes, in place of demonstrations."""
+    if not hasattr(options, "expert"):
+        raise IrlkitError(
+            f"{algorithm} needs demonstrations. Make some with `irlkit record` or `irlkit import`."
+        )
+    earlier = destination.earlier
+    if earlier and earlier.aggregated and earlier.manifest.demos:
+        return earlier.aggregated[: earlier.manifest.demos.episodes]
+    if env is None or options.expert is None or not options.steps:
+        raise IrlkitError(
+            f"With no demonstrations, {algorithm} needs --env, --expert, and some steps to take."
+        )
+    return record_steps(
+        as_task(env), options, min(options.round_steps, options.steps), options.seed, options.steps
+    )
 
 
 def read_options(path: PathLike | None) -> dict[str, Any]:

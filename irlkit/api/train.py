@@ -14,17 +14,15 @@ from irlkit.api.events import Events
 from irlkit.api.fit import read_options
 from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import mismatch
 from irlkit.envs.task import EnvLike, as_task
-from irlkit.errors import IrlkitError, warn
+from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
-from irlkit.models.linear_reward import LinearReward
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
-from irlkit.models.reward import Reward
 from irlkit.options import Input, RunOptions
 from irlkit.runs.manifest import DemosRecord, Manifest
+from irlkit.runs.rewards import reward_in
 from irlkit.runs.run import Run, load_run
 from irlkit.solvers import SolverKind, find_solver
 from irlkit.solvers.base import Budget, Setup
@@ -77,7 +75,7 @@ def train(
         load_run(each) if isinstance(each, str | os.PathLike) else each
         for each in (settings.reward, settings.init)
     )
-    reward = _reward_in(source, settings.features, schema)
+    reward = reward_in(source, settings.features, schema)
     policy = None if start is None else _policy_in(start)
     if isinstance(policy, NeuralPolicy) and kind.family != "tabular":
         settings = _in_the_shape_of(policy.network, settings)
@@ -95,34 +93,6 @@ def train(
         learner = solver_from_policy(policy, schema, kind, setup, settings)
     trainer = Reinforcement(learner, reward, ReturnTrials(setup, learner, reward, settings))
     return Supervisor(manifest, schema, destination, callback, events).see_through(trainer)
-
-
-def _reward_in(source: Any, features: Any, schema: Schema) -> Reward | None:
-    reward = source.reward if isinstance(source, Run) else source
-    if features is not None:
-        if not isinstance(reward, LinearReward) or reward.features.named:
-            raise IrlkitError(
-                "--features goes with a --reward that was fitted with a feature function and a deep solver."
-            )
-        reward = reward.with_features(features)
-    if source is None:
-        return None
-    if reward is None:
-        raise IrlkitError(
-            f"A run of {source.algorithm} has no reward. Give one of airl, maxent, lp or apprenticeship."
-        )
-    if not isinstance(reward, Reward):
-        raise IrlkitError(f"The reward must be a run or an irlkit.Reward, not {type(reward).__name__}.")
-    for name in ("observation_space", "action_space")[: 1 + ("a" in reward.reads)]:
-        if problem := mismatch(getattr(schema, name), getattr(reward, name)):
-            raise IrlkitError(
-                f"The environment's {name.replace('_', ' ')} does not fit the reward's: {problem}."
-            )
-    if reward.is_signal:
-        warn(
-            "GAIL's discriminator steered one learner, and is not a recovered reward. airl gives one to train on."
-        )
-    return reward
 
 
 def _policy_in(start: Any) -> Policy:

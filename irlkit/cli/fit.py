@@ -24,7 +24,7 @@ def _command(algorithm: Algorithm) -> Callable[..., None]:
     defaults = algorithm.options()
 
     def fit(
-        demos: Path,
+        demos: Path | None = None,
         /,
         *,
         run: RunFlags,
@@ -34,11 +34,11 @@ def _command(algorithm: Algorithm) -> Callable[..., None]:
     ) -> None:
         """
         Args:
-            demos: The demonstrations file.
+            demos: The demonstrations file. Only dagger can do without.
             env: The environment; by default the demonstrations' own.
         """
-        loaded = irlkit.load_demos(demos)
-        chosen = task.apply(env, loaded.schema)
+        loaded = None if demos is None else irlkit.load_demos(demos)
+        chosen = task.apply(env, None if loaded is None else loaded.schema)
         print_outcome(
             irlkit.fit(algorithm.name, loaded, env=chosen, **vars(run), **given_options(options)), run.out
         )

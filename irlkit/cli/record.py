@@ -25,6 +25,9 @@ def record(
     trust: Annotated[bool, Parameter(group="SB3 experts")] = False,
     keys: Annotated[list[str] | None, Parameter(group="Keyboard")] = None,
     speed: Annotated[float, Parameter(group="Keyboard")] = 1.0,
+    planner: Annotated[list[str] | None, Parameter(group="Planners")] = None,
+    reward: Annotated[Path | None, Parameter(group="Planners")] = None,
+    dynamics: Annotated[Path | None, Parameter(group="Planners")] = None,
     task: TaskFlags = NO_TASK_FLAGS,
 ) -> None:
     """Record an expert's episodes. Each is safe on disk as soon as it ends.
@@ -32,7 +35,8 @@ def record(
     Args:
         env: A Gymnasium id, or module:Id.
         out: The demonstrations file.
-        expert: builtin, random, keyboard, a run folder, an SB3 .zip, module:function or file.py:function.
+        expert: builtin, random, keyboard, lqr, ilqr, cem, mcts, a run folder, an SB3 .zip, module:function or
+            file.py:function.
         episodes: How many to record; with --append, how many more.
         seed: Decides the episodes' seeds. By default 0, or a new one with --append.
         append: Add to the file if it exists.
@@ -45,6 +49,9 @@ def record(
         trust: Unpickle a zip that cannot be read otherwise. This runs code from the file.
         keys: Key names and actions, like left=0 none=1 right=2.
         speed: The starting speed, as a multiple of real time.
+        planner: Its options, like horizon=40.
+        reward: A run whose recovered reward to plan for, in place of the environment's.
+        dynamics: Demonstrations from which cem learns a network to plan on, in place of the simulator.
     """
     before = out.stat().st_mtime_ns if out.exists() else None
     try:
@@ -63,6 +70,9 @@ def record(
             trust=trust,
             keys=None if keys is None else key_values(keys),
             speed=speed,
+            planner=None if planner is None else key_values(planner),
+            reward=reward,
+            dynamics=dynamics,
         )
     except BaseException:
         if out.is_file() and out.stat().st_mtime_ns != before:

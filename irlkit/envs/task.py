@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
+from irlkit.envs.partial import Tap
 from irlkit.envs.user_code import import_module
 from irlkit.envs.wrapping import WrapperSpec
 from irlkit.errors import IrlkitError, missing_extra
@@ -47,6 +48,7 @@ class Task:
         kwargs = dict(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
         try:
             env = gym.make(name, max_episode_steps=self.time_limit, disable_env_checker=True, **kwargs)
+            env = Tap(env) if self.wrappers else env
             for wrapper in self._wrapper_specs:
                 env = wrapper.wrap(env)
         except IrlkitError:
@@ -93,7 +95,10 @@ class Task:
             if key != "render_mode" and repr(value) != repr(registered.kwargs.get(key, ...))
         }
         wrappers = tuple(
-            WrapperSpec(w.name if w.entry_point.startswith("gymnasium.") else w.entry_point, w.kwargs or {})
+            WrapperSpec(
+                w.name if w.entry_point.startswith(("gymnasium.", "irlkit.")) else w.entry_point,
+                w.kwargs or {},
+            )
             for w in spec.additional_wrappers[len(registered.additional_wrappers) :]
         )
         limit = None if spec.max_episode_steps == registered.max_episode_steps else spec.max_episode_steps

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import gymnasium as gym
 
+from irlkit.envs.partial import WRAPPERS
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, unknown
 
@@ -16,7 +17,7 @@ _WITH_SIDE_EFFECTS = {"RecordVideo", "HumanRendering", "vector"}
 @dataclass(frozen=True)
 class WrapperSpec:
     name: str
-    """A class of `gymnasium.wrappers`, or `module:Class`."""
+    """A class of `gymnasium.wrappers`, HideVelocities, Flicker, or `module:Class`."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     from_file: bool = field(default=False, compare=False)
 
@@ -39,10 +40,10 @@ class WrapperSpec:
 
     def _wrapper_class(self) -> Any:
         if ":" not in self.name:
-            names = sorted(set(gym.wrappers.__all__) - _WITH_SIDE_EFFECTS)
+            names = [*WRAPPERS, *sorted(set(gym.wrappers.__all__) - _WITH_SIDE_EFFECTS)]
             if self.name not in names:
                 raise unknown("wrapper", self.name, names)
-            return getattr(gym.wrappers, self.name)
+            return WRAPPERS.get(self.name) or getattr(gym.wrappers, self.name)
         if self.from_file:
             raise IrlkitError(
                 f"The stored task uses the wrapper {self.name}, and irlkit runs no code that a file names. "

@@ -6,7 +6,7 @@ import gymnasium as gym
 
 from irlkit.envs.env_table import discount_of, has_table, read_table
 from irlkit.envs.task import has_own_spaces
-from irlkit.envs.worlds.point_maze import PointMaze
+from irlkit.envs.worlds.base import ScriptedWorld
 from irlkit.errors import IrlkitError
 from irlkit.experts.controllers import CONTROLLERS
 from irlkit.models.state_index import TabularIndex, has_destination
@@ -25,12 +25,12 @@ def builtin_expert(env: gym.Env) -> Any:
         return TabularPolicy(TabularIndex.of(mdp, env.observation_space), plan.policy)
     kinds = [kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.envs")]
     controller = CONTROLLERS.get((kinds[0], type(core.action_space).__name__)) if kinds else None
-    controller = core.controller if isinstance(core, PointMaze) else controller
+    controller = core.controller if isinstance(core, ScriptedWorld) else controller
     if controller is None:
         raise IrlkitError(
             f"There is no built-in expert for {env.spec.id if env.spec else core}. There are ones for CartPole, "
-            "Pendulum, MountainCar, Acrobot, LunarLander, PointMaze and any environment with a transition table. "
-            "Give your own with --expert file.py:function, or use an SB3 .zip or the keyboard."
+            "Pendulum, MountainCar, Acrobot, LunarLander, irlkit's worlds and any environment with a transition table. "
+            "Give your own with --expert file.py:function, or use a planner, an SB3 .zip or the keyboard."
         )
     if not has_own_spaces(env):
         raise IrlkitError(

@@ -45,7 +45,7 @@ class Examples:
     @torch.no_grad()
     def predictions(self) -> dict[str, tuple[Tensor, Tensor]]:
         """For each head, its outputs and its targets on all the examples."""
-        batches = [(self._network.outputs(features), targets) for features, targets in self._in_order()]
+        batches = [(self._network.outputs(features), targets) for features, targets in self.batches()]
         return {
             path: (
                 torch.cat([outputs[path] for outputs, _ in batches]),
@@ -53,6 +53,10 @@ class Examples:
             )
             for path in self._network.heads
         }
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensors]]:
+        """All the examples, once."""
+        return self._in_order()
 
     def _in_order(self) -> Iterator[tuple[Tensor, Tensors]]:
         size = 64 if self._images else max(1, _NUMBERS_AT_ONCE // max(256, self._network.encoder.size))

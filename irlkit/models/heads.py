@@ -29,14 +29,14 @@ class GaussianHead(nn.Module):
 
     def __init__(self, leaf: Box) -> None:
         super().__init__()
-        self.size = math.prod(leaf.shape)
+        self.size = self.numbers = math.prod(leaf.shape)
         self.whole_numbers = leaf.dtype is not None and leaf.dtype.kind != "f"
         self.register_buffer("low", torch.tensor(leaf.low.astype(np.float64).ravel()))
         self.register_buffer("high", torch.tensor(leaf.high.astype(np.float64).ravel()))
-        self.register_buffer("centre", torch.zeros(self.size, dtype=torch.float64))
-        self.register_buffer("scale", torch.ones(self.size, dtype=torch.float64))
+        self.register_buffer("centre", torch.zeros(self.numbers, dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(self.numbers, dtype=torch.float64))
         self.register_buffer("limits", torch.stack([self.low, self.high]).float())
-        self.log_std = nn.Parameter(torch.zeros(self.size))
+        self.log_std = nn.Parameter(torch.zeros(self.numbers))
 
     def adapt(self, actions: Tensor) -> None:
         self.centre, self.scale = spread(self._clipped(actions))
@@ -94,7 +94,7 @@ class GaussianHead(nn.Module):
         return self.actions(self.choose(outputs, None))
 
     def _clipped(self, actions: Tensor) -> Tensor:
-        return actions.reshape(-1, self.size).double().clamp(self.low, self.high)
+        return actions.reshape(-1, self.numbers).double().clamp(self.low, self.high)
 
 
 class SquashedHead(GaussianHead):

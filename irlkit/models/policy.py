@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from irlkit.data.episode import Episode
 from irlkit.data.spaces import Leaves, as_batch, flatten, row_count, take, unflatten
 
 
 class Policy(ABC):
+    has_memory = False
+    """Whether an action depends on the episode's earlier observations."""
+
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.rng = np.random.default_rng()
@@ -45,6 +49,9 @@ class Policy(ABC):
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
         """`predict` on a flattened batch."""
+
+    def take_in(self, episode: Episode) -> None:
+        """An expert is shown each episode that it had a part in, as it really went."""
 
 
 class Overseer(Policy):

@@ -37,6 +37,7 @@ _ROLES = ("policy", "reward", "model")
 _KINDS = {
     "neural": "irlkit.models.neural_policy:NeuralPolicy",
     "table": "irlkit.models.tabular_policy:TabularPolicy",
+    "chunks": "irlkit.models.chunks:ChunkedPolicy",
     "mixture": "irlkit.models.mixture_policy:MixturePolicy",
     "linear-reward": "irlkit.models.linear_reward:LinearReward",
     "neural-reward": "irlkit.models.neural_reward:NeuralReward",
@@ -94,6 +95,11 @@ class Run:
         from irlkit.data.tables.exporting import scalar_columns
         from irlkit.data.tables.observing import observations_in
 
+        if self.policy.has_memory:
+            raise IrlkitError(
+                "This policy has a memory, so a row alone does not decide its action. Step through each episode with "
+                "`run.policy.predict`, passing the state on."
+            )
         observations = observations_in(table, self.schema)
         actions, _ = self.policy.act(observations, None, np.ones(row_count(observations), bool), True)
         columns = dict(

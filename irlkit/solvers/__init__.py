@@ -88,6 +88,14 @@ SOLVERS = {
             100_000,
         ),
         SolverKind(
+            "drqn",
+            "dqn with a memory, for tasks that hide part of their state.",
+            "drqn:Drqn",
+            _ONE_CHOICE,
+            "off-policy",
+            100_000,
+        ),
+        SolverKind(
             "sac",
             "Soft actor-critic: the fewest steps.",
             "sb3.off_policy:Sac",
@@ -126,7 +134,7 @@ SOLVERS = {
     )
 }
 
-DeepSolverName = Literal["ppo", "a2c", "reinforce", "dqn", "sac", "td3", "ddpg"]
+DeepSolverName = Literal["ppo", "a2c", "reinforce", "dqn", "drqn", "sac", "td3", "ddpg"]
 SolverName = Literal["value-iteration", "q-learning", "sarsa", DeepSolverName]
 
 

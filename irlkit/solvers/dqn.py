@@ -8,16 +8,19 @@ import copy
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from irlkit.data.spaces import Leaves
 from irlkit.errors import Diverged
+from irlkit.models.encoder import as_tensors
+from irlkit.models.memory import MemoryKind
 from irlkit.models.networks import copy_weights, mlp
 from irlkit.models.neural_policy import PolicyNetwork
 from irlkit.models.reward import Reward
 from irlkit.solvers.off_policy import OffPolicyOptions, OffPolicySolver
+from irlkit.solvers.replay.batches import Batch, SequenceBatch, StepBatch
 from irlkit.solvers.replay.buffer import Targets
 from irlkit.solvers.replay.priorities import BONUS, Priorities
 
@@ -45,6 +48,16 @@ class DqnOptions(OffPolicyOptions):
     """The least chance of a random action."""
     exploration_share: float = Field(default=0.15, ge=0, le=1)
     """The share of the steps over which that chance falls from 1."""
+    memory_size: NonNegativeInt = 0
+    """The width of an LSTM. With one, this is drqn."""
+    burn_in: NonNegativeInt = 8
+    """With an LSTM: steps that only fill it, before those that are learned from."""
+    sequence_length: PositiveInt = 8
+    """With an LSTM: steps that are learned from in each replayed stretch."""
+
+    @property
+    def memory_form(self) -> tuple[MemoryKind, int] | None:
+        return ("lstm", self.memory_size) if self.memory_size else None
 
 
 class QNetwork(nn.Module):
@@ -52,20 +65,31 @@ class QNetwork(nn.Module):
 
     def __init__(self, policy: PolicyNetwork, dueling: bool) -> None:
         super().__init__()
-        self.encoder, self.trunk, self.advantages = policy.encoder, policy.body[:-3], policy.body[-3:]
+        self.encoder, self.memory = policy.encoder, policy.memory
+        self.trunk, self.advantages = policy.body[:-3], policy.body[-3:]
         width = policy.layers[-2:][0].in_features
         self.value = mlp(width, policy.hidden[-1:], 1, policy.activation) if dueling else None
 
     def forward(self, packed: Tensor) -> Tensor:
-        shared = self.trunk(self.encoder.convolve(packed))
+        return self._values(self.encoder.convolve(packed))
+
+    def unroll(self, packed: Tensor) -> Tensor:
+        """Along (episodes, time), from an empty memory."""
+        assert self.memory
+        features = self.encoder.convolve(packed.flatten(0, 1)).unflatten(0, packed.shape[:2])
+        recalled, _ = self.memory(features, features.new_zeros(len(features), self.memory.state_size))
+        return self._values(torch.cat([features, recalled], 2))
+
+    def _values(self, features: Tensor) -> Tensor:
+        shared = self.trunk(features)
         advantages = self.advantages(shared)
         if self.value is None:
             return advantages
-        return self.value(shared) + advantages - advantages.mean(1, keepdim=True)
+        return self.value(shared) + advantages - advantages.mean(-1, keepdim=True)
 
 
 class Dqn(OffPolicySolver):
-    remembered = "q _target _optimiser priorities"
+    remembered = "q target _optimiser priorities"
     style = "greedy"
     Options = DqnOptions
     options: DqnOptions
@@ -75,7 +99,7 @@ class Dqn(OffPolicySolver):
         super()._build()
         options = self.options
         self.q = QNetwork(self.network, options.dueling).to(self.device)
-        self._target = copy.deepcopy(self.q).requires_grad_(False)
+        self.target = copy.deepcopy(self.q).requires_grad_(False)
         self._optimiser = torch.optim.Adam(self.q.parameters(), weight_decay=self.weight_decay, fused=True)
         self.follow_schedule(self._optimiser)
         self.priorities = (
@@ -83,6 +107,7 @@ class Dqn(OffPolicySolver):
             if options.prioritised
             else None
         )
+        self._memory: Tensor | None = None
         ((self._path, self._head),) = self.network.heads.items()
 
     @property
@@ -95,33 +120,31 @@ class Dqn(OffPolicySolver):
         if self.priorities:
             self.priorities.reset()
 
-    def losses(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
+    def batch_of(self, rows: np.ndarray) -> Batch:
+        return SequenceBatch(self, rows) if self.network.memory else StepBatch(self, rows)
+
+    def losses(self, batch: Batch, reward: Reward | None) -> tuple[Tensor, Tensor]:
         """Each step's loss, and its TD error."""
-        _, taken, (wanted,) = self.values_and_targets(rows, self.targets(rows, reward, self.options.n_step))
+        _, taken, (wanted,) = self.values_and_targets(
+            batch, self.targets(batch.rows, reward, self.options.n_step)
+        )
         return functional.huber_loss(taken, wanted, reduction="none"), wanted - taken
 
-    def values_and_targets(self, rows: np.ndarray, windows: list[Targets]) -> tuple[Tensor, Tensor, Tensor]:
+    def values_and_targets(self, batch: Batch, windows: list[Targets]) -> tuple[Tensor, Tensor, Tensor]:
         """Q(s, ·), Q(s, a), and a row of targets for each length of window."""
-        packed = self.packed(
-            self.replay.observations(np.concatenate([rows, *(each.ahead for each in windows)]))
-        )
-        now, ahead = packed[: len(rows)], packed[len(rows) :]
-        with torch.no_grad():
-            later = self._target(ahead)
-            best = (self.q(ahead) if self.options.double else later).argmax(1, keepdim=True)
-            returns, discounts = self.tensor(
-                np.array([(each.returns, each.discounts) for each in windows])
-            ).unbind(1)
-            wanted = returns + discounts * later.gather(1, best).view_as(returns)
-        values = self.q(now)
-        return values, values.gather(1, self.slots(self.replay.actions(rows)))[:, 0], wanted
+        values, choosing, later = batch.values(windows)
+        returns, discounts = self.tensor(
+            np.array([(each.returns, each.discounts) for each in windows])
+        ).unbind(1)
+        wanted = returns + discounts * later.gather(1, choosing.argmax(1, keepdim=True)).view_as(returns)
+        return values, values.gather(1, self.slots(self.replay.actions(batch.rows)))[:, 0], wanted
 
     def slots(self, actions: Leaves) -> Tensor:
         """(N, 1): the column of each action."""
         return self._head.targets(torch.from_numpy(actions[self._path]).to(self.device))
 
     def _statistics_set(self) -> None:
-        self._target.load_state_dict(self.q.state_dict())
+        self.target.load_state_dict(self.q.state_dict())
 
     def _admit(self, steps: np.ndarray, overwritten: np.ndarray) -> None:
         if self.priorities:
@@ -129,7 +152,9 @@ class Dqn(OffPolicySolver):
 
     def _explore(self, observations: Leaves) -> Leaves:
         count = self.sampler.count
-        best = self.network.body(self.features(observations)).argmax(1).cpu().numpy()
+        seen = as_tensors(observations, self.device)
+        features, self._memory = self.network.read(seen, self._memory, self.sampler.starts)
+        best = self.network.body(features).argmax(1).cpu().numpy()
         choices = np.where(
             self.rng.random(count) < self.epsilon, self.rng.integers(self._head.size, size=count), best
         )
@@ -140,16 +165,17 @@ class Dqn(OffPolicySolver):
         correction = options.importance_exponent + (1 - options.importance_exponent) * self.budget.progress
         for update in range(self.updates, self.updates + updates):
             if update % options.target_period == 0:
-                copy_weights([self.q], [self._target])
+                copy_weights([self.q], [self.target])
             if self.priorities:
                 rows, weights = self.priorities.sample(options.batch_size, correction, self.rng)
-                losses, errors = self.losses(rows, reward)
-                loss = losses @ self.tensor(weights / len(rows))
-                self.priorities.update(rows, _finite(errors))
             else:
-                loss = self.losses(self.replay.sample(options.batch_size, self.rng, self.demo_share), reward)[
-                    0
-                ].mean()
+                rows = self.replay.sample(options.batch_size, self.rng, self.demo_share)
+                weights = np.ones(len(rows))
+            batch = self.batch_of(rows)
+            losses, errors = batch.by_sample(*self.losses(batch, reward))
+            loss = losses @ self.tensor(weights / len(rows))
+            if self.priorities:
+                self.priorities.update(rows, _finite(errors))
             self._optimiser.zero_grad()
             loss.backward()
             self._optimiser.step()

@@ -13,6 +13,7 @@ from torch import Tensor
 from irlkit.data.spaces import Leaves, row_count
 from irlkit.models.encoder import as_tensors
 from irlkit.models.heads import Style
+from irlkit.models.memory import MemoryKind
 from irlkit.models.networks import Activation, check_sane, choose_device, is_heavy, reproducibly, threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.reward import Reward
@@ -36,6 +37,10 @@ class NeuralOptions(Settings):
     """Copies of the environment that are stepped together."""
     processes: bool | None = None
     """Step each copy in a process of its own. By default, where a step takes over a millisecond."""
+
+    @property
+    def memory_form(self) -> tuple[MemoryKind, int] | None:
+        return None
 
 
 class NeuralSolver(Solver):
@@ -66,7 +71,12 @@ class NeuralSolver(Solver):
     ) -> PolicyNetwork:
         """One that has no leaning towards any action yet."""
         network = PolicyNetwork(
-            observation_space, action_space, options.hidden, options.activation, cls.style
+            observation_space,
+            action_space,
+            options.hidden,
+            options.activation,
+            cls.style,
+            options.memory_form,
         )
         for head in network.heads.values():
             head.span_bounds()

@@ -31,9 +31,11 @@ def test_the_margin_applies_to_demonstrations_only():
     solver = Dqfd(Setup(Task("test/Gears-v0"), Budget(200), demos=demos), DqfdOptions(**SMALL))
     solver.improve(None, 100)
     rows = solver.replay.step_rows()
-    with_margin = solver.losses(rows, None)[0]
+    with_margin = solver.losses(solver.batch_of(rows), None)[0]
     solver.options = solver.options.model_copy(update={"margin": 5.0})
-    assert (solver.losses(rows, None)[0] > with_margin).tolist() == (rows < solver.replay.protected).tolist()
+    assert (solver.losses(solver.batch_of(rows), None)[0] > with_margin).tolist() == (
+        rows < solver.replay.protected
+    ).tolist()
 
 
 def test_pre_training_alone_imitates_and_needs_the_margin():

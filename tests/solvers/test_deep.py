@@ -197,14 +197,16 @@ def test_a_dueling_policy_takes_the_best_value():
 def test_the_q_target_is_the_papers(double):
     with open_solver("dqn", task_for("dqn", "Gears"), 300, double=double) as solver:
         solver.improve(None, 300)
-        torch.nn.init.normal_(solver._target.advantages[-1].weight)
+        torch.nn.init.normal_(solver.target.advantages[-1].weight)
         rows = solver.replay.step_rows()
         (targets,) = solver.targets(rows, None, 1)
         ahead = solver.packed(solver.replay.observations(targets.ahead))
-        online, old = solver.q(ahead).detach().numpy(), solver._target(ahead).numpy()
+        online, old = solver.q(ahead).detach().numpy(), solver.target(ahead).numpy()
         later = old[np.arange(len(rows)), online.argmax(1)] if double else old.max(1)
         np.testing.assert_allclose(
-            solver.values_and_targets(rows, [targets])[2][0], targets.returns + 0.99 * later, atol=1e-5
+            solver.values_and_targets(solver.batch_of(rows), [targets])[2][0],
+            targets.returns + 0.99 * later,
+            atol=1e-5,
         )
 
 

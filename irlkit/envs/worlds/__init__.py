@@ -8,6 +8,8 @@ _WORLDS = {
     "Objectworld": ("objectworld", 8),
     "ContinuousGrid": ("continuous_grid", 30),
     "PointMaze": ("point_maze", 100),
+    "Obstacle": ("obstacle", 50),
+    "Cue": ("cue", 1000),
     "Driving": ("driving", 1200),
     "RoadNetwork": ("roads", 1000),
 }

@@ -29,6 +29,12 @@ class World(gym.Env, ABC):
         """The world as it stands, with the agent in it."""
 
 
+class ScriptedWorld(World):
+    @abstractmethod
+    def controller(self, observation: np.ndarray) -> Any:
+        """The built-in expert's action."""
+
+
 class TabularWorld(World):
     """Pays the reward of the state that the agent is in and, on reaching a terminal state, that one's too."""
 

@@ -6,14 +6,14 @@ import numpy as np
 from gymnasium.spaces import Box
 from PIL import Image, ImageDraw
 
-from irlkit.envs.worlds.base import AGENT, World
+from irlkit.envs.worlds.base import AGENT, ScriptedWorld
 
 _START, _GOAL = np.array([0.5, 0.15]), np.array([0.5, 0.85])
 _SPEED, _WALL_HEIGHT, _WALL_LENGTH = 0.1, 0.5, 0.6
 _PIXELS = 400
 
 
-class PointMaze(World):
+class PointMaze(ScriptedWorld):
     """The unit square, with a wall from one side. The action is a velocity; a step costs the distance to the goal."""
 
     key_map = {"left": [-1, 0], "right": [1, 0], "up": [0, 1], "down": [0, -1]}  # noqa: RUF012

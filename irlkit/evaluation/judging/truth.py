@@ -16,9 +16,9 @@ from irlkit.models.fitted_model import FittedModel
 
 Table = tuple[FittedModel, np.ndarray]
 
-_UNTRAINED = 3
+_UNTRAINED = 9
 _MEANINGS = {
-    "epic": "From the true reward: 0 is the same but for scale and shaping, 0.71 unrelated, 1 opposite. A constant has none.",
+    "epic": "From the true reward: 0 is the same but for shaping, 0.71 unrelated, 1 opposite. A constant has none.",
     "starc": "The same, by what each action is worth in these dynamics. 0 means that all policies rank alike.",
 }
 

@@ -59,7 +59,7 @@ def _on_standing(standing: Standing) -> Verdict:
         )
     if score <= standing.noise:
         return "no-better", "The reward is no better than the controls: it does no better than chance."
-    if standing.constant >= _AS_WELL * score:
+    if standing.constant >= min(_AS_WELL * score, max(GOOD, score - standing.noise)):
         if score < GOOD:
             return "no-better", "The reward is no better than the controls: a constant one does as well."
         return "length", (

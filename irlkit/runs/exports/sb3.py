@@ -65,6 +65,8 @@ def write_sb3(network: PolicyNetwork, solver: str | None, path: Path) -> str:
 
 
 def _obstacle(network: PolicyNetwork) -> str | None:
+    if network.components > 1:
+        return "a mixture"
     seen, done = network.observation_space, network.action_space
     parts = list(seen.values()) if isinstance(seen, Dict) else [seen]
     if any(isinstance(space, Dict | Tuple) for space in (*parts, done)):

@@ -25,6 +25,8 @@ class Targets:
     returns: np.ndarray
     discounts: np.ndarray
     ahead: np.ndarray
+    steps: np.ndarray
+    """How far ahead that is."""
 
 
 class Replay:
@@ -46,6 +48,8 @@ class Replay:
         self._rewards, self._terminated = np.zeros(size, np.float32), np.zeros(size, bool)
         self._next = np.full(size, _NONE)
         """_NONE in a row from which no step was taken, or none yet."""
+        self._previous = np.zeros(size, int)
+        """Holds only where that row still leads here."""
         self._written, self._pending = 0, np.zeros(0, int)
         self._own_rewards = np.zeros(size, bool)
         if demos:
@@ -123,6 +127,18 @@ class Replay:
             window[k] = np.where(present[k], following, last)
         return window, present
 
+    def following(self, rows: np.ndarray) -> np.ndarray:
+        return self._next[rows]
+
+    def earlier(self, rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that many steps back or, if that is sooner, at their episodes' start; and how far back they are."""
+        distance = np.zeros(len(rows), int)
+        for _ in range(most):
+            before = self._previous[rows]
+            linked = (self._next[before] == rows) & (before != rows)
+            rows, distance = np.where(linked, before, rows), distance + linked
+        return rows, distance
+
     def paid(self, rows: np.ndarray, reward: Reward | None, discount: float) -> np.ndarray:
         """Under the reward as it is now."""
         stored = self._rewards[rows]
@@ -135,7 +151,7 @@ class Replay:
         """A time limit only shortens the window; a termination also ends the bootstrap."""
         returns = discount ** np.arange(len(window)) @ (paid * present)
         discounts = discount ** present.sum(0) * ~self._terminated[window[-1]]
-        return Targets(returns, discounts, self._next[window[-1]])
+        return Targets(returns, discounts, self._next[window[-1]], present.sum(0))
 
     def state_dict(self) -> State:
         """Pictures are too many to save every few seconds, so a buffer of them fills again after resuming."""
@@ -156,6 +172,7 @@ class Replay:
             links = self._next[self.protected : self.protected + count]
             links[links != _NONE] += self.protected - state["protected"]
             self._written = state["written"]
+            self._previous[links[links != _NONE]] = self.protected + np.flatnonzero(links != _NONE)
 
     @property
     def _columns(self) -> list[np.ndarray]:
@@ -184,6 +201,7 @@ class Replay:
 
     def _link(self, rows: np.ndarray, following: np.ndarray, actions: Leaves, terminated: np.ndarray) -> None:
         self._next[rows], self._terminated[rows] = following, terminated
+        self._previous[following[following != rows]] = rows[following != rows]
         for path, column in self._actions.items():
             column[rows] = actions[path]
 

@@ -1,0 +1,86 @@
+"""Action chunks (Zhao et al., 2023): predict several steps at once, and carry some out before looking again."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from gymnasium.spaces import Box, MultiDiscrete, Space, Tuple
+
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import Leaves, category_ranges, leaves, shape_of
+from irlkit.data.transitions import Transitions
+from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.models.policy import Policy
+from irlkit.models.stored import Arrays, Spec
+
+
+def chunk_space(space: Space, length: int) -> Tuple:
+    """A part for each leaf, which holds that many of its values end to end."""
+    parts: list[Space] = []
+    for leaf in leaves(space).values():
+        if isinstance(leaf, Box):
+            low, high = (np.tile(bound.ravel(), length) for bound in (leaf.low, leaf.high))
+            parts.append(Box(low, high, dtype=low.dtype.type))
+        else:
+            start, count = (np.tile(each, length) for each in category_ranges(leaf))
+            parts.append(MultiDiscrete(count, start=start))
+    return Tuple(parts)
+
+
+def in_chunks(steps: Transitions, length: int) -> Transitions:
+    """The same steps, each with the actions from there on. An episode's last one is repeated to fill its chunks."""
+    demos, every = steps.demos, steps.demos.transitions()
+    ahead = np.minimum(
+        every.steps[:, None] + np.arange(length), demos.step_offsets[every.episode + 1, None] - 1
+    )
+    columns = {name: column for name, column in demos.columns.items() if name.startswith("observations")}
+    for number, actions in enumerate(every.expert_actions.values()):
+        columns[f"actions/{number}"] = actions[ahead].reshape(len(ahead), -1)
+    schema = Schema(demos.observation_space, chunk_space(demos.action_space, length))
+    return replace(steps, demos=replace(demos, schema=schema, columns=columns))
+
+
+class ChunkedPolicy(Policy):
+    """Its state holds the chunks that are being carried out, and how far each has got."""
+
+    kind: ClassVar[str] = "chunks"
+
+    def __init__(self, predictor: NeuralPolicy, action_space: Space, length: int, executed: int) -> None:
+        super().__init__(predictor.observation_space, action_space)
+        self._predictor, self._length, self._executed = predictor, length, executed
+        self.has_memory = predictor.has_memory
+
+    def seed(self, seed: int) -> None:
+        self._predictor.seed(seed)
+
+    def act(
+        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[Leaves, Any]:
+        memory, chunks, done = state or (None, None, 0)
+        done = np.where(starts, 0, done) % self._executed
+        # A memory must see every step, even where its prediction is not wanted.
+        if self.has_memory or (done == 0).any():
+            fresh, memory = self._predictor.act(observations, memory, starts, deterministic)
+            chunks = {
+                path: np.where(done[:, None] == 0, new, (chunks or fresh)[path])
+                for path, new in fresh.items()
+            }
+        actions = {
+            path: chunk.reshape(len(done), self._length, *shape_of(leaf))[np.arange(len(done)), done].astype(
+                leaf.dtype
+            )
+            for (path, leaf), chunk in zip(leaves(self.action_space).items(), chunks.values(), strict=True)
+        }
+        return actions, (memory, chunks, done + 1)
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        spec, arrays = self._predictor.describe()
+        return spec | {"chunk": self._length, "execute": self._executed}, arrays
+
+    @classmethod
+    def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
+        length, executed = spec["chunk"], spec["execute"]
+        if not 1 <= executed <= length <= max(map(np.size, arrays.values())):
+            raise ValueError("its chunks do not fit its weights")
+        chunked = Schema(schema.observation_space, chunk_space(schema.action_space, length))
+        return cls(NeuralPolicy.restore(chunked, spec, arrays), schema.action_space, length, executed)

@@ -1,0 +1,1 @@
+"""Optimal control and search: choosing each action by looking ahead in a model."""

@@ -1,0 +1,170 @@
+"""Copies of a simulator as it stands, to plan in. The real one is only ever read."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box
+
+from irlkit.data.spaces import Leaves, flatten, unflatten
+from irlkit.envs.task import has_own_spaces
+from irlkit.errors import IrlkitError, blaming
+from irlkit.models.policy import stack
+from irlkit.models.reward import Reward
+from irlkit.solvers.base import Steps
+
+_INSTEAD = "Use cem with --dynamics FILE, which plans on a network learned from demonstrations."
+
+
+def _layers(env: gym.Env) -> Iterator[gym.Env]:
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from _layers(env.env)
+
+
+def _is_mujoco(core: Any) -> bool:
+    return hasattr(core, "set_state") and hasattr(getattr(core, "data", None), "qpos")
+
+
+class Copier:
+    """A copy draws its luck from `rng`. With the simulator's own generator it would foresee what is to happen."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env, self._core = env, env.unwrapped
+        self.rng = np.random.default_rng()
+        self._spare: Any = None
+        if isinstance(self._core, gym.utils.EzPickle):  # Its copies start afresh, whatever its state.
+            if not _is_mujoco(self._core):
+                raise IrlkitError(
+                    f"{type(self._core).__name__} cannot be copied in mid-episode, as a planner needs. {_INSTEAD}"
+                )
+            self._spare = copy.deepcopy(self._core)
+        self.fresh()
+
+    def fresh(self) -> gym.Env:
+        """It may be the last one over again, so finish with that first."""
+        core: Any = self._core
+        shared: dict[int, Any] = {id(core._np_random): self.rng} if core._np_random else {}
+        for layer in _layers(self.env):
+            held = vars(layer)
+            shared |= {
+                id(each): each
+                for each in held.values()
+                if isinstance(each, gym.Space | gym.envs.registration.EnvSpec)
+            }
+            shared |= {id(each): self.rng for each in held.values() if isinstance(each, np.random.Generator)}
+            # What has been drawn on is no part of the state, and cannot be copied.
+            shared |= {id(each): None for each in held.values() if type(each).__module__.startswith("pygame")}
+        if self._spare is not None:
+            self._spare.data, self._spare.np_random = copy.copy(core.data), self.rng
+            shared[id(core)] = self._spare
+        try:
+            twin = copy.deepcopy(self.env, shared)
+        except Exception as error:
+            raise IrlkitError(
+                f"The environment cannot be copied, as a planner needs ({error}). {_INSTEAD}"
+            ) from error
+        twin.unwrapped.render_mode = None
+        return twin
+
+    def play(self, plans: Leaves, start: Leaves, reward: Reward | None, discount: float) -> np.ndarray:
+        """The discounted return of each plan. Their arrays are (plans, time, ...)."""
+        count, horizon = next(iter(plans.values())).shape[:2]
+        space, rows = self.env.action_space, []
+        for plan in range(count):
+            twin, before = self.fresh(), None
+            with blaming("the environment"):
+                for time in range(horizon):
+                    action = unflatten(
+                        space, {path: array[plan, time].copy() for path, array in plans.items()}
+                    )
+                    after, paid, terminated, _, _ = twin.step(action)
+                    after = copy.deepcopy(after) if reward else None
+                    rows.append((plan, time, before, after, float(paid), bool(terminated)))
+                    before = after
+                    if terminated:
+                        break
+        plan_of, times, befores, afters, rewards, ends = zip(*rows, strict=True)
+        where, paid_ = (np.array(plan_of), np.array(times)), np.array(rewards)
+        seen = then = {}
+        if reward:
+            first, observed = {path: array[0] for path, array in start.items()}, self.env.observation_space
+            seen, then = (
+                stack([first if each is None else flatten(observed, each) for each in side])
+                for side in (befores, afters)
+            )
+        steps = Steps(
+            seen,
+            {path: array[where] for path, array in plans.items()},
+            then,
+            paid_,
+            np.array(ends),
+            np.array(ends),
+        )
+        return np.bincount(where[0], discount ** where[1] * steps.paid(reward, discount), count)
+
+
+class StateModel:
+    """A simulator as a function of a vector: its `state`, or MuJoCo's positions and velocities."""
+
+    def __init__(self, copier: Copier, reward: Reward | None, name: str) -> None:
+        self._copier, self._reward, env = copier, reward, copier.env
+        self._is_mujoco = _is_mujoco(env.unwrapped)
+        if not isinstance(env.action_space, Box) or env.action_space.low.dtype.kind != "f":
+            raise IrlkitError(f"{name} needs continuous actions, not {env.action_space}. Use mcts or cem.")
+        if reward and not has_own_spaces(env):
+            raise IrlkitError(
+                f"{name} cannot plan for a recovered reward where a wrapper changes the spaces. Use cem."
+            )
+        self._name, self._space = name, env.action_space
+        self.low, self.high = (bound.astype(float).ravel() for bound in (self._space.low, self._space.high))
+
+    def sync(self) -> np.ndarray:
+        """Take a new copy, and return the present state."""
+        self._twin = self._copier.fresh()
+        self._core: Any = self._twin.unwrapped
+        self._held, self._luck = dict(vars(self._core)), self._copier.rng.spawn(1)[0].bit_generator.state
+        state = self._core.state_vector() if self._is_mujoco else getattr(self._core, "state", None)
+        if state is None or np.ndim(state) != 1 or np.asarray(state).dtype.kind != "f":
+            raise IrlkitError(
+                f"{self._name} takes derivatives, so it needs an environment whose attribute `state` is its whole "
+                "state, as a vector of real numbers. Use cem."
+            )
+        return np.array(state, float)
+
+    def step(self, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The next states and the rewards. Every step has the same luck, so that differences are smooth."""
+        core, rows = self._core, []
+        given = actions.reshape(-1, *self._space.shape)
+        with blaming("the environment"):
+            for state, action in zip(states, given, strict=True):
+                vars(core).update(self._held)
+                self._copier.rng.bit_generator.state = self._luck
+                if self._is_mujoco:
+                    core.set_state(state[: core.model.nq], state[core.model.nq :])
+                else:
+                    core.state = state.copy()
+                before = (
+                    np.array(core._get_obs() if hasattr(core, "_get_obs") else state)
+                    if self._reward
+                    else None
+                )
+                after, paid, _, _, _ = self._twin.step(action.copy())
+                rows.append(
+                    (
+                        core.state_vector() if self._is_mujoco else np.array(core.state),
+                        paid,
+                        before,
+                        np.array(after),
+                    )
+                )
+        following, rewards, seen, then = (np.array(column) for column in zip(*rows, strict=True))
+        if self._reward:
+            if seen.shape != then.shape:
+                raise IrlkitError(
+                    f"{self._name} cannot tell a state's observation here, which a recovered reward reads. Use cem."
+                )
+            rewards = self._reward.evaluate({"": seen}, {"": given}, {"": then})
+        return following.astype(float), rewards.astype(float).reshape(len(states))

@@ -1,0 +1,41 @@
+"""What the planners share."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+
+from irlkit.data.spaces import Leaves, row_count
+from irlkit.errors import IrlkitError
+from irlkit.models.policy import Policy
+from irlkit.models.reward import Reward
+from irlkit.options import Settings
+
+
+class Planner(Policy):
+    """Acts for the one environment that it was made for, from that one's present state."""
+
+    Options: ClassVar[type[Settings]] = Settings
+
+    def __init__(self, env: gym.Env, reward: Reward | None) -> None:
+        super().__init__(env.observation_space, env.action_space)
+        self.reward = reward
+
+    def seed(self, seed: int) -> None:
+        # In place, since copies of the simulator share it. The stream is not the one that `reset` has.
+        self.rng.bit_generator.state = np.random.default_rng([seed, *b"planner"]).bit_generator.state
+
+    def act(
+        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[Leaves, Any]:
+        if row_count(observations) != 1:
+            raise IrlkitError("A planner acts for one environment, and takes no batch.")
+        action, state = self._plan(observations, None if starts[0] else state)
+        return {
+            "": np.asarray(action, self.action_space.dtype).reshape(1, *self.action_space.shape or ())
+        }, state
+
+    @abstractmethod
+    def _plan(self, observation: Leaves, carried: Any) -> tuple[Any, Any]:
+        """The action, and what to carry to the next step. At a start, nothing is carried."""
