@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from irlkit.reporting.page import report as report
     from irlkit.runs.run import Run as Run
     from irlkit.runs.run import load_run as load_run
+    from irlkit.sweeping.sweep import sweep as sweep
 
 __version__ = version("irlkit")
 
@@ -64,6 +65,7 @@ _HOMES = {
     "report": "reporting.page",
     "reward_distance": "evaluation.distances",
     "reward_distances": "evaluation.distances",
+    "sweep": "sweeping.sweep",
     "train": "api.train",
 }
 

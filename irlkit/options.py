@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -67,4 +68,17 @@ def describe_invalid(error: ValidationError) -> str:
     first = error.errors()[0]
     if not first["loc"]:
         return first["msg"].removeprefix("Value error, ")
+    if first["type"] == "missing":
+        return f"The option {first['loc'][0]} is missing."
     return f"The option {first['loc'][0]} cannot be {first['input']!r:.60}. {first['msg']}."
+
+
+def read_toml(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Its keys may have hyphens for underscores."""
+    if path is None:
+        return {}
+    try:
+        options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        raise IrlkitError(f"{path} is not valid TOML: {error}") from None
+    return {name.replace("-", "_"): value for name, value in options.items()}

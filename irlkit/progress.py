@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing import current_process
 from typing import Protocol
 
 from rich.console import Console
@@ -24,7 +25,8 @@ def progress_bar(title: str, total: int | None) -> Iterator[Advance]:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
+        # A sweep's workers would draw over one another.
+        disable=not (console.is_terminal or console.is_jupyter) or current_process().name != "MainProcess",
     )
     task = bar.add_task(title, total=total, note="")
 

@@ -26,6 +26,9 @@ class Config(RunOptions):
     subsample: PositiveInt = 1
     """Keep one transition in this many."""
 
+    def check(self, demos: Demos, task: Task | None) -> None:
+        """Refuse options that do not go together, or with this data. It is quick, and comes before any work."""
+
 
 class SolverChoice(Settings):
     solver_options: dict[str, Any] = Field(default_factory=dict)

@@ -19,8 +19,10 @@ from torch import Tensor
 from irlkit.algorithms.base import Config, Problem, Result
 from irlkit.algorithms.stopping import StoppingRule
 from irlkit.algorithms.trainer import Row, Trainer
+from irlkit.data.demos import Demos
 from irlkit.data.spaces import category_ranges, leaves
 from irlkit.data.transitions import Transitions
+from irlkit.envs.task import Task
 from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.chunks import ChunkedPolicy, in_chunks
 from irlkit.models.encoder import Tensors, as_tensors, has_images
@@ -65,6 +67,21 @@ class CloningOptions(Config):
     def memory_form(self) -> tuple[MemoryKind, int] | None:
         return self.memory and (self.memory, self.memory_size or {"lstm": 64, "stack": 4}[self.memory])
 
+    def check(self, demos: Demos, task: Task | None) -> None:
+        for space in (demos.observation_space, demos.action_space):
+            for leaf in leaves(space).values():
+                if not isinstance(leaf, Box) and (count := category_ranges(leaf)[1].sum()) > MAX_CATEGORIES:
+                    raise IrlkitError(
+                        f"{leaf} has {count:,} values, and cloning takes {MAX_CATEGORIES:,}. If they are quantities, "
+                        "import them with --obs-space continuous or --action-space continuous."
+                    )
+        if self.mixture > 1 and not any(
+            isinstance(leaf, Box) for leaf in leaves(demos.action_space).values()
+        ):
+            raise IrlkitError(
+                "--mixture is for continuous actions. Discrete ones are never averaged, so leave it out."
+            )
+
 
 class Options(CloningOptions):
     chunk: int = Field(default=1, ge=1, le=1000)
@@ -95,17 +112,7 @@ def network_for(
 ) -> PolicyNetwork:
     """An untrained one, standardised by the steps."""
     demos = steps.demos
-    for space in (demos.observation_space, demos.action_space):
-        for leaf in leaves(space).values():
-            if not isinstance(leaf, Box) and (count := category_ranges(leaf)[1].sum()) > MAX_CATEGORIES:
-                raise IrlkitError(
-                    f"{leaf} has {count:,} values, and cloning takes {MAX_CATEGORIES:,}. If they are quantities, "
-                    "import them with --obs-space continuous or --action-space continuous."
-                )
-    if options.mixture > 1 and not any(isinstance(leaf, Box) for leaf in leaves(demos.action_space).values()):
-        raise IrlkitError(
-            "--mixture is for continuous actions. Discrete ones are never averaged, so leave it out."
-        )
+    options.check(demos, None)
     with reproducibly(seed):
         network = PolicyNetwork(
             demos.observation_space,

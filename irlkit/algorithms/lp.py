@@ -37,7 +37,7 @@ class Options(MatchingOptions):
 
 
 def fit(problem: Problem, options: Options) -> "Result | Sampled":
-    solver = options.solver_for(problem).name
+    solver = options.solver_for(problem.demos, problem.task).name
     if solver != "value-iteration" and options.method not in (None, "sampled"):
         raise IrlkitError(
             f"--method {options.method} needs a table to plan in. With the solver {solver}, use --method sampled."

@@ -6,12 +6,13 @@ paying 1. With discrete actions the solver is dqn, whose maximum is hard where t
 
 from typing import Literal
 
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, Space
 
 from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner, with_likely_endings
 from irlkit.algorithms.base import Problem
 from irlkit.errors import IrlkitError
 from irlkit.models.reward import ConstantReward
+from irlkit.solvers import SOLVERS
 from irlkit.solvers.off_policy import OffPolicySolver
 
 
@@ -21,6 +22,13 @@ class Options(ImitationOptions):
     clone: bool = False
     """Start from behaviour cloning."""
 
+    def _usual_solver(self, actions: Space) -> str:
+        if not SOLVERS["sac"].actions.allows(actions) and not isinstance(actions, Discrete):
+            raise IrlkitError(
+                f"sqil needs one discrete action, or continuous ones with bounds, not {actions}. Use gail."
+            )
+        return "dqn" if isinstance(actions, Discrete) else "sac"
+
 
 def fit(problem: Problem, options: Options) -> Imitation:
     problem = with_likely_endings(problem)
@@ -28,7 +36,7 @@ def fit(problem: Problem, options: Options) -> Imitation:
     shown = shown.with_known_outcome()
     if not len(shown):
         raise IrlkitError("sqil needs steps whose next observation is known, and there are none. Use gail.")
-    name = options.solver or ("dqn" if isinstance(demos.action_space, Discrete) else "sac")
+    name = options.solver_for(problem.task)[0].name
     evenly = {"prioritised": False} if name == "dqn" else {}
     options = options.model_copy(update={"solver": name, "solver_options": evenly | options.solver_options})
     imitation = Imitation(*open_learner(problem, options))

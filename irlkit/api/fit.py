@@ -1,14 +1,12 @@
 """fit: one algorithm on one set of demonstrations."""
 
-import tomllib
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from irlkit.algorithms import ALGORITHMS, Algorithm, find_algorithm
-from irlkit.algorithms.base import ExpertOptions, Problem
+from irlkit.algorithms.base import Config, ExpertOptions, Problem
 from irlkit.api.conforming import in_task
 from irlkit.api.destination import Destination
 from irlkit.api.events import Events
@@ -16,9 +14,10 @@ from irlkit.api.record import expert_session, record_steps
 from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.demos import Demos
 from irlkit.data.store import as_demos
-from irlkit.envs.task import EnvLike, as_task, choose_task
+from irlkit.envs.task import EnvLike, Task, as_task, choose_task
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
+from irlkit.options import read_toml
 from irlkit.runs.manifest import DemosRecord, Manifest
 from irlkit.runs.run import Run
 
@@ -52,18 +51,10 @@ def fit(
     """
     method = find_algorithm(algorithm)
     destination, events = Destination(out, force, resume), Events(tensorboard)
-    settings = destination.settings(algorithm, method.options, read_options(config) | options)
+    settings = destination.settings(algorithm, method.options, read_toml(config) | options)
     if is_from_nothing := demos is None:
         demos = _first_lessons(algorithm, env, settings, destination)
-    demos = as_demos(demos)
-    if not len(demos):
-        raise IrlkitError("The demonstrations hold no episodes.")
-    task = choose_task(env, demos.schema)
-    if task and env is not None:
-        demos = in_task(task, demos)
-    given = {name for name, value in settings if value is not None} | ({"env"} if task else set())
-    _check_needs(method, demos, given)
-
+    demos, task = _checked(method, as_demos(demos), env, settings)
     manifest = Manifest.begin(
         algorithm, settings.model_dump(mode="json"), demos.schema.to_json(), _record_of(demos)
     )
@@ -87,6 +78,35 @@ def fit(
     )
 
 
+def check_fit(algorithm: str, demos: Demos, env: EnvLike | None, options: dict[str, Any]) -> Config:
+    """Refuse, with no work done, whatever `fit` can be seen to refuse."""
+    method = find_algorithm(algorithm)
+    settings = method.options.checked(options)
+    demos, task = _checked(method, demos, env, settings)
+    if task:
+        task.make().close()
+    if task and isinstance(settings, ExpertOptions):
+        if settings.expert == "keyboard":
+            raise IrlkitError("The keyboard cannot be the expert of runs that nobody watches.")
+        with expert_session(task, settings):
+            pass
+    return settings
+
+
+def _checked(
+    method: Algorithm, demos: Demos, env: EnvLike | None, settings: Config
+) -> tuple[Demos, Task | None]:
+    if not len(demos):
+        raise IrlkitError("The demonstrations hold no episodes.")
+    task = choose_task(env, demos.schema)
+    if task and env is not None:
+        demos = in_task(task, demos)
+    given = {name for name, value in settings if value is not None} | ({"env"} if task else set())
+    _check_needs(method, demos, given)
+    settings.check(demos, task)
+    return demos, task
+
+
 def _first_lessons(algorithm: str, env: EnvLike | None, options: Any, destination: Destination) -> Demos:
     """A round of the expert's own episodes, in place of demonstrations."""
     if not hasattr(options, "expert"):
@@ -103,16 +123,6 @@ def _first_lessons(algorithm: str, env: EnvLike | None, options: Any, destinatio
     return record_steps(
         as_task(env), options, min(options.round_steps, options.steps), options.seed, options.steps
     )
-
-
-def read_options(path: PathLike | None) -> dict[str, Any]:
-    if path is None:
-        return {}
-    try:
-        options = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
-        raise IrlkitError(f"{path} is not valid TOML: {error}") from None
-    return {name.replace("-", "_"): value for name, value in options.items()}
 
 
 def _check_needs(method: Algorithm, demos: Demos, given: set[str]) -> None:

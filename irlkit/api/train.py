@@ -11,7 +11,6 @@ from irlkit.algorithms.reinforcement import Reinforcement
 from irlkit.algorithms.trials import ReturnTrials, TrialOptions
 from irlkit.api.destination import Destination
 from irlkit.api.events import Events
-from irlkit.api.fit import read_options
 from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.schema import Schema
 from irlkit.envs.task import EnvLike, as_task
@@ -20,7 +19,7 @@ from irlkit.files import PathLike
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
-from irlkit.options import Input, RunOptions
+from irlkit.options import Input, RunOptions, read_toml
 from irlkit.runs.manifest import DemosRecord, Manifest
 from irlkit.runs.rewards import reward_in
 from irlkit.runs.run import Run, load_run
@@ -67,7 +66,7 @@ def train(
     """
     kind, task = find_solver(solver), as_task(env)
     destination, events = Destination(out, force, resume), Events(tensorboard)
-    settings = destination.settings(solver, options_of(kind), read_options(config) | options)
+    settings = destination.settings(solver, options_of(kind), read_toml(config) | options)
     with task.make() as simulator:
         schema = Schema(simulator.observation_space, simulator.action_space, task.to_json())
     kind.check_actions(schema.action_space)

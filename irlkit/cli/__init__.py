@@ -23,6 +23,7 @@ _COMMANDS = {
     "train": ("train:app", "Reinforcement learning, on the environment's reward or a recovered one."),
     "eval": ("evaluate:evaluate", "Score a run's policy, and judge its reward."),
     "report": ("report:report", "Write a page with a verdict on each run, and the evidence."),
+    "sweep": ("sweep:sweep", "Fit and score many runs, here or on a cluster."),
     "predict": ("predict:predict", "Give a run's action for each row of a table."),
     "replan": ("replan:replan", "Plan for a recovered reward under changed dynamics."),
     "replay": ("replay:replay", "Play the stored actions in the environment."),

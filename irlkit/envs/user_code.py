@@ -15,7 +15,7 @@ def import_module(name: str) -> ModuleType:
     """A module by name, or a file by path. The current folder counts, as it does for `python`."""
     if name.endswith(".py"):
         return _import_file(Path(name))
-    _search_also(Path.cwd())
+    search_also(Path.cwd())
     try:
         with blaming(f"the module {name}"):
             return importlib.import_module(name)
@@ -44,12 +44,12 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _search_also(path.parent)
+    search_also(path.parent)
     with blaming(f"the file {path.name}"):
         spec.loader.exec_module(module)
     return module
 
 
-def _search_also(folder: Path) -> None:
+def search_also(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -1,5 +1,6 @@
 """Several copies of an environment, stepped together in this process or in one process each."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -37,7 +38,11 @@ def processes_pay(task: Task) -> bool:
             action, start = env.action_space.sample(), time.perf_counter()
             env.step(action)
             seconds.append(time.perf_counter() - start)
-    return sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1 and min(seconds) > _WORTH_A_PROCESS
+    is_a_worker = (
+        multiprocessing.current_process().name != "MainProcess"
+    )  # The other cores have their own jobs.
+    can_fork = sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1 and not is_a_worker
+    return can_fork and min(seconds) > _WORTH_A_PROCESS
 
 
 def _make(task: Task, parent: int) -> gym.Env:

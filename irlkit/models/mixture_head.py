@@ -19,8 +19,10 @@ class MixtureHead(GaussianHead):
         self.size = components * (1 + 2 * self.numbers)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The negative log-likelihood of one number, above the least that it can be."""
-        return -self.log_prob(outputs, targets).mean() / self.numbers - _LEAST_LOG_STD - np.log(2 * np.pi) / 2
+        """The negative log-likelihood of one number, shifted to be 1 at least, as `StoppingRule` goes by shares."""
+        return (
+            1 - self.log_prob(outputs, targets).mean() / self.numbers - _LEAST_LOG_STD - np.log(2 * np.pi) / 2
+        )
 
     def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
         log_shares, means, log_stds = self._parts(outputs)

@@ -4,6 +4,7 @@ from irlkit.plots.behaviour import feature_counts, trajectories
 from irlkit.plots.curves import discriminator_curve, learning_curve
 from irlkit.plots.maps import policy_map, reward_map, value_map
 from irlkit.plots.rewards import distance_matrix, inputs, reward_slice, weights
+from irlkit.plots.sweeps import scores
 
 __all__ = [
     "discriminator_curve",
@@ -14,6 +15,7 @@ __all__ = [
     "policy_map",
     "reward_map",
     "reward_slice",
+    "scores",
     "trajectories",
     "value_map",
     "weights",

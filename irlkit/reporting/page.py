@@ -37,6 +37,7 @@ class Overview:
 
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     pictures: list[Picture] = field(default_factory=list)
+    verdict: list[str] = field(default_factory=list)
 
 
 def report(
@@ -170,7 +171,7 @@ def _distance_matrix(judgements: dict[str, Judgement]) -> Iterator[Picture]:
 
 
 def _cell(value: Any) -> str:
-    if value is None or (isinstance(value, float) and pd.isna(value)):
+    if value is None or value is pd.NA or (isinstance(value, float) and pd.isna(value)):
         return ""
     return (
         (f"{value:,.1f}" if abs(value) >= 100 else f"{round(value, 12) + 0:.3g}")

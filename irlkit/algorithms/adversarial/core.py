@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from gymnasium.spaces import Space
 from pydantic import NonNegativeInt, PositiveInt
 
 from irlkit.algorithms.adversarial.likeness import LikenessTrials
@@ -10,6 +11,8 @@ from irlkit.algorithms.base import Config, Problem, Result, SolverChoice
 from irlkit.algorithms.fine_tuning import clone, solver_after_cloning
 from irlkit.algorithms.reinforcement import Reinforcement
 from irlkit.algorithms.trials import TrialOptions
+from irlkit.data.demos import Demos
+from irlkit.envs.task import Task
 from irlkit.errors import warn
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind
@@ -47,6 +50,23 @@ class ImitationOptions(Config, SolverChoice, TrialOptions):
     """Start from behaviour cloning, where the demonstrations have actions."""
     patience: PositiveInt | None = None
     """Stop after this many steps without progress, or fewer once near: by default 200,000, or 60,000 off-policy."""
+
+    def check(self, demos: Demos, task: Task | None) -> None:
+        self.solver_for(task)
+
+    def solver_for(self, task: Task | None) -> tuple[SolverKind, Any]:
+        """And its options."""
+        assert task is not None
+        with task.make() as env:
+            actions = env.action_space
+        kind = SOLVERS[self.solver or self._usual_solver(actions)]
+        kind.check_actions(actions)
+        return kind, kind.implementation.Options.checked(
+            _FOR_ALL | _SOLVER_DEFAULTS.get(kind.name, {}) | self.solver_options
+        )
+
+    def _usual_solver(self, actions: Space) -> str:
+        return "ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce"
 
 
 class Imitation(Reinforcement):
@@ -87,13 +107,7 @@ def open_learner(
 ) -> tuple[SolverKind, NeuralSolver, LikenessTrials]:
     """If it `starts_cold`, the clone is only its rival."""
     assert problem.task is not None
-    with problem.task.make() as env:
-        actions = env.action_space
-    kind = SOLVERS[options.solver or ("ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce")]
-    kind.check_actions(actions)
-    settings = kind.implementation.Options.checked(
-        _FOR_ALL | _SOLVER_DEFAULTS.get(kind.name, {}) | options.solver_options
-    )
+    kind, settings = options.solver_for(problem.task)
     budget = Budget(_STEPS[kind.family] if options.steps is None else options.steps)
     shown = problem.transitions
     replayed = shown.with_known_outcome() if problem.demos.has_actions else None

@@ -48,7 +48,6 @@ class DeepLearner(Responder):
         self._steps_a_round = self._budget.total * 2 // (2 * rounds + 1)
         with ExitStack() as stack:
             (self._env,) = stack.enter_context(opened(problem.task, 1))
-            kind.check_actions(self._env.action_space)
             self._discount = discount_of(self._env) if options.discount is None else options.discount
             if self._discount == 1:
                 raise IrlkitError("This method needs a discount below 1.")

@@ -13,6 +13,8 @@ from irlkit.algorithms.needs import a_model
 from irlkit.algorithms.tabular.options import ModelOptions
 from irlkit.algorithms.tabular.setting import place, require_discounting
 from irlkit.algorithms.trainer import Row, Trainer
+from irlkit.data.demos import Demos
+from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
 from irlkit.solvers import SOLVERS, SolverKind, SolverName
 
@@ -24,9 +26,27 @@ class MatchingOptions(ModelOptions, SolverChoice):
     solver: SolverName | None = None
     """What finds each round's policy. By default value-iteration where a table fits the task, else ppo."""
 
-    def solver_for(self, problem: Problem) -> SolverKind:
-        given = {"mdp"} if self.mdp is not None else {"env"} if problem.task else set()
-        return SOLVERS[self.solver or ("ppo" if a_model(problem.demos, given) else "value-iteration")]
+    def solver_for(self, demos: Demos, task: Task | None) -> SolverKind:
+        return SOLVERS[self.solver or ("ppo" if self._lack_of_a_table(demos, task) else "value-iteration")]
+
+    def check(self, demos: Demos, task: Task | None) -> None:
+        kind = self.solver_for(demos, task)
+        if kind.name != "value-iteration" and task is None:
+            raise IrlkitError(
+                f"The solver {kind.name} needs a simulator. Name one with --env, or use value-iteration."
+            )
+        if kind.family != "tabular":
+            assert task is not None
+            kind.implementation.Options.checked(self.solver_options)
+            with task.make() as env:
+                kind.check_actions(env.action_space)
+        elif self.solver_options:
+            raise IrlkitError(f"--solver-options go with a deep solver, and {kind.name} takes none.")
+        elif lack := self._lack_of_a_table(demos, task):
+            raise IrlkitError(f"The solver {kind.name} needs {lack}. Leave --solver out, to have a deep one.")
+
+    def _lack_of_a_table(self, demos: Demos, task: Task | None) -> str | None:
+        return a_model(demos, {"mdp"} if self.mdp is not None else {"env"} if task else set())
 
 
 class Matching(Trainer):
@@ -36,7 +56,7 @@ class Matching(Trainer):
         self, problem: Problem, options: MatchingOptions, rounds: int | None, usual_rounds: int
     ) -> None:
         super().__init__()
-        kind = options.solver_for(problem)
+        kind = options.solver_for(problem.demos, problem.task)
         self._rounds = rounds or (usual_rounds if kind.family == "tabular" else _DEEP_ROUNDS)
         self.responder, self._kind = _open_responder(problem, options, kind, self._rounds), kind
         self.expert = self.responder.expert.expectations
@@ -90,18 +110,10 @@ class Matching(Trainer):
 
 
 def _open_responder(problem: Problem, options: MatchingOptions, kind: SolverKind, rounds: int) -> Responder:
-    if kind.name != "value-iteration" and problem.task is None:
-        raise IrlkitError(
-            f"The solver {kind.name} needs a simulator. Name one with --env, or use value-iteration."
-        )
     if kind.family != "tabular":
         from irlkit.algorithms.matching.networks import DeepLearner
 
         return DeepLearner(problem, options, kind, options.solver_options, rounds)
-    if options.solver_options:
-        raise IrlkitError(f"--solver-options go with a deep solver, and {kind.name} takes none.")
-    if options.mdp is None and (lack := a_model(problem.demos, {"env"} if problem.task else set())):
-        raise IrlkitError(f"The solver {kind.name} needs {lack}. Leave --solver out, to have a deep one.")
     setting = require_discounting(place(problem, options, only_shape=kind.name != "value-iteration"))
     if kind.name == "value-iteration":
         return Planner(setting)

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from irlkit.envs.worlds.base import AGENT, ScriptedWorld
 
-_START, _CENTRE, _RADIUS, _FINISH = np.array([0.0, -0.5]), np.array([0.0, 0.0]), 0.3, 0.7
+_RADIUS, _FINISH = 0.3, 0.7
 _SPEED, _BERTH = 0.1, 0.5
 _PIXELS = 400
 
@@ -17,28 +17,30 @@ class Obstacle(ScriptedWorld):
     """A point drives up the square at a steady speed, and steers left or right. A disc lies in its way.
 
     Passing the disc pays 1. Hitting it pays nothing, and ends the episode too. The expert tosses a coin for its side.
+    `gap` is from the start to the disc. The default leaves one step in which to choose.
     """
 
     key_map = {"left": [-1], "right": [1]}  # noqa: RUF012
 
-    def __init__(self, render_mode: str | None = None) -> None:
+    def __init__(self, gap: float = 0.12, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
         self.observation_space, self.action_space = Box(-1, 1, (2,), np.float64), Box(-1, 1, (1,))
-        self.state, self._side = _START, 1
+        self._start = np.array([0, -_RADIUS - gap])
+        self.state, self._side = self._start, 1
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.state, self._side = (
-            _START + self.np_random.uniform(-0.1, 0.1, 2) * [1, 0.3],
+            self._start + self.np_random.uniform(-0.1, 0.1, 2) * [1, 0.1],
             self.np_random.choice([-1, 1]),
         )
         return self.state, {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.state = np.clip(self.state + _SPEED * np.array([2 * np.clip(action[0], -1, 1), 1]), -1, 1)
-        hits, passes = np.hypot(*(self.state - _CENTRE)) < _RADIUS, self.state[1] > _FINISH
+        hits, passes = np.hypot(*self.state) < _RADIUS, self.state[1] > _FINISH
         return self.state, float(passes), bool(hits or passes), False, {}
 
     def controller(self, observation: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Many runs, on local cores or a cluster, in one table."""

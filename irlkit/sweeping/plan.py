@@ -1,0 +1,208 @@
+"""A sweep's file, and the jobs that it stands for. Every one is checked before any starts."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+from pydantic import Field, PositiveInt
+
+from irlkit import __version__
+from irlkit.algorithms import find_algorithm
+from irlkit.api.fit import check_fit
+from irlkit.data.demos import Demos
+from irlkit.data.store import load_demos
+from irlkit.envs.user_code import search_also
+from irlkit.errors import IrlkitError, unknown
+from irlkit.files import PathLike
+from irlkit.options import Settings, is_input, read_toml
+
+MOST_RUNS = 10_000
+_MOST_PROBLEMS = 10
+
+
+class SweepFile(Settings):
+    demos: list[str] = Field(min_length=1)
+    algorithms: list[str] = Field(min_length=1)
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(default=[0], min_length=1)
+    episodes: list[PositiveInt] = []
+    env: str | dict[str, str] | None = None
+    eval_episodes: PositiveInt = 50
+    options: dict[str, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Job:
+    algorithm: str
+    demos: str
+    """As the sweep's file names it."""
+    episodes: int
+    """The first so many."""
+    env: str | None
+    options: dict[str, Any]
+    varied: dict[str, Any]
+    """Those options that differ within the sweep."""
+    eval_episodes: int
+    home: Path
+    """The folder of the sweep's file."""
+    seed: int = 0
+    inputs: str = ""
+    """A digest of everything but the seed that decides the result."""
+
+    @property
+    def method(self) -> str:
+        return " ".join(
+            [
+                self.algorithm,
+                *(
+                    f"{name}={json.dumps(value).replace(' ', '').strip(chr(34))}"
+                    for name, value in self.varied.items()
+                ),
+            ]
+        )
+
+    @property
+    def name(self) -> str:
+        """That of its folder. It stays the same as the sweep grows."""
+        identity = _digest([self.demos, self.episodes, self.options])[:6]
+        return re.sub(
+            r"[^\w.-]+",
+            "_",
+            f"{self.algorithm}-{Path(self.demos).stem[:40]}-{self.episodes}-{identity}-seed{self.seed}",
+        )
+
+    @property
+    def fit_options(self) -> dict[str, Any]:
+        """Files that options name lie beside the sweep's file, wherever the job runs."""
+        return (
+            self.options
+            | {name: f"{path}{rest}" for name, (path, rest) in self._files.items()}
+            | {"seed": self.seed}
+        )
+
+    @property
+    def _files(self) -> dict[str, tuple[Path, str]]:
+        fields, files = find_algorithm(self.algorithm).options.model_fields, {}
+        for name, value in self.options.items():
+            if name in fields and is_input(fields[name]) and isinstance(value, str):
+                file, rest = re.fullmatch(r"(.*?)((?<=\.py):[\w.]+)?", value, re.DOTALL).groups("")  # type: ignore[union-attr]
+                if value not in _WORDS and (self.home / file).exists():
+                    files[name] = self.home / file, rest
+        return files
+
+    def checked(self, demos: Demos) -> "Job":
+        if self.episodes > len(demos):
+            raise IrlkitError(f"It holds {len(demos):,} episodes, not {self.episodes:,}.")
+        used = demos[: self.episodes]
+        settings = check_fit(self.algorithm, used, self.env, self.fit_options)
+        files = [
+            each
+            for path, _ in self._files.values()
+            for each in sorted([path, *path.rglob("*")])
+            if each.is_file()
+        ]
+        modules = [
+            self.home / f"{text.partition(':')[0]}.py"
+            for text in (self.env, *self.options.values())
+            if isinstance(text, str)
+        ]
+        contents = [
+            hashlib.sha256(each.read_bytes()).hexdigest()
+            for each in (*files, *filter(os.path.isfile, modules))
+        ]
+        facts = [
+            __version__,
+            settings.model_dump(mode="json"),
+            self.env,
+            self.eval_episodes,
+            demos.schema.to_json(),
+        ]
+        return replace(self, inputs=_digest([*facts, used.content_hash(), demos.mean_return, contents]))
+
+
+_WORDS = ("builtin", "random", "keyboard", "logs")
+
+
+def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
+    home = Path.cwd() if isinstance(source, Mapping) else Path(source).resolve().parent
+    sweep = SweepFile.checked(source if isinstance(source, Mapping) else read_toml(source))
+    search_also(home)
+    grids = _grids_of(sweep)
+    seeds, files = list(dict.fromkeys(sweep.seeds)), list(dict.fromkeys(sweep.demos))
+    count = (
+        len(files)
+        * len(seeds)
+        * max(len(set(sweep.episodes)), 1)
+        * sum(math.prod(map(len, each.values())) for each in grids.values())
+    )
+    if count > MOST_RUNS:
+        raise IrlkitError(f"That is {count:,} runs, and a sweep takes {MOST_RUNS:,}. Split it.")
+    jobs, problems = {}, []
+    for file in files:
+        demos = load_demos(home / file)
+        env = sweep.env.get(file) if isinstance(sweep.env, dict) else sweep.env
+        for algorithm, episodes in product(grids, sweep.episodes or [len(demos)]):
+            for options, varied in _points_of(grids[algorithm]):
+                job = Job(algorithm, file, episodes, env, options, varied, sweep.eval_episodes, home)
+                try:
+                    job = job.checked(demos)
+                except IrlkitError as error:
+                    problems.append(f"- {job.method} on {file}: {error}")
+                jobs |= {each.name: each for each in (replace(job, seed=seed) for seed in seeds)}
+    if problems := list(dict.fromkeys(problems)):
+        more = [f"and {len(problems) - _MOST_PROBLEMS:,} more."] * (len(problems) > _MOST_PROBLEMS)
+        raise IrlkitError(
+            "\n".join(["Nothing was run, since these cannot be:", *problems[:_MOST_PROBLEMS], *more])
+        )
+    return list(jobs.values())
+
+
+def _grids_of(sweep: SweepFile) -> dict[str, dict[str, list[Any]]]:
+    """For each algorithm, the values of each option. Those of a table are named like solver_options.epochs."""
+    for name in sweep.options.keys() - set(sweep.algorithms):
+        find_algorithm(name)
+    for name in set(sweep.env) - set(sweep.demos) if isinstance(sweep.env, dict) else ():
+        raise unknown("demonstrations file", name, sweep.demos)
+    return {name: dict(_values_of(name, sweep.options.get(name, {}))) for name in sweep.algorithms}
+
+
+def _values_of(
+    algorithm: str, options: Mapping[str, Any], table: str = ""
+) -> Iterator[tuple[str, list[Any]]]:
+    fields = find_algorithm(algorithm).options.model_fields
+    for given, value in options.items():
+        name = given.replace("-", "_")
+        if not table and name == "seed":
+            raise IrlkitError("Give the seeds as `seeds = [0, 1, 2]`, and not as an option.")
+        if isinstance(value, dict) and not table:
+            yield from _values_of(algorithm, value, f"{name}.")
+            continue
+        takes_a_list = name == "hidden" or (
+            not table and name in fields and get_origin(fields[name].annotation) is tuple
+        )
+        is_grid = isinstance(value, list) and (
+            not takes_a_list or (bool(value) and isinstance(value[0], list))
+        )
+        if is_grid and not value:
+            raise IrlkitError(f"The option {given} of {algorithm} has an empty list of values.")
+        yield table + name, value if is_grid else [value]
+
+
+def _points_of(grid: dict[str, list[Any]]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """The options at each, and those of them that vary."""
+    for values in product(*grid.values()):
+        flat, options = dict(zip(grid, values, strict=True)), dict[str, Any]()
+        for name, value in flat.items():
+            table, _, key = name.rpartition(".")
+            (options.setdefault(table, {}) if table else options)[key] = value
+        yield options, {name: value for name, value in flat.items() if len(grid[name]) > 1}
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
