@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 import irlkit
-from experiments.common import SEEDS, report, run_peer, timed
+from experiments.common import SEEDS, by_name, report, run_peer, timed
 from experiments.scoring import HALF_CHEETAH, HOPPER, Stopwatch, anchors, mean_return, normalised, race_result
 from irlkit.models.reward import ConstantReward
 
@@ -39,10 +39,6 @@ def outcome(
     seconds, run = timed(fit)
     start, score = (normalised(mean_return(each, episodes), returns) for each in (first[0], run))
     return {"score": score, "start": start, "env_steps": run.env_steps, "seconds": seconds}
-
-
-def by_name(rows: list[dict[str, object]]) -> dict[str, list[object]]:
-    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 @app.command

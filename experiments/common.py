@@ -9,13 +9,25 @@ from typing import Any
 
 import numpy as np
 
-SEEDS = range(5)
+QUICK = os.environ.get("IRLKIT_QUICK")
+"""A folder for the results of a quick run, which only shows that the scripts work."""
+RESULTS = Path(QUICK) if QUICK else Path(__file__).parent / "results"
+SEEDS = range(1 if QUICK else 5)
 """Reported seeds. Defaults are tuned on seeds of 100 and above."""
+
+
+def size(count: int) -> int:
+    """A tenth of it in a quick run."""
+    return max(1, count // 10) if QUICK else count
+
+
+def by_name(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def report(name: str, results: dict[str, Any]) -> None:
     """Print the results, and merge them into the experiment's file."""
-    path = Path(__file__).parent / "results" / f"{name}.json"
+    path = RESULTS / f"{name}.json"
     rounded = _rounded(results)
     print(json.dumps(rounded, indent=1), flush=True)
     earlier = json.loads(path.read_text()) if path.exists() else {}

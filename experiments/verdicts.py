@@ -80,7 +80,7 @@ def pendulum_reward(obs: np.ndarray, action: np.ndarray, _: np.ndarray) -> np.nd
     return -(np.arctan2(obs[:, 1], obs[:, 0]) ** 2 + 0.1 * obs[:, 2] ** 2 + 0.001 * action[:, 0] ** 2)
 
 
-def simulator_cases(seed: int) -> Iterator[Case]:
+def pendulum_cases(seed: int) -> Iterator[Case]:
     rng, airl = np.random.default_rng(seed), partial(irlkit.fit, "airl", seed=seed)
     demos = irlkit.record("Pendulum-v1", episodes=10, seed=seed)
     run = airl(demos, steps=100_000)
@@ -104,6 +104,9 @@ def simulator_cases(seed: int) -> Iterator[Case]:
         None,
     )
 
+
+def cartpole_cases(seed: int) -> Iterator[Case]:
+    rng = np.random.default_rng(seed)
     demos = irlkit.record("CartPole-v1", episodes=10, seed=seed)
     bonus = ConstantReward(demos.observation_space, demos.action_space)
     network = untrained(bonus, rng, sample=demos.transitions())
@@ -121,7 +124,7 @@ def suite(*seeds: int) -> None:
     warnings.simplefilter("ignore", irlkit.IrlkitWarning)
     grades: dict[str, dict[str, Any]] = {}
     for seed in seeds or SEEDS:
-        for name, right, subject, demos in (*grid_cases(seed), *simulator_cases(seed)):
+        for name, right, subject, demos in (*grid_cases(seed), *pendulum_cases(seed), *cartpole_cases(seed)):
             row = grades.setdefault(name, {"right": sorted(right), "with truth": [], "without": []})
             for column, truth in (("with truth", True), ("without", False)):
                 row[column].append(irlkit.judge(subject, demos, truth=truth, episodes=10, seed=seed).grade)

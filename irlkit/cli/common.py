@@ -23,7 +23,7 @@ class TaskFlags:
     time_limit: int | None = None
     """Steps in an episode at most."""
     wrappers: list[str] | None = None
-    """HideVelocities, Flicker, classes of gymnasium.wrappers, or module:Class, like 'FrameStackObservation(stack_size=4)'."""
+    """HideVelocities, Flicker, module:Class or Gymnasium's, like 'FrameStackObservation(stack_size=4)'."""
 
     def apply(self, env: str | None, stored: Schema | None = None) -> Task | str | None:
         """The named or stored task, changed as the flags say."""

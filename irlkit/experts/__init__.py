@@ -1,7 +1,7 @@
 """Experts of every kind, each turned into a Policy."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any

@@ -56,7 +56,8 @@ class ChunkedPolicy(Policy):
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
-        memory, chunks, done = state or (None, None, 0)
+        chunks: Leaves
+        memory, chunks, done = state or (None, {}, 0)
         done = np.where(starts, 0, done) % self._executed
         # A memory must see every step, even where its prediction is not wanted.
         if self.has_memory or (done == 0).any():

@@ -42,6 +42,13 @@ def is_named(source: str) -> bool:
     return all(re.fullmatch(rf"({'|'.join(_NAMED)})(:[\dx]+)?", part.strip()) for part in source.split("+"))
 
 
+def check_source(text: str) -> None:
+    """Refuse text that names no features, file or code, without building any."""
+    for part in [] if Path(text).is_file() else map(str.strip, text.split("+")):
+        if not (Path(part).is_file() or part in _NAMED or ":" in part):
+            raise unknown("file, or kind of features,", part, _NAMED)
+
+
 def takes_an_action(function: Callable[..., Any]) -> bool:
     """Whether a feature function requires a second argument."""
     return sum(each.default is each.empty for each in inspect.signature(function).parameters.values()) > 1

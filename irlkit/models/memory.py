@@ -41,4 +41,4 @@ class Stack(nn.Module):
 
 
 def memory_of(kind: MemoryKind, inputs: int, size: int) -> Lstm | Stack:
-    return {"lstm": Lstm, "stack": Stack}[kind](inputs, size)
+    return Lstm(inputs, size) if kind == "lstm" else Stack(inputs, size)

@@ -50,7 +50,7 @@ class Policy(ABC):
     ) -> tuple[Leaves, Any]:
         """`predict` on a flattened batch."""
 
-    def take_in(self, episode: Episode) -> None:
+    def take_in(self, episode: Episode) -> None:  # noqa: B027
         """An expert is shown each episode that it had a part in, as it really went."""
 
 

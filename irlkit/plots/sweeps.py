@@ -1,5 +1,7 @@
 """A sweep's scores."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -37,10 +39,13 @@ def scores(summary: pd.DataFrame, demos: str | None = None, *, ax: Axes | None =
     for number, (method, part) in enumerate(
         rows.sort_values("episodes", kind="stable").groupby("method", sort=False)
     ):
-        style = {"color": COLOURS[number % len(COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+        style: dict[str, Any] = {
+            "color": COLOURS[number % len(COLOURS)],
+            "marker": _MARKERS[number % len(_MARKERS)],
+        }
         keys[method] = ax.errorbar(
             part["episodes"].astype(int), part[measure], yerr=reach(part), capsize=3, **style
-        )  # type: ignore[arg-type]
+        )
     ax.set_xscale("log")
     ax.set_xticks(counts := sorted(set(rows["episodes"])), [f"{count:,}" for count in counts])
     ax.minorticks_off()

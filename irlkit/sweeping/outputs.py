@@ -56,9 +56,9 @@ def verdict_on(results: pd.DataFrame, summary: pd.DataFrame) -> list[str]:
         best, rest = ranked.iloc[0], ranked.iloc[1:]
         what = "normalised score" if measure == "score" else "return"
         where = " over all the files" if best["demos"] == ALL else ""
-        sentences = [
-            f"{best['method']} has {'the highest' if len(rest) else 'a'} {what}{where}{',' if len(rest) else ' of'} {best[measure]:.3g}."
-        ]
+        figure = f"{best[measure]:.3g}"
+        claim = f"the highest {what}{where}, {figure}" if len(rest) else f"a {what} of {figure}{where}"
+        sentences = [f"{best['method']} has {claim}."]
         if len(rest) and pd.isna(best[f"{measure}_low"]):
             sentences.append("With one seed, that may be luck.")
         elif len(rest):

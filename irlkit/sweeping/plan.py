@@ -31,10 +31,10 @@ class SweepFile(Settings):
     demos: list[str] = Field(min_length=1)
     algorithms: list[str] = Field(min_length=1)
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(default=[0], min_length=1)
-    episodes: list[PositiveInt] = []
+    episodes: list[PositiveInt] = Field(default_factory=list)
     env: str | dict[str, str] | None = None
     eval_episodes: PositiveInt = 50
-    options: dict[str, dict[str, Any]] = {}
+    options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,8 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
     )
     if count > MOST_RUNS:
         raise IrlkitError(f"That is {count:,} runs, and a sweep takes {MOST_RUNS:,}. Split it.")
-    jobs, problems = {}, []
+    jobs: dict[str, Job] = {}
+    problems: list[str] = []
     for file in files:
         demos = load_demos(home / file)
         env = sweep.env.get(file) if isinstance(sweep.env, dict) else sweep.env

@@ -17,7 +17,8 @@ from irlkit.sweeping.work import Outcome, earlier_outcome
 from irlkit.sweeping.workers import locally, on_a_cluster
 
 _MARKER = ".irlkit-sweep"
-_COLUMNS = "algorithm method demos env episodes seed mean_return normalised_score env_steps seconds grade verdict error run"
+_WHAT = ["algorithm", "method", "demos", "episodes", "seed"]
+_OUTCOME = ["env", "mean_return", "normalised_score", "env_steps", "seconds", "grade", "verdict", "error"]
 
 
 def sweep(
@@ -61,7 +62,7 @@ def sweep(
                 write_outputs(results, folder)
     if len(errors := results["error"].dropna()):
         warn(
-            f"{len(errors):,} of {len(results):,} runs failed, and will be tried again next time. The first: {errors.iloc[0]}"
+            f"{len(errors):,} of {len(results):,} runs failed, to be tried next time. The first: {errors.iloc[0]}"
         )
     results.attrs["fitted"] = len(missing)
     return results
@@ -83,13 +84,13 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 def _table(jobs: list[Job], outcomes: dict[str, Outcome]) -> pd.DataFrame:
     rows = [
-        {name: getattr(job, name) for name in ("algorithm", "method", "demos", "episodes", "seed")}
+        {name: getattr(job, name) for name in _WHAT}
         | outcomes.get(job.name, {"error": "The sweep was stopped before this run finished."})
         | {"run": f"runs/{job.name}"}
         for job in jobs
     ]
     varied = pd.DataFrame([job.varied for job in jobs])
-    table = pd.DataFrame(rows).reindex(columns=_COLUMNS.split())
+    table = pd.DataFrame(rows).reindex(columns=[*_WHAT, *_OUTCOME, "run"])
     table = table.astype(
         {
             "mean_return": float,

@@ -30,6 +30,13 @@ SMALL = {
 }
 SMALL |= {name: {"hidden": (32,), "batch_size": 64, "warm_up": 200} for name in ("dqn", *CONTINUOUS)}
 SMALL["dqn"] |= {"learning_rate": 5e-3, "target_period": 10}
+SMALL["drqn"] = SMALL["dqn"] | {
+    "batch_size": 16,
+    "steps_per_update": 4,
+    "memory_size": 8,
+    "burn_in": 2,
+    "sequence_length": 4,
+}
 
 
 def open_solver(name, task, steps, **options):

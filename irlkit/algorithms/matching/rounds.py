@@ -30,6 +30,7 @@ class MatchingOptions(ModelOptions, SolverChoice):
         return SOLVERS[self.solver or ("ppo" if self._lack_of_a_table(demos, task) else "value-iteration")]
 
     def check(self, demos: Demos, task: Task | None) -> None:
+        super().check(demos, task)
         kind = self.solver_for(demos, task)
         if kind.name != "value-iteration" and task is None:
             raise IrlkitError(

@@ -122,7 +122,7 @@ def open_case(subject: Any, demos: Demos | PathLike | None, env: EnvLike | None,
 def _episodes(run: Run | None, given: Demos | None, task: Task | None) -> tuple[Demos | None, int]:
     """Those that were fitted to, and then any others; of very many, a sample."""
     own = run.demos if run else None
-    if run and run.aggregated and run.manifest.demos:
+    if own is None and run and run.aggregated and run.manifest.demos:
         own = run.aggregated[: run.manifest.demos.episodes]
     if isinstance(own, Path):
         own = load_demos(own) if own.is_file() else None

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -124,7 +124,7 @@ class StateModel:
     def sync(self) -> np.ndarray:
         """Take a new copy, and return the present state."""
         self._twin = self._copier.fresh()
-        self._core: Any = self._twin.unwrapped
+        self._core = cast(Any, self._twin.unwrapped)
         self._held, self._luck = dict(vars(self._core)), self._copier.rng.spawn(1)[0].bit_generator.state
         state = self._core.state_vector() if self._is_mujoco else getattr(self._core, "state", None)
         if state is None or np.ndim(state) != 1 or np.asarray(state).dtype.kind != "f":

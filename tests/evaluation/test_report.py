@@ -1,0 +1,126 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from matplotlib.figure import Figure
+
+import irlkit
+from experiments.verdicts import HAZARDS
+from irlkit import plots
+from irlkit.algorithms import ALGORITHMS
+from tests.algorithms.test_contract import fit
+
+pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+
+HOSTILE = "<script>alert(1)</script>$\\frac{$"
+
+
+def page(path="r.html"):
+    return BeautifulSoup(Path(path).read_text(encoding="utf-8"), "html.parser")
+
+
+def new_axes():
+    return Figure().subplots()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_gets_a_page_with_the_numbers_of_eval(algorithm, cli):
+    fit(algorithm, irlkit.record("FrozenLake-v1", episodes=10, out="d.h5"), out="run")
+    cli("report run --out r.html --episodes 5 --refits 0")
+    printed, html = cli("eval run --json --episodes 5 --refits 0").json, page()
+    assert html.body.find(["p", "table", "img"]).parent.select_one(".sentence").text == printed["verdict"]
+    shown = {row.th.contents[0]: row.td.text.split()[0] for row in html.select(".checks tr")[1:]}
+    assert shown == {name: f"{round(row['value'], 3) + 0:.3f}" for name, row in printed["checks"].items()}
+    assert all(image["src"].startswith("data:image/") for image in html.select("img"))
+    assert html.select("img[src^='data:image/gif']")
+    assert not html.select("script, link, [href^=http]")
+
+
+def hostile_run():
+    rng = np.random.default_rng(0)
+    state = rng.integers(3, size=600)
+    chosen = np.where(rng.random(600) < 0.2 + 0.3 * state, HOSTILE, "_wait")
+    frame = pd.DataFrame(
+        {"episode": np.arange(600) // 30, HOSTILE: [f"{HOSTILE}{s}" for s in state], "action": chosen}
+    )
+    return irlkit.fit("maxent", irlkit.Demos.from_dataframe(frame, obs=HOSTILE), per_action=True)
+
+
+def test_users_labels_stay_text():
+    run = hostile_run()
+    judgement = irlkit.report({HOSTILE: run, "again": run}, "r.html")[HOSTILE]
+    for html in (page(), *(BeautifulSoup(each._repr_html_(), "html.parser") for each in (run, judgement))):
+        assert not html.select("script")
+    assert HOSTILE in page().text
+    assert HOSTILE in BeautifulSoup(run._repr_html_(), "html.parser").text
+
+
+def test_runs_are_compared_and_nothing_is_overwritten(cli):
+    irlkit.record(HAZARDS, episodes=20, out="d.h5")
+    cli("fit maxent d.h5 --out a/run")
+    cli("fit lp d.h5 --out b/run")
+    cli("report a/run b/run --out r.html --refits 0")
+    assert [each.text for each in page().table.tr.select("th")[1:]] == ["run (1)", "run (2)"]
+    assert page().select("img[alt*='rank policies']")
+    assert "--force" in cli("report a/run --out r.html", code=2).err
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_page_fits_a_real_browser(width, tmp_path):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    irlkit.report({"a_long_name_" * 9: hostile_run()}, "r.html", refits=0)
+    Path("frame.html").write_text(
+        f"<iframe src=r.html width={width} height=9000 onload='const d = this.contentDocument;"
+        "document.title = [d.documentElement.scrollWidth, [...d.images].filter(i => i.naturalWidth).length]'></iframe>"
+    )
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    command = [
+        browser,
+        *flags.split(),
+        "--disable-sync",
+        "--allow-file-access-from-files",
+        f"--user-data-dir={tmp_path}/profile",
+    ]
+    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    dom = subprocess.run(
+        [*command, "--dump-dom", (tmp_path / "frame.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    scrolled, loaded = map(int, BeautifulSoup(dom.stdout, "html.parser").title.text.split(","))
+    assert scrolled <= width
+    assert loaded == len(page().select("img")) > 3
+
+
+def test_maps_mask_what_was_never_reached_and_centre_their_scale():
+    demos = irlkit.record(HAZARDS, episodes=5)
+    run, ax = irlkit.fit("maxent", demos), new_axes()
+    assert plots.reward_map(run, ax=ax) is ax
+    mesh, seen = ax.collections[0], np.unique(np.concatenate([episode.observations for episode in demos]))
+    np.testing.assert_array_equal(np.flatnonzero(~mesh.get_array().mask), seen)
+    np.testing.assert_allclose(mesh.get_array().compressed(), run.reward.table[seen])
+    assert mesh.norm(0) == 0.5
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("column", "row")
+
+
+def test_arrows_point_the_way_that_the_policy_goes():
+    task = irlkit.Task("irlkit/Gridworld-v0", {"layout": ["G..", "...", "..."], "noise": 0.0})
+    arrows = plots.policy_map("true", env=task, ax=new_axes()).collections[1]
+    assert ((arrows.U + arrows.V).round(6) == -1).all()
+
+
+def test_a_slice_shows_the_reward_over_the_named_inputs():
+    demos = irlkit.record("Pendulum-v1", episodes=2)
+    ax = plots.reward_slice(lambda s, a, after: s[:, 2], demos, "obs_0", "obs_2", ax=new_axes())
+    values = ax.collections[0].get_array()
+    assert np.ptp(values, axis=1).max() < 1e-5
+    assert (np.diff(values[:, 0]) > 0).all()
+    with pytest.raises(irlkit.IrlkitError, match="obs_1"):
+        plots.reward_slice(lambda s, a, after: s[:, 2], demos, "speed", ax=new_axes())

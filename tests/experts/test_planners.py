@@ -1,0 +1,191 @@
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.linalg import block_diag, solve_discrete_are
+from scipy.optimize import lsq_linear
+
+import irlkit
+from irlkit import IrlkitError, Task
+from irlkit.algorithms.base import ExpertOptions
+from irlkit.experts import open_expert
+from irlkit.solvers.control.riccati import Local, steady_law
+from tests.solvers.worlds import Function
+
+pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+
+A, B, Q, R = np.array([[1, 0.2], [0, 1]]), np.array([[0.02], [0.2]]), np.diag([1, 0.1]), np.array([[0.05]])
+
+
+class Cart(gym.Env):
+    """Linear, with a quadratic cost."""
+
+    def __init__(self, limit=50.0, noise=0.0):
+        self.observation_space, self.action_space = (
+            spaces.Box(-9, 9, (2,), float),
+            spaces.Box(-limit, limit, (1,), float),
+        )
+        self.noise = noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.array([self.np_random.choice([-1, 1]), self.np_random.uniform(-0.3, 0.3)])
+        return self.state, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        cost = self.state @ Q @ self.state + action @ R @ action
+        self.state = A @ self.state + B @ action + self.noise * self.np_random.standard_normal(2)
+        return self.state, -cost, False, False, {}
+
+
+gym.register("test/Cart-v0", Cart, max_episode_steps=20)
+
+
+def cart(**kwargs):
+    return Task("test/Cart-v0", kwargs)
+
+
+def optimal_gain(a, b, q, r):
+    p = solve_discrete_are(a, b, q, r)
+    return p, -np.linalg.solve(r + b.T @ p @ b, b.T @ p @ a)
+
+
+@given(st.integers(0, 2**31), st.integers(1, 4), st.integers(1, 3))
+def test_the_recursion_solves_the_riccati_equation_as_scipy_does(seed, n, m):
+    rng = np.random.default_rng(seed)
+    a, b, q, r = (
+        rng.normal(0, 0.6, (n, n)),
+        rng.normal(size=(n, m)),
+        np.diag(0.1 + rng.random(n)),
+        np.diag(0.1 + rng.random(m)),
+    )
+    law, ahead = steady_law(Local(np.hstack([a, b]), np.zeros(n + m), block_diag(q, r), np.zeros(n)))
+    p, gain = optimal_gain(a, b, q, r)
+    np.testing.assert_allclose(ahead.curvature, p, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(law.gain, gain, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("lqr", 1e-5), ("ilqr", 0.02)])
+def test_on_a_linear_system_the_actions_are_scipys(name, tolerance):
+    (episode,) = irlkit.record(cart(), name, 1)
+    np.testing.assert_allclose(
+        episode.actions, episode.observations[:-1] @ optimal_gain(A, B, Q, R)[1].T, atol=tolerance
+    )
+
+
+def test_ilqr_finds_the_best_bounded_actions():
+    (episode,) = irlkit.record(cart(limit=0.5), "ilqr", 1)
+    powers, root = [np.linalg.matrix_power(A, t) for t in range(50)], np.sqrt(Q)
+    effects = np.block(
+        [[root @ powers[t - k - 1] @ B if k < t else 0 * B for k in range(50)] for t in range(50)]
+    )
+    drift = np.concatenate([root @ power @ episode.observations[0] for power in powers])
+    best = lsq_linear(
+        np.vstack([effects, np.sqrt(R) * np.eye(50)]), np.append(-drift, np.zeros(50)), (-0.5, 0.5)
+    )
+    np.testing.assert_allclose(episode.actions[:, 0], best.x[:20], atol=0.03)
+
+
+@pytest.mark.parametrize("name", ["lqr", "ilqr", "cem"])
+def test_a_planner_follows_a_recovered_reward_and_leaves_the_real_simulator_alone(name):
+    task = cart(limit=3.0, noise=0.01)
+    elsewhere = Function(
+        task.make(), lambda seen, done: -((seen[""][:, 0] - 2) ** 2) - 0.01 * np.ravel(done) ** 2
+    )
+    (plain,), (led,) = (
+        irlkit.record(task, name, 1, reward=reward, planner={} if name == "lqr" else {"horizon": 10})
+        for reward in (None, elsewhere)
+    )
+    assert plain.observations[-1, 0] == pytest.approx(0, abs=0.2)
+    assert led.observations[-1, 0] == pytest.approx(2, abs=0.2)
+    actions = iter(led.actions)
+    np.testing.assert_array_equal(
+        irlkit.record(task, lambda _: next(actions), 1)[0].observations, led.observations
+    )
+
+
+class Coin(gym.Env):
+    """Pays for calling the next toss."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action == self.np_random.integers(2)), False, False, {}
+
+
+@pytest.mark.parametrize("name", ["mcts", "cem"])
+def test_a_planner_cannot_foresee_luck(name):
+    env = gym.wrappers.TimeLimit(Coin(), 100)
+    assert irlkit.record(env, name, 1, planner={"horizon": 1}).mean_return < 70
+
+
+def test_mcts_balances_the_pole_or_drops_it_as_its_reward_says(cli):
+    cli("record CartPole-v1 --expert mcts --episodes 1 --time-limit 80 --planner horizon=30 --out d.h5")
+    assert irlkit.load_demos("d.h5").mean_return == 80
+    hurry = Function(gym.make("CartPole-v1"), lambda seen, done: -np.ones(len(done)))
+    assert irlkit.record("CartPole-v1", "mcts", 1, reward=hurry).mean_return < 15
+
+
+def test_cem_plans_on_learned_dynamics_which_new_episodes_correct():
+    env, options = cart(limit=3.0).make(), {"horizon": 10, "samples": 60}
+    optimum = irlkit.record(env, "ilqr", 1).mean_return
+    idle = irlkit.record(env, lambda _: [0.0], 2)
+    env.unwrapped.lock = threading.Lock()
+    returns = irlkit.record(env, "cem", 5, dynamics=idle, planner=options).returns
+    assert returns[0] < 3 * optimum < 1.5 * optimum < returns[-1]
+
+
+def test_dagger_distils_a_planner_from_nothing():
+    options = {
+        "env": cart(limit=3.0),
+        "steps": 300,
+        "round_steps": 100,
+        "max_updates": 300,
+        "round_updates": 200,
+    }
+    run = irlkit.fit("dagger", expert="lqr", **options)
+    expert = irlkit.record(options["env"], "lqr", 5, seed=1).mean_return
+    assert irlkit.record(options["env"], run, 5, seed=1).mean_return > 1.1 * expert
+    assert (
+        irlkit.record(options["env"], irlkit.fit("dagger", expert="random", **options), 5, seed=1).mean_return
+        < 2 * expert
+    )
+
+
+def test_mujoco_is_copied_in_mid_episode():
+    pytest.importorskip("mujoco")
+    task = Task("InvertedPendulum-v5", time_limit=40)
+    assert irlkit.record(task, "cem", 1, planner={"horizon": 8, "iterations": 1}).mean_return == 40
+    assert irlkit.record(task, "random", 1).mean_return < 30
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("LunarLander-v3", {"expert": "mcts"}, "cannot be copied.*--dynamics"),
+        ("CartPole-v1", {"expert": "ilqr"}, "continuous actions"),
+        ("Pendulum-v1", {"expert": "mcts"}, "one discrete action"),
+        ("Pendulum-v1", {"expert": "cem", "planner": {"horizn": 3}}, "Did you mean 'horizon'"),
+        ("Pendulum-v1", {"expert": "ilqr", "dynamics": "d.h5"}, "Only cem"),
+        ("Pendulum-v1", {"expert": "builtin", "reward": "run"}, "goes with a planner"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(env, options, message):
+    with pytest.raises(IrlkitError, match=message), open_expert(gym.make(env), ExpertOptions(**options)):
+        pass
+
+
+def test_an_environment_that_cannot_be_copied_is_refused():
+    env = cart().make()
+    env.unwrapped.connection = threading.Lock()
+    with pytest.raises(IrlkitError, match="cannot be copied"):
+        irlkit.record(env, "cem", 1)
