@@ -63,7 +63,9 @@ def obstacle() -> None:
     heads = {"mean": {}, "mixture": {"mixture": 4}, "mixture in chunks": {"mixture": 4, "chunk": 4}}
     for gap in (0.12, 0.2):
         rows = []
-        for seed in SEEDS[:3]:
+        for seed in (
+            each + 5 for each in SEEDS
+        ):  # The components' starting places were set after a look at 0 to 2.
             demos = irlkit.record(irlkit.Task("irlkit/Obstacle-v0", {"gap": gap}), episodes=100, seed=seed)
             rows.append(
                 {

@@ -124,7 +124,10 @@ def record_steps(task: Task, options: ExpertOptions, steps: int, seed: int, ceil
                 break
             episodes.append(
                 replace(
-                    episode if np.isfinite(episode.total_reward) else episode.without_rewards(), expert=name, expert_actions=episode.actions)
+                    episode if np.isfinite(episode.total_reward) else episode.without_rewards(),
+                    expert=name,
+                    expert_actions=episode.actions,
+                )
             )
             taken += len(episode)
             advance(len(episode))

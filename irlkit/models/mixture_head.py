@@ -7,16 +7,25 @@ from torch import Tensor
 
 from irlkit.models.heads import GaussianHead
 
-_LEAST_LOG_STD = -3.0
+_FIRST_LOG_STD = -0.7
+_LEAST_LOG_STD = -2.5
 """Of standardised actions. Without a floor, a component would shrink onto one repeated action."""
 
 
 class MixtureHead(GaussianHead):
     """Outputs are, for each component, its logit, its means and its log deviations."""
 
+    places: Tensor
+    """Where the components' means start."""
+
     def __init__(self, leaf: Box, components: int) -> None:
         super().__init__(leaf)
         self.size = components * (1 + 2 * self.numbers)
+        # Components that start alike stay alike: one broad Gaussian, whose mean is the very thing to avoid.
+        spaced = torch.linspace(-1.5, 1.5, components)
+        self.register_buffer(
+            "places", torch.stack([spaced[torch.randperm(components)] for _ in range(self.numbers)], 1)
+        )
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The negative log-likelihood of one number, shifted to be 1 at least, as `StoppingRule` goes by shares."""
@@ -48,5 +57,5 @@ class MixtureHead(GaussianHead):
         logits, means, spreads = outputs.unflatten(1, (-1, 1 + 2 * self.numbers)).split(
             [1, self.numbers, self.numbers], 2
         )
-        log_stds = _LEAST_LOG_STD + torch.nn.functional.softplus(spreads - _LEAST_LOG_STD)
-        return logits[..., 0].log_softmax(1), means, log_stds
+        log_stds = _LEAST_LOG_STD + torch.nn.functional.softplus(spreads + _FIRST_LOG_STD - _LEAST_LOG_STD)
+        return logits[..., 0].log_softmax(1), self.places + means, log_stds

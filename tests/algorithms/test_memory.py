@@ -115,7 +115,9 @@ def test_a_stretch_stays_in_its_episode_and_the_burn_in_is_not_learned_from():
             assert len(batch.rows) == 1 or not ends
         starts = rows[replay.observations(rows)[""][:, 0] != 0]
         assert not replay.earlier(starts, 5)[1].any()
-        assert np.sum(replay.earlier(rows[is_asked], 5)[1] < 5) <= solver.sampler.count < is_asked.sum()  # The oldest.
+        assert (
+            np.sum(replay.earlier(rows[is_asked], 5)[1] < 5) <= solver.sampler.count < is_asked.sum()
+        )  # The oldest.
 
 
 def test_a_mixture_takes_one_side_where_the_mean_hits_the_obstacle():
