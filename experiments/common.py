@@ -12,6 +12,7 @@ import numpy as np
 QUICK = os.environ.get("IRLKIT_QUICK")
 """A folder for the results of a quick run, which only shows that the scripts work."""
 RESULTS = Path(QUICK) if QUICK else Path(__file__).parent / "results"
+IMAGES = Path(QUICK) if QUICK else Path(__file__).parents[1] / "docs" / "images"
 SEEDS = range(1 if QUICK else 5)
 """Reported seeds. Defaults are tuned on seeds of 100 and above."""
 

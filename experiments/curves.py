@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import EngFormatter
 
+from experiments.common import IMAGES
+
 HERE = Path(__file__).parent
 CARTPOLE, PENDULUM = ("ppo", "a2c", "reinforce", "dqn"), ("sac", "td3", "ddpg")
 VARIANTS = ("all four", "no double", "no dueling", "no prioritised", "no n_step", "none")
@@ -41,7 +43,7 @@ def main() -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.legend(frameon=False, fontsize="small", ncols=1 if len(lines) <= 4 else 2)
     grid[-1, -1].remove()
-    figure.savefig(HERE.parent / "docs" / "images" / "learning.png", dpi=80)
+    figure.savefig(IMAGES / "learning.png", dpi=80)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Progress bars, on standard error and only where someone is watching."""
+"""Progress bars, only where someone is watching."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from multiprocessing import current_process
 from typing import Protocol
 
@@ -13,9 +14,34 @@ class Advance(Protocol):
     def __call__(self, amount: int = 1, note: str = "") -> None: ...
 
 
+class _Line:
+    """For a notebook, where rich's bars need widgets and leave empty outputs. Quick work shows nothing."""
+
+    def __init__(self, title: str, total: int | None) -> None:
+        self._title, self._total = title, f" of {total:,}" if total else ""
+        self._done, self._width, self._due = 0, 0, time.monotonic() + 3
+
+    def __call__(self, amount: int = 1, note: str = "") -> None:
+        self._done += amount
+        if time.monotonic() > self._due:
+            self._show(f"{self._title}: {self._done:,}{self._total}  {note}")
+
+    def close(self) -> None:
+        if self._width:
+            self._show("")
+
+    def _show(self, text: str) -> None:
+        print(text.ljust(self._width), end="\r", flush=True)
+        self._width, self._due = len(text), time.monotonic() + 0.5
+
+
 @contextmanager
 def progress_bar(title: str, total: int | None) -> Iterator[Advance]:
     console = Console(stderr=True)
+    if console.is_jupyter:
+        with closing(_Line(title, total)) as line:
+            yield line
+        return
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -26,7 +52,7 @@ def progress_bar(title: str, total: int | None) -> Iterator[Advance]:
         transient=True,
         redirect_stdout=False,
         # A sweep's workers would draw over one another.
-        disable=not (console.is_terminal or console.is_jupyter) or current_process().name != "MainProcess",
+        disable=not console.is_terminal or current_process().name != "MainProcess",
     )
     task = bar.add_task(title, total=total, note="")
 

@@ -77,6 +77,22 @@ def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
     return mdp, rewards
 
 
+def rewards_on_arrival(env: gym.Env) -> dict[int, float] | None:
+    """By state, where a table `P` pays for the state that is reached and for nothing else, as FrozenLake's does."""
+    table, paid = getattr(env.unwrapped, "P", {}), dict[int, float]()
+    for state, actions in table.items():
+        for probability, reached, reward, done in (
+            each for outcomes in actions.values() for each in outcomes
+        ):
+            if (
+                probability > 0
+                and not (done and reached == state)
+                and paid.setdefault(reached, reward) != reward
+            ):
+                return None
+    return paid or None
+
+
 def _states_that_always_end(
     state: np.ndarray, next_state: np.ndarray, done: np.ndarray, starts: np.ndarray, count: int
 ) -> np.ndarray:

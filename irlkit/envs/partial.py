@@ -105,7 +105,8 @@ def _velocities_of(env: gym.Env) -> Sequence[int]:
     core = env.unwrapped
     if env.observation_space.shape == core.observation_space.shape:
         if parts := getattr(core, "observation_structure", None):
-            return range(parts["qpos"], parts["qpos"] + parts["qvel"])
+            kinds = [name for name, size in parts.items() if name != "skipped_qpos" for _ in range(size)]
+            return np.flatnonzero(np.isin(kinds, ["qvel", "cvel"])).tolist()
         for kind in type(core).__mro__:
             if kind.__module__.startswith("gymnasium.envs") and kind.__name__ in _VELOCITIES:
                 return _VELOCITIES[kind.__name__]

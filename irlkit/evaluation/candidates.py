@@ -8,7 +8,7 @@ from gymnasium.spaces import Space
 
 from irlkit.algorithms.tabular.model import as_mdp, labelled
 from irlkit.data.schema import Schema
-from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table
+from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table, rewards_on_arrival
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
 from irlkit.models.fitted_model import FittedModel
@@ -45,6 +45,8 @@ def as_reward(
         return source
     if callable(source):
         return FunctionReward(observation_space, action_space, source)
+    if is_true(source):
+        raise IrlkitError("The true reward is the yardstick here, so it cannot be what is measured.")
     if model is None:
         raise IrlkitError("A reward that is an array needs the model that it is over. Give `mdp`.")
     table, shape = np.asarray(source, float), model.mdp.available.shape
@@ -67,6 +69,15 @@ def published_model(task: Task) -> tuple[FittedModel, np.ndarray] | None:
             return None
         mdp, truth = read_table(env)
     return FittedModel(mdp, TabularIndex.of(mdp)), truth
+
+
+def true_reward(task: Task, table: np.ndarray) -> Any:
+    """For a distance. `table` is a mean over outcomes, and EPIC tells that from a reward for the outcome itself."""
+    with task.make() as env:
+        paid = rewards_on_arrival(env)
+    if paid is None:
+        return table
+    return lambda obs, action, after: np.array([paid.get(each, 0.0) for each in after.tolist()])
 
 
 def usual_discount(sources: list[Any], task: Task | None) -> float:

@@ -42,7 +42,7 @@ def regret(
     policy and 1 for that of the true reward, and `regret` is the return that is lost against the latter.
 
     Args:
-        reward: In any form that `reward_distance` takes but (S, A, S).
+        reward: In any form that `reward_distance` takes but (S, A, S) and "true".
         env: By default a run's own. Give a changed one to see whether the reward carries over.
         solver: What trains afresh. By default the environment's table is planned in exactly, and otherwise ppo trains.
         steps: For each training; by default 150,000.

@@ -44,7 +44,10 @@ class MixtureHead(GaussianHead):
         """The outputs already hold the spread."""
 
     def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
-        """The likeliest choice is taken to be the highest of the components' peaks, and never a blend of them."""
+        """Without `rng`, the mean of the component that has the most weight for its width, and never a blend.
+
+        Peaks are not compared: with many numbers in an action, the narrowest would win however rare it was.
+        """
         log_shares, means, log_stds = self._parts(outputs)
         if rng is None:
             scores = log_shares - log_stds.mean(2)

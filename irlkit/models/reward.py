@@ -63,16 +63,17 @@ class ConstantReward(Reward):
 
 
 class FunctionReward(Reward):
-    """The user's `function(obs, action, next_obs)`, which takes batches as `Reward` does."""
+    """The user's `function(obs, action, next_obs)`, of batches. Where there are no actions, it gets None."""
 
     def __init__(self, observation_space: Space, action_space: Space, function: Callable[..., Any]) -> None:
-        super().__init__(observation_space, action_space, "s,a,s'")
+        super().__init__(observation_space, action_space, "s,s'" if action_space.shape == (0,) else "s,a,s'")
         self._function = function
 
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
         seen, then = (unflatten(self.observation_space, each) for each in (observations, next_observations))
+        done = unflatten(self.action_space, actions) if "a" in self.reads else None
         with blaming("the reward function"):
-            paid = np.asarray(self._function(seen, unflatten(self.action_space, actions), then), float)
+            paid = np.asarray(self._function(seen, done, then), float)
         if paid.shape != (row_count(observations),):
             raise IrlkitError(
                 f"The reward function gave shape {paid.shape} for {row_count(observations):,} steps. "

@@ -5,9 +5,10 @@ from typing import Self
 
 import numpy as np
 
+from irlkit.data.spaces import Leaves, discrete_values, flatten, unflatten
 from irlkit.envs.mdp import TabularMDP
 from irlkit.models.reward import Reward
-from irlkit.models.state_index import TabularIndex
+from irlkit.models.state_index import TabularIndex, state_space_of
 from irlkit.models.tabular_reward import TabularReward
 from irlkit.solvers.base import Steps
 
@@ -33,8 +34,8 @@ class Edges:
     def paid(self, reward: Reward, index: TabularIndex, discount: float) -> np.ndarray:
         # An added sink has no observation.
         seen = np.where(self.next_state < index.n_states, self.next_state, self.state)
-        before, after = index.observations(self.state), index.observations(seen)
-        done, unknown = index.actions(self.state, self.action), np.zeros(len(seen))
+        before, after = seen_by(reward, index, self.state), seen_by(reward, index, seen)
+        done, unknown = done_for(reward, index, self.state, self.action), np.zeros(len(seen))
         return Steps(before, done, after, unknown, self.ends, self.ends).paid(reward, discount)
 
     def expected(self, values: np.ndarray) -> np.ndarray:
@@ -45,7 +46,39 @@ class Edges:
 
 def own_table(reward: object, mdp: TabularMDP) -> np.ndarray | None:
     """That of a reward which was fitted over these very states."""
-    return reward.table if isinstance(reward, TabularReward) and len(reward.table) == mdp.n_states else None
+    if not isinstance(reward, TabularReward) or len(reward.table) != mdp.n_states:
+        return None
+    index, theirs = reward.index, mdp.grid
+    if index.grid and theirs:
+        same = all(
+            np.array_equal(getattr(index.grid, name), getattr(theirs, name))
+            for name in ("low", "high", "bins")
+        )
+    else:
+        same = (
+            index.grid is not None
+            or mdp.states is None
+            or np.array_equal(discrete_values(index.state_space), mdp.states)
+        )
+    if reward.table.ndim == 2 and mdp.actions is not None:
+        same &= np.array_equal(unflatten(index.action_space, {"": index.action_codes}), mdp.actions)
+    return reward.table if same else None
+
+
+def seen_by(reward: Reward, index: TabularIndex, states: np.ndarray) -> Leaves:
+    """Their observations, stored as the reward's own space stores them."""
+    return flatten(
+        state_space_of(reward.observation_space), unflatten(index.state_space, index.observations(states))
+    )
+
+
+def done_for(reward: Reward, index: TabularIndex, states: np.ndarray, slots: np.ndarray) -> Leaves:
+    actions = index.actions(states, slots)
+    return (
+        flatten(reward.action_space, unflatten(index.action_space, actions))
+        if "a" in reward.reads
+        else actions
+    )
 
 
 def table_of(reward: Reward, mdp: TabularMDP, index: TabularIndex, discount: float) -> np.ndarray:

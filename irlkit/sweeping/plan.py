@@ -107,10 +107,11 @@ class Job:
             for each in sorted([path, *path.rglob("*")])
             if each.is_file()
         ]
+        named = [
+            text.rpartition(":")[0] for text in (self.env, *self.options.values()) if isinstance(text, str)
+        ]
         modules = [
-            self.home / f"{text.partition(':')[0]}.py"
-            for text in (self.env, *self.options.values())
-            if isinstance(text, str)
+            self.home / (name if name.endswith(".py") else f"{name.replace('.', '/')}.py") for name in named
         ]
         contents = [
             hashlib.sha256(each.read_bytes()).hexdigest()

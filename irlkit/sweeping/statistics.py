@@ -41,8 +41,17 @@ def summary_of(results: pd.DataFrame) -> pd.DataFrame:
             results.groupby("demos")["episodes"].nunique().max() == 1 and results["episodes"].nunique() > 1
         )
         pooled = results.groupby(["method"] if is_whole else ["method", "episodes"], sort=False)
-        rows = [_row(runs, ALL, np.nan if is_whole else key[-1]) for key, runs in pooled] + rows
+        files = results.dropna(subset="normalised_score")["demos"].nunique()
+        rows = [
+            _row(_if_complete(runs, files), ALL, np.nan if is_whole else key[-1]) for key, runs in pooled
+        ] + rows
     return pd.DataFrame(rows).astype({"episodes": "Int64"})
+
+
+def _if_complete(runs: pd.DataFrame, files: int) -> pd.DataFrame:
+    """A method that has no score on some file would gain by that, if it is a hard one. So it gets none over all."""
+    is_complete = runs.dropna(subset="normalised_score")["demos"].nunique() == files
+    return runs if is_complete else runs.assign(normalised_score=np.nan)
 
 
 def _row(runs: pd.DataFrame, demos: str, episodes: float) -> dict[str, object]:

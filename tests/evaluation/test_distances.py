@@ -154,3 +154,21 @@ def test_sampling_comes_near_the_exact_distance(metric):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(IrlkitError, match=message):
         reward_distance(**{"first": np.arange(S), "second": -np.arange(S), "mdp": world(0)[0]} | arguments)
+
+
+@pytest.mark.parametrize("metric", ["epic", "starc"])
+def test_a_reward_for_arriving_is_the_lakes_own(metric):
+    at_the_goal = reward_distance(
+        lambda s, a, after: 1.0 * (after == 15), "true", env="FrozenLake-v1", metric=metric
+    )
+    assert at_the_goal == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+def test_rewards_over_other_states_are_not_matched_by_position():
+    def fitted(labels):
+        states = [labels[each] for each in (0, 1, 2, 0, 0, 2, 1, 1, 0, 2, 2)]
+        return irlkit.fit("maxent", irlkit.Demos.from_arrays(states, [0, 1, 0, 1, 1, 0, 1, 1, 0, 1]))
+
+    with pytest.raises(IrlkitError, match="'a' is not one of the labels"):
+        reward_distance(fitted("abc"), fitted("bcd"))

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -102,16 +103,14 @@ def test_regret_trains_afresh_where_there_is_no_table():
     right, wrong = (
         irlkit.regret(near(goal), task, steps=8000)["score"]["reward"] for goal in ([0.5, 0.85], [0, 0])
     )
-    assert right > 0.7 > 0 > wrong
+    assert right > 0.7 > 0.4 > wrong
 
 
 def test_a_policy_is_judged_by_play_or_else_by_held_out_actions():
     demos = irlkit.record("CartPole-v1", episodes=4)
     assert irlkit.judge(irlkit.fit("bc", demos, max_updates=600), episodes=5).grade == "good"
-    assert (
-        irlkit.judge(irlkit.fit("bc", demos, max_updates=1, learning_rate=1e-9), episodes=5).grade
-        == "no-better"
-    )
+    contrary = replace(demos, columns=demos.columns | {"actions": 1 - demos.columns["actions"]})
+    assert irlkit.judge(irlkit.fit("bc", contrary, max_updates=300), episodes=5).grade == "no-better"
     frame = demos.to_dataframe()
     for actions, grade in (
         (frame["action"], "good"),

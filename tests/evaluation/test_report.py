@@ -79,7 +79,8 @@ def test_the_page_fits_a_real_browser(width, tmp_path):
         f"<iframe src=r.html width={width} height=9000 onload='const d = this.contentDocument;"
         "document.title = [d.documentElement.scrollWidth, [...d.images].filter(i => i.naturalWidth).length]'></iframe>"
     )
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update"
     command = [
         browser,
         *flags.split(),

@@ -1,3 +1,4 @@
+import random
 import threading
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ import irlkit
 from irlkit import IrlkitError, Task
 from irlkit.algorithms.base import ExpertOptions
 from irlkit.experts import open_expert
+from irlkit.solvers.control.copies import Copier
 from irlkit.solvers.control.riccati import Local, steady_law
 from tests.solvers.worlds import Function
 
@@ -112,20 +114,40 @@ def test_a_planner_follows_a_recovered_reward_and_leaves_the_real_simulator_alon
 class Coin(gym.Env):
     """Pays for calling the next toss."""
 
-    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+    def __init__(self, toss):
+        self.observation_space, self.action_space, self.toss = spaces.Discrete(2), spaces.Discrete(2), toss
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        self.time, self.legacy = 0, np.random.RandomState(0)
+        self.observation_space.seed(0)
+        random.seed(0)
         return 0, {}
 
     def step(self, action):
-        return 0, float(action == self.np_random.integers(2)), False, False, {}
+        assert self.time < 60, "stepped after it was cut off"
+        self.time, side = self.time + 1, int(self.toss(self))
+        return side, float(action == side), False, self.time == 60, {}
 
 
 @pytest.mark.parametrize("name", ["mcts", "cem"])
-def test_a_planner_cannot_foresee_luck(name):
-    env = gym.wrappers.TimeLimit(Coin(), 100)
-    assert irlkit.record(env, name, 1, planner={"horizon": 1}).mean_return < 70
+@pytest.mark.parametrize(
+    "toss",
+    [
+        lambda env: env.np_random.integers(2),
+        lambda env: env.legacy.randint(2),
+        lambda env: env.observation_space.sample(),
+        lambda env: random.randrange(2),
+    ],
+)
+def test_a_planner_neither_foresees_luck_nor_uses_it_up(name, toss):
+    (planned,) = irlkit.record(
+        Coin(toss), name, 1, planner={"horizon": 2} | ({"samples": 4} if name == "cem" else {})
+    )
+    assert planned.total_reward < 45
+    np.testing.assert_array_equal(
+        planned.observations, irlkit.record(Coin(toss), lambda _: 0, 1)[0].observations
+    )
 
 
 def test_mcts_balances_the_pole_or_drops_it_as_its_reward_says(cli):
@@ -166,6 +188,11 @@ def test_mujoco_is_copied_in_mid_episode():
     task = Task("InvertedPendulum-v5", time_limit=40)
     assert irlkit.record(task, "cem", 1, planner={"horizon": 8, "iterations": 1}).mean_return == 40
     assert irlkit.record(task, "random", 1).mean_return < 30
+    env, push = task.make(), np.float32([1])
+    env.reset(seed=0)
+    env.unwrapped.model.opt.gravity[2] = -1
+    env.step(push)
+    np.testing.assert_array_equal(Copier(env).fresh().step(push)[0], env.step(push)[0])
 
 
 @pytest.mark.parametrize(
@@ -189,3 +216,6 @@ def test_an_environment_that_cannot_be_copied_is_refused():
     env.unwrapped.connection = threading.Lock()
     with pytest.raises(IrlkitError, match="cannot be copied"):
         irlkit.record(env, "cem", 1)
+    inner = cart().make()
+    with pytest.raises(IrlkitError, match="refers to the original"):
+        irlkit.record(gym.wrappers.TransformReward(inner, lambda _: inner.unwrapped.state[0]), "cem", 1)

@@ -222,3 +222,9 @@ def test_returns_of_different_tasks_are_never_pooled():
     summary = summary_of(pd.DataFrame(rows).assign(method="bc", normalised_score=[0.2, 0.4], error=None))
     assert summary["score"].tolist() == pytest.approx([0.3, 0.2, 0.4])
     assert summary["return"].isna().tolist() == [True, False, False]
+
+
+def test_a_method_gains_nothing_by_failing_on_a_hard_file():
+    rows = {"method": list("AABB"), "demos": list("abab"), "normalised_score": [0.9, np.nan, 1.0, 0.3]}
+    summary = summary_of(pd.DataFrame(rows).assign(episodes=1, mean_return=0.0, error=None))
+    assert summary["score"][:2].isna().tolist() == [True, False]

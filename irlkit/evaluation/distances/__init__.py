@@ -12,7 +12,14 @@ from irlkit.data.store import as_demos
 from irlkit.envs.task import EnvLike, Task, as_task
 from irlkit.errors import IrlkitError, unknown, warn
 from irlkit.evaluation.behaviours import Simulator
-from irlkit.evaluation.candidates import given_model, is_true, loaded, published_model, usual_discount
+from irlkit.evaluation.candidates import (
+    given_model,
+    is_true,
+    loaded,
+    published_model,
+    true_reward,
+    usual_discount,
+)
 from irlkit.evaluation.distances.exact import Exact
 from irlkit.evaluation.distances.geometry import METRICS, Metric
 from irlkit.evaluation.distances.sampled import Sampled
@@ -101,7 +108,7 @@ def _ruler_for(
     discount: float,
     seed: int,
 ) -> Exact | Sampled:
-    """In a table, the true reward among `sources` is replaced by its array."""
+    """In a table, the true reward among `sources` is replaced by what the table pays."""
     wanted = [name for name, source in sources.items() if is_true(source)]
     if mdp is not None:
         if wanted:
@@ -110,7 +117,7 @@ def _ruler_for(
     if demos is not None:
         return Sampled(demos, discount, seed)
     if task and (published := published_model(task)):
-        sources |= dict.fromkeys(wanted, published[1])
+        sources |= dict.fromkeys(wanted, true_reward(task, published[1]))
         return Exact(published[0], discount)
     if run and run.model and not wanted:
         return Exact(run.model, discount)

@@ -12,7 +12,7 @@ from irlkit.models.reward import Reward
 from irlkit.runs.run import Run
 from irlkit.solvers.planning import action_rewards
 from irlkit.solvers.resolvent import Resolvent
-from irlkit.solvers.tabulating import Edges, own_table
+from irlkit.solvers.tabulating import Edges, done_for, own_table, seen_by
 
 _NEXT_STATES = 32
 
@@ -70,11 +70,11 @@ class Exact:
         """Shaping cancels exactly whichever next states are taken, so a few will do."""
         mdp, index = self._mdp, self._model.index
         state, action = np.nonzero(mdp.available & ~mdp.is_terminal[:, None])
-        seen, done = index.observations(state), index.actions(state, action)
+        seen, done = seen_by(reward, index, state), done_for(reward, index, state, action)
         targets = np.unique(
             np.linspace(0, index.n_states - 1, _NEXT_STATES if "s'" in reward.reads else 1).astype(int)
         )
         paid = [
-            reward.evaluate(seen, done, index.observations(np.full(len(state), each))) for each in targets
+            reward.evaluate(seen, done, seen_by(reward, index, np.full(len(state), each))) for each in targets
         ]
         return np.bincount(state, mdp.uniform_policy[state, action] * np.mean(paid, 0), mdp.n_states)

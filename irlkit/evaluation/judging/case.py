@@ -115,6 +115,8 @@ def open_case(subject: Any, demos: Demos | PathLike | None, env: EnvLike | None,
         if task is None or (published := published_model(task)) is None:
             raise IrlkitError("Only an environment with a table tells its own reward.")
         source = published[1]
+    if episodes is not None and not episodes.has_actions and model is None:
+        spaces = spaces[0], episodes.action_space
     reward = as_reward(source, *spaces, model) if has_reward else None
     return Case(run, reward, task, model, episodes, seen, usual_discount([source], task), seed)
 

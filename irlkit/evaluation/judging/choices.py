@@ -34,6 +34,7 @@ from irlkit.solvers.tabulating import table_of
 _FOLDS = 4
 _SHARPNESS = np.append(0, np.geomspace(1e-2, 1e4, 43))
 _SMALL_MODEL = 20_000
+_LEAST_SPAN = {"log_likelihood": 1e-12, "agreement": 0.2}
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 """From a mask of the training steps to probabilities, a row for each situation."""
@@ -216,24 +217,31 @@ def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
         "action agreement", meaning, **{name: each.agreement.mean() for name, each in columns.items()}
     )
 
-    def noise_between(one: Scores, other: Scores) -> float:
-        return _two_standard_errors(one.log_likelihood - other.log_likelihood, episode[tested])
-
-    # All that can be asked is the best that anything here achieves.
-    floor, noise = likelihood(chance), noise_between(ours, chance)
-    best = max([cloning, ours, negated, constant], key=likelihood)
-    span = max(likelihood(best) - floor, 1e-12)
-    witnesses = [cloning] if dossier.is_in_sample else [cloning, ours, negated, constant]
-    dossier.demos_look_random = all(
-        likelihood(each) - floor <= noise_between(each, chance) + 1e-9 for each in witnesses
-    )
-    ours_, negated_, constant_, *untrained_ = (
-        (likelihood(each) - floor) / span for each in (ours, negated, constant, *controls)
-    )
     # With a few weights, many a random draw is as good as the best.
     share = 0.5 if case.features and len(case.features) <= 4 else 0.9
-    dossier.by_demos = Standing(
-        "predicts the expert's choices", ours_, negated_, constant_, np.array(untrained_), noise / span, share
+
+    def gain(each: Scores, measure: str) -> tuple[float, float]:
+        """Over chance, and how much of that could be luck."""
+        leads = getattr(each, measure) - getattr(chance, measure)
+        return float(leads.mean()), _two_standard_errors(leads, episode[tested])
+
+    def standing(measure: str) -> Standing:
+        """All that can be asked is the best that anything here achieves."""
+        gains = np.array([gain(each, measure)[0] for each in (ours, negated, constant, cloning, *controls)])
+        span = max(*gains[:4], _LEAST_SPAN[measure])
+        score, opposite, fixed, _, *others = gains / span
+        noise = gain(ours, measure)[1] / span
+        return Standing(
+            "predicts the expert's choices", score, opposite, fixed, np.array(others), noise, share
+        )
+
+    # Likelihood sees a rare action that agreement cannot. Agreement forgives a few surprises that likelihood does not.
+    dossier.by_demos = max(
+        map(standing, _LEAST_SPAN), key=lambda each: max(each.score, each.negated) - each.noise
+    )
+    witnesses = [cloning] if dossier.is_in_sample else [cloning, ours, negated, constant]
+    dossier.demos_look_random = all(
+        np.subtract(*gain(each, measure)) <= 1e-9 for each in witnesses for measure in _LEAST_SPAN
     )
     living = table[~case.model.mdp.is_terminal]
     dossier.is_constant = np.ptp(table) == 0 or (

@@ -107,6 +107,7 @@ class Inquiry:
         if stage is None or not self._rivals or case.reward is None:
             return None
         if stage.shown and not stage.shown.has_actions and "a" in case.reward.reads:
+            dossier.gaps.append("Ranking, since the reward reads actions and the demonstrations have none.")
             return None
         contest = Contest(case, stage, self._rivals)
         entrants = Entrants.of(case, contest)

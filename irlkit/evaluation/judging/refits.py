@@ -10,6 +10,7 @@ from irlkit.api.fit import fit
 from irlkit.data.demos import Demos
 from irlkit.errors import IrlkitError, IrlkitWarning
 from irlkit.evaluation.distances.exact import Exact
+from irlkit.evaluation.distances.geometry import Metric
 from irlkit.evaluation.distances.sampled import Sampled
 from irlkit.evaluation.judging.case import Case
 from irlkit.evaluation.judging.dossier import Dossier
@@ -70,7 +71,8 @@ def check_stability(case: Case, dossier: Dossier, refits: int) -> None:
         ruler: Exact | Sampled = Exact(case.model, case.discount, visited)
     else:
         ruler = Sampled(demos, case.discount, case.seed)
-    ours = ruler.canonical(case.reward, "starc")
+    metric: Metric = "starc" if case.choices or demos.has_actions else "epic"
+    ours = ruler.canonical(case.reward, metric)
     kinds = {"other seeds": [(demos, case.config["seed"] + 1 + each) for each in range(-(-refits // 2))]}
     if len(demos) > 1:
         kinds["resampled episodes"] = [
@@ -80,13 +82,15 @@ def check_stability(case: Case, dossier: Dossier, refits: int) -> None:
     with progress_bar("Fitting again", sum(map(len, kinds.values()))) as advance:
         for kind, trial in [(name, each) for name, trials in kinds.items() for each in trials]:
             reward = refit(case, *trial)
-            found[kind] += [ruler.distance(ours, ruler.canonical(reward, "starc"), "starc")] if reward else []
+            found[kind] += [ruler.distance(ours, ruler.canonical(reward, metric), metric)] if reward else []
             advance()
     for kind, distances in found.items():
         if len(distances) < len(kinds[kind]):
             dossier.findings.append(f"With {kind}, some fits found no reward at all.")
         if distances and not np.isnan(distances).any():
-            meaning = f"The mean STARC distance to {len(distances)} such fit(s), where the expert went. 0 is the same."
+            meaning = (
+                f"The mean {metric.upper()} distance to {len(distances)} such fit(s), where the expert went."
+            )
             dossier.add(f"change with {kind}", meaning, np.mean(distances), chance=0.5**0.5)
             if np.mean(distances) > _UNSTABLE:
                 dossier.findings.append(f"It changes much with {kind}, so read little into its details.")

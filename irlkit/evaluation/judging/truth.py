@@ -1,10 +1,13 @@
 """The checks that need the environment's own reward."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
+from irlkit.evaluation.candidates import true_reward
 from irlkit.evaluation.controls import constants, untrained
 from irlkit.evaluation.distances.exact import Exact
 from irlkit.evaluation.distances.geometry import METRICS
@@ -30,12 +33,13 @@ def true_table(case: Case, task: Task) -> Table | None:
 
 def check_distances(case: Case, dossier: Dossier, world: Table | Demos) -> None:
     assert case.reward
+    assert case.task
     ruler: Exact | Sampled
-    truth: np.ndarray | str
+    truth: Any
     if isinstance(world, Demos):
         ruler, truth, sample = Sampled(world, case.discount, case.seed), "true", world.transitions()[::10]
     else:
-        ruler, truth, sample = Exact(world[0], case.discount), world[1], None
+        ruler, truth, sample = Exact(world[0], case.discount), true_reward(case.task, world[1]), None
     rng = case.rng("controls")
     drawn = [untrained(case.reward, rng, case.features, sample) for _ in range(_UNTRAINED)]
     for metric in METRICS:

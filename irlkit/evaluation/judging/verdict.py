@@ -34,7 +34,10 @@ def on_reward(dossier: Dossier, episodes_can_end: bool, trained_afresh: bool) ->
     by_demos, by_truth = dossier.by_demos, dossier.by_truth
     first = by_truth if trained_afresh and by_truth else by_demos or by_truth
     if first is None:
-        return "unknown", "There is nothing to judge this reward by: no demonstrations, and no true reward."
+        return (
+            "unknown",
+            "There is nothing to judge this reward by: no usable demonstrations, and no true reward.",
+        )
     grade, sentence = _on_standing(first)
     if grade == "good" and by_truth and first is not by_truth:
         if by_truth.score < GOOD:

@@ -1,7 +1,11 @@
 """Copies of a simulator as it stands, to plan in. The real one is only ever read."""
 
 import copy
+import inspect
+import random
+import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, cast
 
 import gymnasium as gym
@@ -16,12 +20,18 @@ from irlkit.models.reward import Reward
 from irlkit.solvers.base import Steps
 
 _INSTEAD = "Use cem with --dynamics FILE, which plans on a network learned from demonstrations."
+_COPY = object()
 
 
 def _layers(env: gym.Env) -> Iterator[gym.Env]:
     yield env
     if isinstance(env, gym.Wrapper):
         yield from _layers(env.env)
+
+
+def _names_used_by(function: FunctionType) -> list[Any]:
+    names = inspect.getclosurevars(function)
+    return [*names.nonlocals.values(), *names.globals.values()]
 
 
 def _is_mujoco(core: Any) -> bool:
@@ -32,42 +42,57 @@ class Copier:
     """A copy draws its luck from `rng`. With the simulator's own generator it would foresee what is to happen."""
 
     def __init__(self, env: gym.Env) -> None:
-        self.env, self._core = env, env.unwrapped
+        self.env = env
         self.rng = np.random.default_rng()
-        self._spare: Any = None
-        if isinstance(self._core, gym.utils.EzPickle):  # Its copies start afresh, whatever its state.
-            if not _is_mujoco(self._core):
+        layers = list(_layers(env))
+        for function in (
+            each for layer in layers for each in vars(layer).values() if isinstance(each, FunctionType)
+        ):
+            if any(held is layer for held in _names_used_by(function) for layer in layers):
                 raise IrlkitError(
-                    f"{type(self._core).__name__} cannot be copied in mid-episode, as a planner needs. {_INSTEAD}"
+                    f"The environment cannot be copied, as a planner needs: its function {function.__name__} refers to "
+                    f"the original. Make that a method of a wrapper. {_INSTEAD}"
                 )
-            self._spare = copy.deepcopy(self._core)
         self.fresh()
 
     def fresh(self) -> gym.Env:
-        """It may be the last one over again, so finish with that first."""
-        core: Any = self._core
-        shared: dict[int, Any] = {id(core._np_random): self.rng} if core._np_random else {}
-        for layer in _layers(self.env):
-            held = vars(layer)
-            shared |= {
-                id(each): each
-                for each in held.values()
-                if isinstance(each, gym.Space | gym.envs.registration.EnvSpec)
-            }
-            shared |= {id(each): self.rng for each in held.values() if isinstance(each, np.random.Generator)}
-            # What has been drawn on is no part of the state, and cannot be copied.
-            shared |= {id(each): None for each in held.values() if type(each).__module__.startswith("pygame")}
-        if self._spare is not None:
-            self._spare.data, self._spare.np_random = copy.copy(core.data), self.rng
-            shared[id(core)] = self._spare
+        """It has no `TimeLimit`: as for the built-in experts, that is no part of the task."""
+        layers = list(_layers(self.env))
+        # Layer by layer, since a copy of an environment that pickles by its arguments would start afresh.
+        twins = [object.__new__(type(layer)) for layer in layers]
+        copies: dict[int, Any] = {id(layer): twin for layer, twin in zip(layers, twins, strict=True)}
+        for each in (each for layer in layers for each in vars(layer).values()):
+            if (stand_in := self._stand_in(each)) is not _COPY:
+                copies[id(each)] = stand_in
         try:
-            twin = copy.deepcopy(self.env, shared)
+            for layer, twin in zip(layers, twins, strict=True):
+                vars(twin).update(copy.deepcopy(vars(layer), copies))
+                if isinstance(twin, gym.wrappers.TimeLimit):
+                    twin._max_episode_steps = sys.maxsize
         except Exception as error:
             raise IrlkitError(
                 f"The environment cannot be copied, as a planner needs ({error}). {_INSTEAD}"
             ) from error
-        twin.unwrapped.render_mode = None
-        return twin
+        twins[-1].render_mode = None
+        return twins[0]
+
+    def _stand_in(self, part: Any) -> Any:
+        if isinstance(part, gym.Space):
+            twin = copy.copy(part) if not hasattr(part, "spaces") else copy.deepcopy(part)
+            twin._np_random = self.rng
+            return twin
+        if isinstance(part, np.random.Generator):
+            return self.rng
+        if isinstance(part, np.random.RandomState | random.Random):
+            return type(part)(int(self.rng.integers(2**32)))
+        if isinstance(part, gym.envs.registration.EnvSpec):
+            return part
+        # What has been drawn on is no part of the state, and cannot be copied.
+        return (
+            None
+            if type(part).__module__.startswith(("pygame", "gymnasium.envs.mujoco.mujoco_rendering"))
+            else _COPY
+        )
 
     def play(self, plans: Leaves, start: Leaves, reward: Reward | None, discount: float) -> np.ndarray:
         """The discounted return of each plan. Their arrays are (plans, time, ...)."""
@@ -80,11 +105,11 @@ class Copier:
                     action = unflatten(
                         space, {path: array[plan, time].copy() for path, array in plans.items()}
                     )
-                    after, paid, terminated, _, _ = twin.step(action)
+                    after, paid, terminated, truncated, _ = twin.step(action)
                     after = copy.deepcopy(after) if reward else None
                     rows.append((plan, time, before, after, float(paid), bool(terminated)))
                     before = after
-                    if terminated:
+                    if terminated or truncated:
                         break
         plan_of, times, befores, afters, rewards, ends = zip(*rows, strict=True)
         where, paid_ = (np.array(plan_of), np.array(times)), np.array(rewards)

@@ -113,7 +113,7 @@ class Mcts(Planner):
         for guess, luck in self.rng.random((options.horizon, 2)).tolist():
             slot = self._most_promising(node) if node else self._habit.choose(after, guess, luck)
             with blaming("the environment"):
-                after, paid, ended, _, _ = twin.step(self._first + slot)
+                after, paid, ended, truncated, _ = twin.step(self._first + slot)
             slots.append(slot)
             rewards.append(float(paid))
             if node or self.reward:
@@ -125,7 +125,7 @@ class Mcts(Planner):
                 parent, key = node, (slot, _key(seen[-1]))
                 if (node := parent.children.get(key)) is None:
                     parent.children[key] = self._leaf()
-            if ended:
+            if ended or truncated:
                 break
         ends = (np.arange(len(slots)) == len(slots) - 1) & bool(ended)
         before, then = (stack(seen[:-1]), stack(seen[1:])) if self.reward else ({}, {})

@@ -1,6 +1,9 @@
 """What the planners share."""
 
+import random
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -11,6 +14,19 @@ from irlkit.errors import IrlkitError
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.options import Settings
+
+
+@contextmanager
+def _own_global_luck(seed: int) -> Iterator[None]:
+    """An environment may draw on the global generators. Its copies must neither use up nor foresee those draws."""
+    before = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])  # noqa: NPY002
 
 
 class Planner(Policy):
@@ -31,7 +47,8 @@ class Planner(Policy):
     ) -> tuple[Leaves, Any]:
         if row_count(observations) != 1:
             raise IrlkitError("A planner acts for one environment, and takes no batch.")
-        action, state = self._plan(observations, None if starts[0] else state)
+        with _own_global_luck(int(self.rng.integers(2**32))):
+            action, state = self._plan(observations, None if starts[0] else state)
         return {
             "": np.asarray(action, self.action_space.dtype).reshape(1, *self.action_space.shape or ())
         }, state
