@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo docs test lint
 
 setup: .venv/installed
 
@@ -11,11 +11,13 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/irlkit record Pendulum-v1 --expert builtin --episodes 10 --out out/pendulum.h5 --force
-	$(BIN)/irlkit fit bc out/pendulum.h5 --out out/bc --force
-	$(BIN)/irlkit eval out/bc
-	$(BIN)/irlkit record irlkit/RoadNetwork-v0 --stochastic --episodes 300 --out out/trips.h5 --force
-	$(BIN)/irlkit fit maxent out/trips.h5 --model paths --out out/routes --force
+	$(BIN)/irlkit record FrozenLake8x8-v1 --expert builtin --episodes 50 --out out/lake.h5 --force
+	$(BIN)/irlkit fit bc out/lake.h5 --out out/bc --force
+	$(BIN)/irlkit fit maxent out/lake.h5 --out out/maxent --force
+	$(BIN)/irlkit report out/maxent out/bc --out out/report.html --force
+
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 test: setup
 	$(BIN)/pytest --numprocesses 2

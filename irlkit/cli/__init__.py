@@ -15,7 +15,7 @@ from irlkit.errors import IrlkitError, IrlkitWarning, blame_of
 from irlkit.options import describe_invalid
 
 # Commands are imported when they are run.
-_COMMANDS = {
+COMMANDS = {
     "record": ("record:record", "Record an expert's episodes."),
     "import": ("exchange:import_", "Turn a table, or another tool's data set, into demonstrations."),
     "info": ("info:info", "Describe demonstrations or a run."),
@@ -43,7 +43,7 @@ app = App(
     suppress_keyboard_interrupt=False,
     default_parameter=Parameter(consume_multiple=True, negative=()),
 )
-for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):
+for position, (name, (target, summary)) in enumerate(COMMANDS.items()):
     app.command(f"irlkit.cli.{target}", name=name, help=summary, sort_key=position)
 
 

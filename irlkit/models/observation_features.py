@@ -22,6 +22,15 @@ _MOST_AXES_FOR_PRODUCTS, _MOST_AXES = 30, 1000
 _SAMPLE = 5000
 
 
+def check_named_fit(source: Any, space: Space) -> None:
+    count = sum(leaf.low.size for leaf in leaves(space).values() if isinstance(leaf, Box))
+    if count > _MOST_AXES and (source is None or (isinstance(source, str) and is_named(source))):
+        raise IrlkitError(
+            f"An observation has {count:,} numbers, and named features take {_MOST_AXES:,}. "
+            "Give --features file.py:function."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class ObservationFeatures:
     """Named maps read the continuous numbers, and one-hot the discrete ones. Or the user's function reads all."""
@@ -78,11 +87,7 @@ class ObservationFeatures:
     def _with_named(self, text: str | None, sample: Transitions) -> Self:
         boxes = {path: leaf for path, leaf in leaves(self.observation_space).items() if isinstance(leaf, Box)}
         count = sum(leaf.low.size for leaf in boxes.values())
-        if count > _MOST_AXES:
-            raise IrlkitError(
-                f"An observation has {count:,} numbers, and named features take {_MOST_AXES:,}. "
-                "Give --features file.py:function."
-            )
+        check_named_fit(text, self.observation_space)
         if text is None:
             smooth = (
                 "rbf"

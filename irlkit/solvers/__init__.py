@@ -142,3 +142,7 @@ def find_solver(name: str) -> SolverKind:
     if name not in SOLVERS:
         raise unknown("solver", name, SOLVERS)
     return SOLVERS[name]
+
+
+def usual_deep_solver(actions: Space) -> str:
+    return "ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce"

@@ -15,7 +15,7 @@ from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
 from irlkit.errors import warn
 from irlkit.models.neural_policy import NeuralPolicy
-from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind
+from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind, usual_deep_solver
 from irlkit.solvers.base import Budget, Setup
 from irlkit.solvers.neural import NeuralSolver
 from irlkit.solvers.off_policy import OffPolicySolver
@@ -66,7 +66,7 @@ class ImitationOptions(Config, SolverChoice, TrialOptions):
         )
 
     def _usual_solver(self, actions: Space) -> str:
-        return "ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce"
+        return usual_deep_solver(actions)
 
 
 class Imitation(Reinforcement):

@@ -16,7 +16,8 @@ from irlkit.algorithms.trainer import Row, Trainer
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
-from irlkit.solvers import SOLVERS, SolverKind, SolverName
+from irlkit.models.observation_features import check_named_fit
+from irlkit.solvers import SOLVERS, SolverKind, SolverName, usual_deep_solver
 
 _DEEP_ROUNDS = 10
 _TABULAR_STEPS_A_ROUND = 60_000
@@ -27,7 +28,11 @@ class MatchingOptions(ModelOptions, SolverChoice):
     """What finds each round's policy. By default value-iteration where a table fits the task, else ppo."""
 
     def solver_for(self, demos: Demos, task: Task | None) -> SolverKind:
-        return SOLVERS[self.solver or ("ppo" if self._lack_of_a_table(demos, task) else "value-iteration")]
+        if self.solver or task is None or not self._lack_of_a_table(demos, task):
+            return SOLVERS[self.solver or "value-iteration"]
+        with task.make() as env:
+            actions = env.action_space
+        return SOLVERS[usual_deep_solver(actions)]
 
     def check(self, demos: Demos, task: Task | None) -> None:
         super().check(demos, task)
@@ -38,6 +43,7 @@ class MatchingOptions(ModelOptions, SolverChoice):
             )
         if kind.family != "tabular":
             assert task is not None
+            check_named_fit(self.features, demos.observation_space)
             kind.implementation.Options.checked(self.solver_options)
             with task.make() as env:
                 kind.check_actions(env.action_space)

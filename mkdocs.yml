@@ -1,0 +1,46 @@
+site_name: irlkit
+theme: readthedocs
+use_directory_urls: false
+hooks: [docs/reference/hook.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  links:
+    anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: true
+            filters: ["!^_"]
+nav:
+  - index.md
+  - recording.md
+  - planners.md
+  - data.md
+  - own.md
+  - judging.md
+  - Algorithms:
+      - bc: algorithms/bc.md
+      - dagger: algorithms/dagger.md
+      - maxent: algorithms/maxent.md
+      - lp: algorithms/lp.md
+      - apprenticeship: algorithms/apprenticeship.md
+      - gail: algorithms/gail.md
+      - airl: algorithms/airl.md
+      - sqil: algorithms/sqil.md
+      - dqfd: algorithms/dqfd.md
+  - models.md
+  - adversarial.md
+  - training.md
+  - sweeps.md
+  - imitation.md
+  - formats.md
+  - benchmarks.md
+  - architecture.md
+  - Reference: [reference/commands.md, reference/python.md]
