@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import row_count
-from irlkit.data.store import load_demos
+from irlkit.data.store import load_demos, save_demos
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
 from irlkit.models.feature_sources import build_features, is_named
@@ -117,14 +117,14 @@ class Run:
         ) as draft:
             draft.mkdir()
             if self.aggregated is not None:
-                self.aggregated.save(draft / AGGREGATED)
+                save_demos(self.aggregated, draft / AGGREGATED)
             for name, content in self._files(path, state).items():
                 (draft / name).write_bytes(content)
 
     def update(self, folder: Path, state: State | None) -> None:
         """Bring an earlier save of the same fit up to date, a file at a time, so that the folder always opens."""
         if self.aggregated is not None:
-            self.aggregated.save(folder / AGGREGATED, force=True)
+            save_demos(self.aggregated, folder / AGGREGATED, force=True)
         for name, content in self._files(folder, state).items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)

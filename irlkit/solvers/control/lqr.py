@@ -53,7 +53,7 @@ class Lqr(Differentiating):
 
 
 class IlqrOptions(Settings):
-    horizon: PositiveInt = 30
+    horizon: PositiveInt = 40
     """Steps that it looks ahead."""
     iterations: PositiveInt = 2
     """Of linearising and solving, at each step."""
