@@ -48,16 +48,15 @@ def evaluate(
     if quick or gif or chosen or loaded.schema.task or loaded.reward is None:
         how = {"deterministic": not stochastic, "expert_return": expert_return, "gif": gif, "force": force}
         result = irlkit.evaluate(loaded, chosen, episodes, seed=seed, **how)  # type: ignore[arg-type]
-    judgement = (
-        None if quick else irlkit.judge(loaded, env=chosen, seed=seed, evaluation=result, **vars(judging))
-    )
+    if result and not json:
+        _print_returns(result, gif)
+    judgement = None
+    if not quick:
+        judgement = irlkit.judge(loaded, env=chosen, seed=seed, evaluation=result, **vars(judging))
     if json:
         played = result.to_dict() if result else {"mean_return": None, "episodes": 0}
         print_json(played | (judgement.to_dict() if judgement else {}))
-        return
-    if result:
-        _print_returns(result, gif)
-    if judgement:
+    elif judgement:
         print("\n" * bool(result) + repr(judgement))
 
 

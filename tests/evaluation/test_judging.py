@@ -118,3 +118,12 @@ def test_a_policy_is_judged_by_play_or_else_by_held_out_actions():
     ):
         log = irlkit.Demos.from_dataframe(frame.assign(action=actions.to_numpy()))
         assert irlkit.judge(irlkit.fit("bc", log, max_updates=600)).grade == grade
+
+
+def test_a_run_whose_own_task_cannot_be_made_is_still_scored_in_another(cli):
+    irlkit.fit("maxent", irlkit.record("FrozenLake-v1", out="d.h5"), out="run")
+    manifest = Path("run/run.json")
+    manifest.write_text(manifest.read_text().replace("FrozenLake-v1", "absent:Lake-v0"))
+    printed = cli("eval run --env FrozenLake-v1 --json --refits 0").json
+    assert printed["mean_return"] > 0.5
+    assert "regret in the changed world" in printed["checks"]

@@ -1,83 +1,18 @@
 """Is it any good? Every check that the data allow, beside controls, and a verdict in plain words."""
 
-import json
-from dataclasses import dataclass, field
-from html import escape
+from dataclasses import replace
 from typing import Any
-
-import pandas as pd
 
 from irlkit.data.demos import Demos
 from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.candidates import loaded
-from irlkit.evaluation.judging.case import Case, open_case
+from irlkit.evaluation.judging.case import open_case
 from irlkit.evaluation.judging.inquiry import Inquiry
-from irlkit.evaluation.judging.verdict import Grade
+from irlkit.evaluation.judging.judgement import Judgement
 from irlkit.evaluation.returns import Evaluation, evaluate
 from irlkit.files import PathLike
 from irlkit.runs.run import Run
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Judgement:
-    grade: Grade
-    """good, partial, length, no-better, backwards or unknown."""
-    verdict: str
-    findings: list[str]
-    not_checked: list[str]
-    checks: pd.DataFrame
-    """A row for each: its value, with an interval where it is sampled, beside the controls' and the baselines'."""
-    tables: dict[str, pd.DataFrame]
-    """Whichever apply of "feature counts", "visits", "inputs" and "unreached"."""
-    evaluation: Evaluation | None
-    """The policy's returns, where there is a policy and an environment."""
-    case: Case = field(repr=False)
-    reproduced: Demos | None = None
-    """The policy's episodes, from the demonstrations' starts where those are known."""
-
-    @property
-    def figures(self) -> pd.DataFrame:
-        """`checks` as text, without the empty columns."""
-        numbers = self.checks.drop(columns="meaning")
-        text = numbers.map(lambda value: "" if pd.isna(value) else f"{round(value, 3) + 0:.3f}").astype(str)
-        text["value"] = text["value"].replace("", "none") + (
-            " (" + text["low"] + " to " + text["high"] + ")"
-        ).where(numbers["low"].notna(), "")
-        return text[
-            [
-                name
-                for name in text
-                if name not in ("low", "high") and (name == "value" or numbers[name].notna().any())
-            ]
-        ]
-
-    def to_dict(self) -> dict[str, Any]:
-        checks = json.loads(self.checks.drop(columns="meaning").to_json(orient="index"))
-        return {
-            "grade": self.grade,
-            "verdict": self.verdict,
-            "findings": self.findings,
-            "not_checked": self.not_checked,
-            "checks": {
-                name: {key: each for key, each in row.items() if each is not None or key == "value"}
-                for name, row in checks.items()
-            },
-        }
-
-    def __repr__(self) -> str:
-        table = [self.figures.to_string(index_names=False)] if len(self.checks) else []
-        gaps = (
-            ["Not checked:\n" + "\n".join(f"- {gap}" for gap in self.not_checked)] if self.not_checked else []
-        )
-        return "\n\n".join(["\n".join([self.verdict, *self.findings]), *table, *gaps])
-
-    def _repr_html_(self) -> str:
-        remarks = [*self.findings, *(f"Not checked: {gap}" for gap in self.not_checked)]
-        items = "".join(f"<li>{escape(each)}</li>" for each in remarks)
-        return (
-            f"<p><b>{escape(self.verdict)}</b></p><ul>{items}</ul>{self.figures.to_html(index_names=False)}"
-        )
 
 
 def judge(
@@ -113,6 +48,8 @@ def judge(
         raise IrlkitError("The refits, the steps to retrain for and the seed cannot be negative.")
     subject = loaded(subject)
     changed = _changed_world(subject, env)
+    if changed and not _can_make(Task.from_json(subject.schema.task)):
+        subject = replace(subject, schema=replace(subject.schema, task=None))
     case = open_case(subject, demos, None if changed else env, mdp, seed)
     if evaluation is None and case.run and (changed or case.task) and truth:
         evaluation = evaluate(case.run, changed or case.task, episodes, seed=seed)
@@ -140,6 +77,15 @@ def judge(
         case,
         inquiry.reproduced,
     )
+
+
+def _can_make(stored: Task) -> bool:
+    """One that names the user's own code cannot be made from a file."""
+    try:
+        stored.make().close()
+    except IrlkitError:
+        return False
+    return True
 
 
 def _changed_world(subject: Any, env: EnvLike | None) -> Task | None:

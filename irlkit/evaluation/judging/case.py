@@ -1,20 +1,18 @@
 """Everything that can be found to judge a run or a reward by."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 from irlkit.algorithms.tabular.placing import Placed
-from irlkit.api.conforming import in_task
 from irlkit.data.demos import Demos
 from irlkit.data.relabelling import recoded
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import mismatch, scalar_count
-from irlkit.data.store import as_demos, load_demos
+from irlkit.data.spaces import mismatch
+from irlkit.data.store import as_demos
 from irlkit.envs.estimate import estimate_mdp
 from irlkit.envs.grid import has_few_states
 from irlkit.envs.task import EnvLike, Task, as_task, choose_task
@@ -27,14 +25,13 @@ from irlkit.evaluation.candidates import (
     published_model,
     usual_discount,
 )
+from irlkit.evaluation.judging.episodes import episodes_for
 from irlkit.files import PathLike
 from irlkit.models.features import Features
 from irlkit.models.fitted_model import FittedModel
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import TabularIndex, has_destination
 from irlkit.runs.run import Run, features_of
-
-_MOST_STEPS, _MOST_NUMBERS = 200_000, 2**27
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +102,7 @@ def open_case(subject: Any, demos: Demos | PathLike | None, env: EnvLike | None,
         with task.make() as simulator:
             schema = Schema(simulator.observation_space, simulator.action_space)
     assert schema is not None
-    episodes, seen = _episodes(run, given, task)
+    episodes, seen = episodes_for(run, given, task)
     has_reward = run is None or (run.reward is not None and not run.reward.is_signal)
     model = _model(run, mdp, task, schema, episodes) if has_reward else None
     spaces = _spaces(run, model, task, schema)
@@ -119,51 +116,6 @@ def open_case(subject: Any, demos: Demos | PathLike | None, env: EnvLike | None,
         spaces = spaces[0], episodes.action_space
     reward = as_reward(source, *spaces, model) if has_reward else None
     return Case(run, reward, task, model, episodes, seen, usual_discount([source], task), seed)
-
-
-def _episodes(run: Run | None, given: Demos | None, task: Task | None) -> tuple[Demos | None, int]:
-    """Those that were fitted to, and then any others; of very many, a sample."""
-    own = run.demos if run else None
-    if own is None and run and run.aggregated and run.manifest.demos:
-        own = run.aggregated[: run.manifest.demos.episodes]
-    if isinstance(own, Path):
-        own = load_demos(own) if own.is_file() else None
-    fitted: Demos | None = None
-    others: list[Demos] = []
-    for demos in filter(None, [given, own]):
-        count = run.manifest.demos.episodes if run and run.manifest.demos else 0
-        if run and count and (first := _if_fitted_to(run, demos[:count], task)):
-            fitted, others = first, [*others, demos[count:]]
-        elif demos is given:
-            others.append(demos)
-    if fitted is not None:
-        others = [each[~np.isin(each.table["id"], fitted.table["id"])] for each in others]
-    held_out = next(filter(None, others), None)
-    if held_out and task:
-        held_out = in_task(task, held_out)
-    parts = [_bounded(each) for each in (fitted, held_out) if each]
-    if len(parts) == 2:
-        parts = [replace(each, schema=replace(each.schema, task=None)) for each in parts]
-    return (parts[0] + parts[1] if len(parts) == 2 else parts[0] if parts else None), len(
-        parts[0]
-    ) if fitted else 0
-
-
-def _if_fitted_to(run: Run, demos: Demos, task: Task | None) -> Demos | None:
-    record = run.manifest.demos
-    if record is None or demos.steps != record.steps:
-        return None
-    if demos.content_hash() == record.sha256:
-        return demos
-    conformed = (
-        task and not mismatch(demos.observation_space, run.schema.observation_space) and in_task(task, demos)
-    )
-    return conformed if conformed and conformed.content_hash() == record.sha256 else None
-
-
-def _bounded(demos: Demos) -> Demos:
-    most = min(_MOST_STEPS, _MOST_NUMBERS // scalar_count(demos.observation_space))
-    return demos if demos.steps <= most else demos[:: -(-demos.steps // most)]
 
 
 def _model(

@@ -84,12 +84,11 @@ class Inquiry:
             dossier.findings.append(
                 "No episode was held out, which flatters the reward. Give some that it has not seen: --demos."
             )
-        if (
-            sample := case.demos
-            if case.choices or not self._rivals
-            else Demos.concatenate(list(self._rivals.values()))
-        ):
-            check_inputs(case, dossier, sample.transitions())
+        seen = (
+            case.demos if case.choices or not self._rivals else Demos.concatenate(list(self._rivals.values()))
+        )
+        if seen:
+            check_inputs(case, dossier, seen.transitions())
         return on_reward(dossier, self._episodes_can_end, trained)
 
     @cached_property
