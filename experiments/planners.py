@@ -42,10 +42,12 @@ def returns(*names: str) -> None:
 @app.command
 def distil(steps: int = 8000, episodes: int = 20) -> None:
     """DAgger from no demonstrations, with ilqr as the expert. Both are scored and timed on the same starts."""
-    rows = []
+    rows, planner = [], {"horizon": 30}
     for seed in SEEDS[:3]:
-        run = irlkit.fit("dagger", env=PENDULUM, expert="ilqr", steps=steps, seed=seed)
-        seconds, planned = timed(partial(irlkit.record, PENDULUM, "ilqr", size(episodes), seed=1000 + seed))
+        run = irlkit.fit("dagger", env=PENDULUM, expert="ilqr", planner=planner, steps=steps, seed=seed)
+        seconds, planned = timed(
+            partial(irlkit.record, PENDULUM, "ilqr", size(episodes), seed=1000 + seed, planner=planner)
+        )
         observations = np.concatenate([episode.observations[:-1] for episode in planned])
         ours, _ = timed(
             lambda run=run, observations=observations: [run.policy.predict(each) for each in observations]

@@ -123,7 +123,8 @@ def cartpole_cases(seed: int) -> Iterator[Case]:
 def suite(*seeds: int) -> None:
     warnings.simplefilter("ignore", irlkit.IrlkitWarning)
     grades: dict[str, dict[str, Any]] = {}
-    for seed in seeds or SEEDS:
+    # The grading was changed after a look at seeds 0 to 4.
+    for seed in seeds or [5 + each for each in SEEDS[:3]]:
         for name, right, subject, demos in (*grid_cases(seed), *pendulum_cases(seed), *cartpole_cases(seed)):
             row = grades.setdefault(name, {"right": sorted(right), "with truth": [], "without": []})
             for column, truth in (("with truth", True), ("without", False)):
@@ -133,7 +134,7 @@ def suite(*seeds: int) -> None:
 
 
 @app.command
-def luck(draws: int = 40) -> None:
+def luck(draws: int = 20) -> None:
     """How often an untrained reward, taken as it comes, is graded good with no true reward to tell otherwise."""
     for name, env, episodes in (("grid", HAZARDS, 60), ("pendulum", "Pendulum-v1", 10)):
         demos, rng = irlkit.record(env, episodes=episodes), np.random.default_rng(0)

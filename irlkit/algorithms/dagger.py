@@ -146,11 +146,15 @@ class Dagger(Trainer):
         return self._budget.used, self._budget.total
 
     def result(self) -> Result:
-        diagnostics = {
+        diagnostics: dict[str, Any] = {
             "rounds": len(self.metrics) - 1,
             "queries": self._queries,
             "stopped_by": "agreement" if self._is_settled else "expert" if self._dismissed else "steps",
         }
+        if self.finished and len(self.metrics) == 1:
+            diagnostics["notes"] = [
+                "No steps were left for the learner, so this is plain cloning. Raise --steps."
+            ]
         policy = NeuralPolicy.snapshot(self._members[0])
         return Result(policy, self.metrics, diagnostics, env_steps=self._budget.used, aggregated=self._data)
 

@@ -10,6 +10,7 @@ from irlkit.cli.common import (
     print_fields,
     print_json,
 )
+from irlkit.errors import IrlkitError
 from irlkit.evaluation.returns import Evaluation
 
 
@@ -45,7 +46,12 @@ def evaluate(
     """
     loaded = irlkit.load_run(run)
     chosen, result = task.apply(env, loaded.schema), None
-    if quick or gif or chosen or loaded.schema.task or loaded.reward is None:
+    can_play = chosen or loaded.schema.task
+    if not (can_play or loaded.reward or judging.demos):
+        raise IrlkitError(
+            "This run has no environment to play in. Name one with --env, or judge its actions with --demos FILE."
+        )
+    if can_play or quick or gif:
         how = {"deterministic": not stochastic, "expert_return": expert_return, "gif": gif, "force": force}
         result = irlkit.evaluate(loaded, chosen, episodes, seed=seed, **how)  # type: ignore[arg-type]
     if result and not json:

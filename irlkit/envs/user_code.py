@@ -39,6 +39,8 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise IrlkitError(f"{path} does not exist.")
     path = path.resolve()
+    if getattr(imported := sys.modules.get(path.stem), "__file__", None) == str(path) and imported:
+        return imported  # As for `--env module:Id`. Running it again would register its environments again.
     name = f"irlkit_user_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

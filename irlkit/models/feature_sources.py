@@ -45,8 +45,11 @@ def is_named(source: str) -> bool:
 def check_source(text: str) -> None:
     """Refuse text that names no features, file or code, without building any."""
     for part in [] if Path(text).is_file() else map(str.strip, text.split("+")):
-        if not (Path(part).is_file() or part in _NAMED or ":" in part):
+        if Path(part).is_file() or part.partition(":")[0] in _NAMED:
+            continue
+        if ":" not in part:
             raise unknown("file, or kind of features,", part, _NAMED)
+        import_object(part)
 
 
 def takes_an_action(function: Callable[..., Any]) -> bool:

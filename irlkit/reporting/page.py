@@ -141,7 +141,9 @@ def _comparison(judgements: dict[str, Judgement]) -> Overview:
         pictures += drawn(
             partial(plots.learning_curve, practised), "Returns while training, exploration included."
         )
-    return Overview({"Side by side": table}, pictures)
+    yardsticks = {each.evaluation.expert_return for each in judgements.values() if each.evaluation} - {None}
+    caution = ["These runs had different experts, so compare their returns and not their scores."]
+    return Overview({"Side by side": table}, pictures, caution * (len(yardsticks) > 1))
 
 
 def _distance_matrix(judgements: dict[str, Judgement]) -> Iterator[Picture]:

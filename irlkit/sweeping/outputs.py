@@ -51,7 +51,9 @@ def verdict_on(results: pd.DataFrame, summary: pd.DataFrame) -> list[str]:
     rows = rows[(rows["episodes"] == rows["episodes"].max()).fillna(True)]
     measure = "score" if rows["score"].notna().any() else "return"
     ranked = rows.dropna(subset=measure).sort_values(measure, ascending=False, kind="stable")
-    sentences = ["No run has a score that compares, so see each one's own verdict below."]
+    sentences = [
+        "No run has a score that compares, so see each one's own verdict, in results.csv or the report."
+    ]
     if len(ranked):
         best, rest = ranked.iloc[0], ranked.iloc[1:]
         what = "normalised score" if measure == "score" else "return"

@@ -155,7 +155,8 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
                 try:
                     job = job.checked(demos)
                 except IrlkitError as error:
-                    problems.append(f"- {job.method} on {file}: {error}")
+                    advice = re.sub(r"add --env (\S+)\.$", r'add env = "\1" to the sweep.', str(error))
+                    problems.append(f"- {job.method} on {file}: {advice}")
                 jobs |= {each.name: each for each in (replace(job, seed=seed) for seed in seeds)}
     if problems := list(dict.fromkeys(problems)):
         more = [f"and {len(problems) - _MOST_PROBLEMS:,} more."] * (len(problems) > _MOST_PROBLEMS)

@@ -83,5 +83,5 @@ def _fit_and_score(job: Job, folder: Path) -> Outcome:
         grade, verdict = on_policy(played, {}, None)
     else:
         judgement = judge(run, demos, env=job.env, refits=0, seed=job.seed, evaluation=played)
-        grade, verdict = judgement.grade, judgement.verdict
+        grade, verdict = judgement.grade, " ".join([judgement.verdict, *judgement.findings])
     return outcome | {"grade": grade, "verdict": verdict}

@@ -127,3 +127,21 @@ def test_a_run_whose_own_task_cannot_be_made_is_still_scored_in_another(cli):
     printed = cli("eval run --env FrozenLake-v1 --json --refits 0").json
     assert printed["mean_return"] > 0.5
     assert "regret in the changed world" in printed["checks"]
+
+
+def test_a_clone_of_a_log_with_one_dominant_action_is_credited_for_its_probabilities(cli):
+    rng = np.random.default_rng(0)
+    wear = rng.random((4000, 1))
+    replaced = (rng.random(4000) < 0.4 * wear[:, 0] ** 2).astype(int)
+    irlkit.Demos.from_arrays(wear, replaced, episode=np.arange(4000) // 100).save("d.h5")
+    irlkit.fit("bc", "d.h5", max_updates=300, out="run")
+    printed = cli("eval run --demos d.h5 --json").json
+    assert printed["checks"]["action agreement"]["value"] == pytest.approx(0.87, abs=0.04)
+    assert printed["grade"] == "partial"
+
+
+def test_a_coarse_grid_does_not_make_the_expert_look_random():
+    demos = irlkit.record("MountainCar-v0", lambda obs: 2 * int(obs[1] > 0), 5)
+    judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9), refits=0, truth=False)
+    assert judgement.checks["cloning"]["action agreement"] > 0.9
+    assert "random behaviour" not in judgement.verdict

@@ -162,6 +162,10 @@ def place(
         options.features, mdp, tuple(demos.schema.observation_columns), options.per_action
     )
     source = options.features
+    if isinstance(source, str) and is_named(source) and "polynomial" in source:
+        notes.append(
+            "Polynomials are of coordinates scaled to 0–1, so a weight is for a column's whole range."
+        )
     named = mdp.features is None if source is None else isinstance(source, str) and is_named(source)
     return Setting(model, index, features, steps, notes, named)
 

@@ -1,5 +1,6 @@
 """Telling ids and counters from features by their values, where their names do not tell."""
 
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -37,7 +38,8 @@ def with_episode_column(reader: CellReader, roles: Roles, date_format: str | Non
             runs = 1 + np.count_nonzero(_changes(reader, name))
             if 1 < runs <= len(table) / 4 and runs == len(table.columns[name].unique()):
                 raise IrlkitError(
-                    f"Column {name!r} looks like an id. If it marks episodes, add --episode {name}; if it is a "
+                    f"Column {name!r} looks like an id. If it marks episodes, add --episode {shlex.quote(name)}; "
+                    "if it is a "
                     f"feature, list the features with --obs; otherwise add --ignore {name}."
                 )
     return roles

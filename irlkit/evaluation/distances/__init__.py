@@ -121,6 +121,8 @@ def _ruler_for(
         return Exact(published[0], discount)
     if run and run.model and not wanted:
         return Exact(run.model, discount)
+    if task is None and wanted:
+        raise IrlkitError("There is no environment, and so no true reward. Give `env`.")
     if task is None:
         raise IrlkitError("Rewards are compared in some world. Give `mdp`, `env` or `demos`.")
     played = Simulator(task, None, seed).mixed(run.policy if run else None)

@@ -38,7 +38,7 @@ def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
     def scores(*predictors: Predictor) -> Scores:
         chances = np.zeros((len(episode), places.available.shape[1]))
         for number, fold in enumerate(folds):
-            chances[fold] = predictors[number % len(predictors)](~fold)[places.of_step[fold]]
+            chances[fold] = predictors[number % len(predictors)](~fold)[fold]
         chances, taken = chances[tested], (np.arange(tested.sum()), places.steps.action[tested])
         likeliest = chances >= chances.max(1, keepdims=True) * (1 - 1e-9)
         return Scores(np.log(chances[taken]), likeliest[taken] / likeliest.sum(1))
@@ -51,7 +51,7 @@ def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
 
     rng, count = (
         case.rng("controls"),
-        19 if case.model.mdp.available.size <= _SMALL_MODEL and not case.is_routing else 3,
+        39 if case.model.mdp.available.size <= _SMALL_MODEL and not case.is_routing else 3,
     )
     with progress_bar("Planning for the controls", None):
         ours, negated = of_tables(tables), of_tables([-table])
@@ -85,7 +85,7 @@ def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
     def gain(each: Scores, measure: str) -> tuple[float, float]:
         """Over chance, and how much of that could be luck."""
         leads = getattr(each, measure) - getattr(chance, measure)
-        return float(leads.mean()), _two_standard_errors(leads, episode[tested])
+        return float(leads.mean()), _luck(leads, episode[tested])
 
     def standing(measure: str) -> Standing:
         """All that can be asked is the best that anything here achieves."""
@@ -137,10 +137,10 @@ def _tables_without(
     return [places.table(each) for each in rewards if each] if all(rewards) else None
 
 
-def _two_standard_errors(differences: np.ndarray, episode: np.ndarray) -> float:
-    """Of their mean. Steps of one episode are not independent; of a few episodes, ten stretches stand in."""
+def _luck(differences: np.ndarray, episode: np.ndarray) -> float:
+    """Three standard errors of their mean, by episode. Of a few episodes, ten stretches stand in."""
     unit = np.unique(episode, return_inverse=True)[1]
     if unit.max() < 4:
         unit = np.arange(len(unit)) * min(10, len(unit)) // len(unit)
     sums = np.bincount(unit, differences - differences.mean())
-    return float(2 * np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)) / len(differences))
+    return float(3 * np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)) / len(differences))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from gymnasium.spaces import Box
+import torch
+from gymnasium.spaces import Box, Discrete
 
 from irlkit.algorithms import bc
 from irlkit.algorithms.base import Problem
@@ -12,6 +13,8 @@ from irlkit.data.transitions import Transitions
 from irlkit.evaluation.judging.case import Case
 from irlkit.evaluation.judging.dossier import Dossier
 from irlkit.models.encoder import has_images
+from irlkit.models.examples import Examples
+from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
 from irlkit.progress import progress_bar
 
@@ -35,10 +38,10 @@ def can_clone(case: Case) -> bool:
     return all(isinstance(leaf, Box) or category_ranges(leaf)[1].sum() <= bc.MAX_CATEGORIES for leaf in parts)
 
 
-def clone_of(steps: Transitions, case: Case) -> Policy:
+def clone_of(steps: Transitions, case: Case, updates: int = _UPDATES) -> Policy:
     """A short fit. That of a run of bc has the run's own options."""
     own = case.config if case.run and case.run.algorithm == "bc" else {}
-    ceiling = _IMAGE_UPDATES if has_images(steps.demos.observation_space) else _UPDATES
+    ceiling = _IMAGE_UPDATES if has_images(steps.demos.observation_space) else updates
     settings = {
         "max_updates": min(ceiling, own.get("max_updates", ceiling)),
         "seed": case.seed,
@@ -50,6 +53,28 @@ def clone_of(steps: Transitions, case: Case) -> Policy:
         )
         cloner.finish()
     return cloner.result().policy
+
+
+@torch.no_grad()
+def chances_under(policy: Policy, steps: Transitions, trained_on: int) -> np.ndarray:
+    """(steps, actions), of a network for one discrete action. None is rarer than its training could have shown."""
+    assert isinstance(policy, NeuralPolicy)
+    outputs = Examples(policy.network, steps, torch.device("cpu")).predictions()[""][0]
+    slip = 1 / (trained_on + 2)
+    return (1 - slip) * outputs.double().softmax(1).numpy() + slip / outputs.shape[1]
+
+
+def _likelihoods(policies: list[Policy], training: Transitions, held_out: Transitions) -> list[float] | None:
+    """Of a held-out choice, by chance and then by each policy. None unless they all give it a probability."""
+    space = training.demos.action_space
+    networks = [each.network for each in policies if isinstance(each, NeuralPolicy) and not each.has_memory]
+    if not isinstance(space, Discrete) or sum(each.style == "plain" for each in networks) < len(policies):
+        return None
+    counts = np.bincount(training.expert_actions[""] - space.start, minlength=int(space.n)) + 0.5
+    taken = np.arange(len(held_out)), held_out.expert_actions[""] - space.start
+    chances = [np.tile(counts / counts.sum(), (len(held_out), 1))]
+    chances += [chances_under(each, held_out, len(training)) for each in policies]
+    return [float(np.log(each[taken]).mean()) for each in chances]
 
 
 def check_actions(case: Case, dossier: Dossier) -> Prediction:
@@ -78,28 +103,30 @@ def check_actions(case: Case, dossier: Dossier) -> Prediction:
         ]
         return float(np.mean(shares))
 
+    policy = clone if stands_in or case.run is None else case.run.policy
     chance, cloning = error(usual), error(_actions_along(clone, held_out))
-    ours = cloning if stands_in or case.run is None else error(_actions_along(case.run.policy, held_out))
-    if case.run:
-        what = (
-            "The share of actions that the policy"
-            if is_discrete
-            else "The share of the actions' variance that the policy"
-        )
-        which = (
-            "held-out episodes"
-            if is_held_out
-            else "episodes that the run was fitted to, though the clone was not"
-        )
-        meaning = f"{what} predicts, on {which}." + " It is fitted again, briefly, without them." * stands_in
-        dossier.add(
-            "action agreement",
-            meaning,
-            1 - ours,
-            cloning=None if stands_in else 1 - cloning,
-            chance=1 - chance,
-        )
+    ours = cloning if policy is clone else error(_actions_along(policy, held_out))
     skill, clone_skill = (1 - each / chance if chance else float(each == 0) for each in (ours, cloning))
+    which = "held-out episodes" if is_held_out else "episodes that it was fitted to, and the clone not"
+    which += "." + " It is fitted again, briefly, without them." * stands_in
+
+    def add(check: str, meaning: str, by_chance: float, by_policy: float, by_clone: float) -> None:
+        if case.run:
+            dossier.add(check, meaning, by_policy, cloning=None if stands_in else by_clone, chance=by_chance)
+
+    what = "actions" if is_discrete else "the actions' variance"
+    add(
+        "action agreement",
+        f"The share of {what} that it predicts, on {which}",
+        1 - chance,
+        1 - ours,
+        1 - cloning,
+    )
+    if likelihoods := _likelihoods([policy, clone], training, held_out):
+        add("log-likelihood", f"Of each choice in {which}", *likelihoods)
+        # Where one action dominates, only its probability shows any skill. The root makes the two scales alike.
+        explained = (1 - np.array(likelihoods[1:]) / (likelihoods[0] or -1)).clip(0) ** 0.5
+        skill, clone_skill = np.maximum([skill, clone_skill], explained)
     return Prediction(clone, skill, clone_skill, is_held_out)
 
 

@@ -11,25 +11,23 @@ from functools import cached_property
 from itertools import product
 
 import numpy as np
-import torch
 from scipy.special import log_softmax
 
 from irlkit.algorithms.tabular.placing import states_in
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.cloning import clone_of
-from irlkit.models.encoder import as_tensors
-from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.evaluation.judging.cloning import chances_under, clone_of
 from irlkit.models.reward import Reward
 from irlkit.models.state_index import has_destination
 from irlkit.solvers.planning import backward_induction, policy_iteration
 from irlkit.solvers.routes import RoutePolicy, network_of, successors
 from irlkit.solvers.tabulating import table_of
 
+_GRID_UPDATES = 600
 _SHARPNESS = np.append(0, np.geomspace(1e-2, 1e4, 43))
 
 Predictor = Callable[[np.ndarray], np.ndarray]
-"""From a mask of the training steps to probabilities, a row for each situation."""
+"""From a mask of the training steps to probabilities, a row for each step."""
 
 
 class Situations:
@@ -55,23 +53,27 @@ class Situations:
         gaps = [self._gaps(q) for q in self._action_values(table)] or [self._gaps(0 * self.available)]
 
         def predict(training: np.ndarray) -> np.ndarray:
-            counts, habits = self.counts(training), np.log(self.by_frequency(training) + ~self.available)
+            counts, habits = self.counts(training), np.log(self._habits(training) + ~self.available)
             options = (
                 self._softened(sharpness * each + habit, counts)
                 for each, sharpness, habit in product(gaps, _SHARPNESS, (0, habits))
             )
-            return max(options, key=lambda chances: np.sum(counts * np.log(chances + ~self.available)))
+            best = max(options, key=lambda chances: np.sum(counts * np.log(chances + ~self.available)))
+            return best[self.of_step]
 
         return predict
 
     def by_frequency(self, training: np.ndarray) -> np.ndarray:
         """Chance: each action as often as the expert takes it, wherever that is."""
+        return self._habits(training)[self.of_step]
+
+    def _habits(self, training: np.ndarray) -> np.ndarray:
         odds = self.available * (self.counts(training).sum(0) + 0.5)
         return odds / odds.sum(1, keepdims=True)
 
     def by_counting(self, training: np.ndarray) -> np.ndarray:
         """Cloning: what the expert did just here, smoothed towards chance as far as leaving one out suggests."""
-        counts, prior = self.counts(training), self.by_frequency(training)
+        counts, prior = self.counts(training), self._habits(training)
         totals, taken = counts.sum(1, keepdims=True), counts > 0
 
         def left_out(imagined: float) -> float:
@@ -80,16 +82,13 @@ class Situations:
             )
 
         imagined = max(np.geomspace(0.03, 1e4, 12), key=left_out)
-        return (counts + imagined * prior) / (totals + imagined)
+        return ((counts + imagined * prior) / (totals + imagined))[self.of_step]
 
     def by_network(self, training: np.ndarray) -> np.ndarray:
         """Cloning on a grid, where few cells are visited twice."""
-        clone = clone_of(self.steps.view[training], self._case)
-        assert isinstance(clone, NeuralPolicy)
-        with torch.no_grad():
-            features = clone.network.encoder(as_tensors(self._model.index.observations(self._state)))
-            logits = clone.network.outputs(features)[""].double().numpy()
-        return self._softened(logits, self.counts(training))
+        clone = clone_of(self.steps.view[training], self._case, _GRID_UPDATES)
+        chances = chances_under(clone, self.steps.view, training.sum()) * self.available[self.of_step]
+        return chances / chances.sum(1, keepdims=True)
 
     def _softened(self, logits: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """No choice is rarer than the training steps could have shown."""

@@ -16,6 +16,16 @@ GOOD = 0.6
 _AS_WELL = 0.9
 """A control that gets this share of a reward's score does as well."""
 _GOOD_POLICY, _POOR_POLICY = 0.8, 0.2
+_BY_RETURN = {
+    "good": "does the task about as well as the expert, or better",
+    "partial": "falls short of the expert",
+    "no-better": "is little or no better than a random one",
+}
+_BY_LIKENESS = {
+    "good": "behaves much like the expert",
+    "partial": "behaves only partly like the expert",
+    "no-better": "is little or no more like the expert than a random one",
+}
 
 
 def on_reward(dossier: Dossier, episodes_can_end: bool, trained_afresh: bool) -> Verdict:
@@ -63,12 +73,14 @@ def _on_standing(standing: Standing) -> Verdict:
     if score <= standing.noise:
         return "no-better", "The reward is no better than the controls: it does no better than chance."
     if standing.constant >= min(_AS_WELL * score, max(GOOD, score - standing.noise)):
-        if score < GOOD:
+        if standing.constant < GOOD:
             return "no-better", "The reward is no better than the controls: a constant one does as well."
         return "length", (
-            f"Episode length alone explains the result. The reward {feat}, but so does a constant, "
-            "which only says how long an episode should last."
+            "Episode length alone explains the result. A constant reward, which only says how long an episode "
+            f"should last, {feat} about as well as this one, or better."
         )
+    # A modest gain is what luck often brings, so it must beat every untrained reward.
+    bar = bar if score >= GOOD else standing.untrained.max()
     if merit <= bar or np.median(standing.untrained) >= _AS_WELL * merit:
         equals, count = np.count_nonzero(standing.untrained >= _AS_WELL * merit), len(standing.untrained)
         who = "an untrained one does" if count == 1 else f"{equals} of {count} untrained ones do"
@@ -83,13 +95,14 @@ def on_policy(
 ) -> Verdict:
     """By the true return if the expert's is known; else by likeness to the demonstrations; else by their actions."""
     if played and played.normalised_score is not None:
-        score = played.normalised_score
-        return _by_score(score, f"It scores {score:.2f}, where a random policy scores 0 and the expert 1.")
+        grade = _by_score(score := played.normalised_score)
+        figures = f"It returns {played.mean_return:.4g}, and the expert {played.expert_return:.4g}"
+        return grade, f"The policy {_BY_RETURN[grade]}. {figures}: a score of {score:.2f}, where 0 is random."
     if "value" in distances and distances.get("chance", 0) > 0:
-        score = 1 - max(distances["value"] - 0.1, 0) / distances["chance"]
-        return _by_score(
-            score,
-            "That goes by how like the demonstrations its episodes are, as the expert's return is no guide.",
+        grade = _by_score(1 - max(distances["value"] - 0.1, 0) / distances["chance"])
+        return (
+            grade,
+            f"The policy {_BY_LIKENESS[grade]}. That goes by its episodes, not by their return.",
         )
     if played and np.isfinite(played.mean_return):
         figures = (
@@ -102,9 +115,7 @@ def on_policy(
             f"The policy beats a random one, and there is no expert to compare it with. {figures}",
         )
     if prediction and prediction.is_held_out:
-        grade: Grade = (
-            "good" if prediction.skill >= GOOD else "partial" if prediction.skill > 0.1 else "no-better"
-        )
+        grade = "good" if prediction.skill >= GOOD else "partial" if prediction.skill > 0.1 else "no-better"
         how = {"good": "well", "partial": "in part", "no-better": "no better than chance"}[grade]
         return (
             grade,
@@ -116,9 +127,5 @@ def on_policy(
     )
 
 
-def _by_score(score: float, reason: str) -> Verdict:
-    if score >= _GOOD_POLICY:
-        return "good", f"The policy does the task about as well as the expert, or better. {reason}"
-    if score > _POOR_POLICY:
-        return "partial", f"The policy falls short of the expert. {reason}"
-    return "no-better", f"The policy is little or no better than a random one. {reason}"
+def _by_score(score: float) -> Grade:
+    return "good" if score >= _GOOD_POLICY else "partial" if score > _POOR_POLICY else "no-better"
