@@ -45,9 +45,8 @@ def distil(steps: int = 8000, episodes: int = 20) -> None:
     rows, planner = [], {"horizon": 30}
     for seed in SEEDS[:3]:
         run = irlkit.fit("dagger", env=PENDULUM, expert="ilqr", planner=planner, steps=steps, seed=seed)
-        seconds, planned = timed(
-            partial(irlkit.record, PENDULUM, "ilqr", size(episodes), seed=1000 + seed, planner=planner)
-        )
+        play = partial(irlkit.record, PENDULUM, "ilqr", size(episodes), seed=1000 + seed, planner=planner)
+        seconds, planned = timed(play)
         observations = np.concatenate([episode.observations[:-1] for episode in planned])
         ours, _ = timed(
             lambda run=run, observations=observations: [run.policy.predict(each) for each in observations]

@@ -40,7 +40,7 @@ def with_episode_column(reader: CellReader, roles: Roles, date_format: str | Non
                 raise IrlkitError(
                     f"Column {name!r} looks like an id. If it marks episodes, add --episode {shlex.quote(name)}; "
                     "if it is a "
-                    f"feature, list the features with --obs; otherwise add --ignore {name}."
+                    f"feature, list the features with --obs; otherwise add --ignore {shlex.quote(name)}."
                 )
     return roles
 

@@ -49,6 +49,9 @@ def on_reward(dossier: Dossier, episodes_can_end: bool, trained_afresh: bool) ->
             "There is nothing to judge this reward by: no usable demonstrations, and no true reward.",
         )
     grade, sentence = _on_standing(first)
+    if grade == "no-better" and by_truth and by_truth.score >= GOOD and _on_standing(by_truth)[0] == "length":
+        return _on_standing(by_truth)
+
     if grade == "good" and by_truth and first is not by_truth:
         if by_truth.score < GOOD:
             return (
