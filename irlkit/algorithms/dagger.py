@@ -123,7 +123,7 @@ class Dagger(Trainer):
         ]
         self._ensemble = nn.ModuleList(self._members)
         self._data, self._given = problem.demos, problem.transitions
-        self._budget.used = self._queries = problem.steps_taken
+        self._budget.used = self._queries = 0 if problem.resumes else problem.steps_taken
         self._quiet_rounds = 0
         self._kept, self._dismissed = len(self._data), False
         with ExitStack() as stack:

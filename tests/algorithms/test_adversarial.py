@@ -33,7 +33,7 @@ def cold(algorithm, demos, steps, solver="ppo", discount=0.9, **options):
         "keep": "last",
         "updates": 30,
         "batch_size": 64,
-        "gradient_penalty": 0.1,
+        "gradient_penalty": 0.7,
     } | options
     return irlkit.fit(algorithm, demos, steps=steps, solver=solver, solver_options=settings, **options)
 

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 
 import irlkit
@@ -29,6 +30,13 @@ def test_the_plan_follows_a_moved_goal():
 
 def test_no_expert_is_offered_where_it_would_misread_the_observations():
     with pytest.raises(irlkit.IrlkitError, match="wrapper"):
-        irlkit.record(irlkit.Task("CartPole-v1", wrappers=["FrameStackObservation(stack_size=2)"]))
+        irlkit.record(gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 2))
+    with pytest.raises(irlkit.IrlkitError, match="wrapper"):
+        irlkit.record(irlkit.Task("Pendulum-v1", wrappers=["RescaleAction(min_action=0.0, max_action=1.0)"]))
     with pytest.raises(irlkit.IrlkitError, match="no built-in expert for Blackjack-v1"):
         irlkit.record("Blackjack-v1")
+
+
+def test_it_sees_under_a_tasks_own_wrappers():
+    stacked = irlkit.Task("CartPole-v1", wrappers=["FrameStackObservation(stack_size=2)"])
+    assert irlkit.record(stacked, episodes=1).mean_return == 500
