@@ -74,7 +74,9 @@ def test_a_reward_that_explains_another_aim_than_the_environments_is_only_partly
         "value-iteration", irlkit.Task(HAZARDS.id, {**HAZARDS.kwargs, "goal_reward": -1, "pit_reward": 1})
     )
     run = irlkit.fit("maxent", irlkit.record(HAZARDS, away, 60))
-    assert irlkit.judge(run).grade == "partial"
+    judgement = irlkit.judge(run)
+    assert judgement.grade == "partial"
+    assert any("far from the true reward" in finding for finding in judgement.findings)
     assert irlkit.judge(run, truth=False).grade == "good"
 
 

@@ -20,6 +20,7 @@ from irlkit.models.fitted_model import FittedModel
 Table = tuple[FittedModel, np.ndarray]
 
 _UNTRAINED = 9
+_FAR = 0.5
 _MEANINGS = {
     "epic": "From the true reward: 0 is the same but for shaping, 0.71 unrelated, 1 opposite. A constant has none.",
     "starc": "The same, by what each action is worth in these dynamics. 0 means that all policies rank alike.",
@@ -51,6 +52,10 @@ def check_distances(case: Case, dossier: Dossier, world: Table | Demos) -> None:
         low, high = ruler.interval(ours, true, metric) if isinstance(ruler, Sampled) else (None, None)
         beside = {"constant": np.fmin(bonus, cost), "untrained": np.median(others), "low": low, "high": high}
         dossier.add(f"{metric.upper()} distance", _MEANINGS[metric], value, **beside)
+        if metric == "starc" and value > _FAR:
+            dossier.findings.append(
+                f"It is far from the true reward (STARC {value:.2f}), so trust it only for what was shown."
+            )
 
 
 def regrets(case: Case, task: Task, table: Table | None, steps: int) -> pd.DataFrame | None:
