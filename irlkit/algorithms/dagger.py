@@ -229,8 +229,7 @@ class Dagger(Trainer):
             episode = replace(
                 episode, expert_actions=labels, expert=describe_input(self._options.expert) or ""
             )
-            if not np.isfinite(episode.total_reward):
-                episode = episode.without_rewards()
+            episode = episode.without_unusable_rewards()
             self._expert.take_in(episode)
             whole = Demos.from_episodes([episode], schema)
             yield whole, stretches(whole, np.array(lesson.asked))

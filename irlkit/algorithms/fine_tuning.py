@@ -102,6 +102,6 @@ def _watch(policy: Policy, schema: Schema, setup: Setup) -> Demos:
         while budget.used < end:
             limit = min(end - budget.used, longest_episode(env))
             (episode,) = run_episodes([env], policy, [next(seeds)], step_limit=limit)
-            episodes.append(episode if np.isfinite(episode.total_reward) else episode.without_rewards())
+            episodes.append(episode.without_unusable_rewards())
             budget.used += len(episode)
     return Demos.from_episodes(episodes, schema)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from irlkit.algorithms.base import ExpertOptions
 from irlkit.data.demos import Demos
@@ -124,7 +123,7 @@ def record_steps(task: Task, options: ExpertOptions, steps: int, seed: int, ceil
                 break
             episodes.append(
                 replace(
-                    episode if np.isfinite(episode.total_reward) else episode.without_rewards(),
+                    episode.without_unusable_rewards(),
                     expert=name,
                     expert_actions=episode.actions,
                 )

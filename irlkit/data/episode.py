@@ -63,6 +63,10 @@ class Episode:
     def without_rewards(self) -> Self:
         return replace(self, rewards=None)
 
+    def without_unusable_rewards(self) -> Self:
+        """Drop the rewards unless they add up to a number, so that a broken reward does not cost the episode."""
+        return self if np.isfinite(self.total_reward) else self.without_rewards()
+
     def __len__(self) -> int:
         actions = self.actions
         while isinstance(actions, dict | tuple):

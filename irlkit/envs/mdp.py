@@ -103,6 +103,11 @@ class TabularMDP:
     def uniform_policy(self) -> np.ndarray:
         return self.available / self.available.sum(1, keepdims=True)
 
+    @property
+    def is_absorbing(self) -> np.ndarray:
+        """Whether each state holds an agent for good, whatever it does."""
+        return self.under(self.uniform_policy).diagonal() > 1 - 1e-9
+
     @cached_property
     def has_narrow_cuts(self) -> bool:
         """Whether the states lie like a map's, in which case sparse LU factors stay small."""

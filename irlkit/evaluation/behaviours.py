@@ -121,7 +121,7 @@ class Simulator(Stage):
                 deterministic=deterministic,
                 step_limit=int(self.horizons.max()),
             )
-            usable = [each if np.isfinite(each.total_reward) else each.without_rewards() for each in episodes]
+            usable = [each.without_unusable_rewards() for each in episodes]
         return Demos.from_episodes(usable, self.schema)
 
 

@@ -194,7 +194,7 @@ def _arrows(ax: Axes, layout: Layout, best: np.ndarray) -> None:
     headings = np.median(moves, 0)
     lengths = np.linalg.norm(headings, axis=1, keepdims=True)
     headings = np.where(lengths > 0.1 * lengths.max(), headings / (lengths + 1e-12), 0)
-    is_held = mdp.is_terminal | (mdp.under(mdp.uniform_policy).diagonal() > 1 - 1e-9)
+    is_held = mdp.is_terminal | mdp.is_absorbing
     moving, ends = layout.reached & ~is_held[:count], layout.reached & is_held[:count]
     style: dict[str, Any] = {
         "angles": "xy",

@@ -39,8 +39,8 @@ def with_episode_column(reader: CellReader, roles: Roles, date_format: str | Non
             if 1 < runs <= len(table) / 4 and runs == len(table.columns[name].unique()):
                 raise IrlkitError(
                     f"Column {name!r} looks like an id. If it marks episodes, add --episode {shlex.quote(name)}; "
-                    "if it is a "
-                    f"feature, list the features with --obs; otherwise add --ignore {shlex.quote(name)}."
+                    "if it is a feature, list the features with --obs; "
+                    f"otherwise add --ignore {shlex.quote(name)}."
                 )
     return roles
 

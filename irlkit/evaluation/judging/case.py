@@ -78,7 +78,7 @@ class Case:
         steps = Placed.of(self.demos.transitions(), mdp, self.model.index)
         steps = steps[~mdp.is_terminal[steps.state] & mdp.available[steps.state, steps.action]]
         # Where an agent is held for good, whatever it does is a habit and no choice.
-        is_held = mdp.under(mdp.uniform_policy).diagonal()[steps.state] > 1 - 1e-9
+        is_held = mdp.is_absorbing[steps.state]
         steps = steps if is_held.all() else steps[~is_held]
         return steps if len(steps.state) > 1 else None
 
