@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo docs test lint
+.PHONY: setup demo docs test test-slow lint
 
 setup: .venv/installed
 
@@ -20,7 +20,10 @@ docs: setup
 	$(BIN)/mkdocs build --strict
 
 test: setup
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -118,7 +118,7 @@ def peer_curve(data: Path, python: Path, row: str, seed: int, ceiling: int) -> l
     steps = steps.subsample(options.get("subsample", 1), np.random.default_rng(seed))
     arrays = {
         "observations": steps.observations,
-        "actions": steps.clipped_actions,
+        "actions": steps.clipped_acts,
         "next_observations": steps.next_observations,
     }
     with TemporaryDirectory() as folder:

@@ -33,7 +33,11 @@ FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "bc": ("bc", PENDULUM, {"max_updates": 200}),
     "bc lstm": ("bc", CARTPOLE, {"max_updates": 40, "memory": "lstm"}),
     "bc chunks of mixtures": ("bc", PENDULUM, {"max_updates": 100, "chunk": 4, "mixture": 3}),
-    "dagger": ("dagger", PENDULUM, {"max_updates": 100, "round_updates": 50, "steps": 1400, "expert": "builtin"}),
+    "dagger": (
+        "dagger",
+        PENDULUM,
+        {"max_updates": 100, "round_updates": 50, "steps": 1400, "expert": "builtin"},
+    ),
     "dqfd": ("dqfd", "Acrobot-v1", {"pretraining": 100, "steps": 600}),
     "gail": ("gail", PENDULUM, {"steps": 9000}),
     "gail sac": ("gail", PENDULUM, {"steps": 900, "solver": "sac", "clone": False}),
@@ -44,7 +48,11 @@ FITS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "lp": ("lp", LAKE, {}),
     "lp sampled": ("lp", LAKE, {"method": "sampled"}),
     "apprenticeship": ("apprenticeship", LAKE, {}),
-    "apprenticeship sarsa": ("apprenticeship", LAKE, {"solver": "sarsa", "steps": 20_000, "max_iterations": 3}),
+    "apprenticeship sarsa": (
+        "apprenticeship",
+        LAKE,
+        {"solver": "sarsa", "steps": 20_000, "max_iterations": 3},
+    ),
     "apprenticeship ppo": ("apprenticeship", PENDULUM, {"steps": 8000, "max_iterations": 2}),
 }
 
@@ -60,7 +68,9 @@ def cases() -> Iterator[tuple[str, Callable[[], irlkit.Run]]]:
 @app.command
 def record(out: Path, *names: str) -> None:
     warnings.simplefilter("ignore")
-    results = {name: make().metrics.to_json(orient="split") for name, make in cases() if name in (names or [name])}
+    results = {
+        name: make().metrics.to_json(orient="split") for name, make in cases() if name in (names or [name])
+    }
     out.write_text(json.dumps(results))
 
 

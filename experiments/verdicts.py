@@ -32,7 +32,7 @@ GOOD, LENGTH, BACKWARDS = {"good"}, {"length"}, {"backwards"}
 # An untrained reward can happen to point the wrong way, which is no better either.
 WORTHLESS = {"no-better", "backwards"}
 
-Case = tuple[str, set[str], Any, irlkit.Demos | None]
+EvalContext = tuple[str, set[str], Any, irlkit.Demos | None]
 """Its name, the right grades, the run or reward, and held-out demonstrations."""
 
 
@@ -48,7 +48,7 @@ def typical(draws: Any, demos: irlkit.Demos) -> Any:
     return rewards[table[table["first"] == "true"].sort_values("distance")["second"].iloc[len(rewards) // 2]]
 
 
-def grid_cases(seed: int) -> Iterator[Case]:
+def grid_cases(seed: int) -> Iterator[EvalContext]:
     rng, fit = np.random.default_rng(seed), partial(irlkit.fit, seed=seed)
     demos = irlkit.record(HAZARDS, episodes=60, seed=seed)
     mdp, truth = read_table(HAZARDS.make())
@@ -80,7 +80,7 @@ def pendulum_reward(obs: np.ndarray, action: np.ndarray, _: np.ndarray) -> np.nd
     return -(np.arctan2(obs[:, 1], obs[:, 0]) ** 2 + 0.1 * obs[:, 2] ** 2 + 0.001 * action[:, 0] ** 2)
 
 
-def pendulum_cases(seed: int) -> Iterator[Case]:
+def pendulum_cases(seed: int) -> Iterator[EvalContext]:
     rng, airl = np.random.default_rng(seed), partial(irlkit.fit, "airl", seed=seed)
     demos = irlkit.record("Pendulum-v1", episodes=10, seed=seed)
     run = airl(demos, steps=100_000)
@@ -105,7 +105,7 @@ def pendulum_cases(seed: int) -> Iterator[Case]:
     )
 
 
-def cartpole_cases(seed: int) -> Iterator[Case]:
+def cartpole_cases(seed: int) -> Iterator[EvalContext]:
     rng = np.random.default_rng(seed)
     demos = irlkit.record("CartPole-v1", episodes=10, seed=seed)
     bonus = ConstantReward(demos.observation_space, demos.action_space)

@@ -54,7 +54,7 @@ _BLAME = "This was raised by "
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def user_code_errors(culprit: str) -> Iterator[None]:
     """Mark an exception as coming from the user's own code, so that it is not taken for a fault in irlkit."""
     try:
         yield

@@ -40,7 +40,7 @@ def is_input(field: FieldInfo) -> bool:
     return _DESCRIBED in field.metadata
 
 
-class Settings(BaseModel):
+class BaseOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     @classmethod
@@ -53,7 +53,7 @@ class Settings(BaseModel):
             raise IrlkitError(describe_invalid(error)) from None
 
 
-class RunOptions(Settings):
+class RunOptions(BaseOptions):
     """What every `fit` and `train` takes."""
 
     seed: int = Field(default=0, ge=0, lt=2**32)

@@ -1,12 +1,12 @@
 """Models, planners and temporal-difference methods, for direct use."""
 
-from irlkit.envs.discretise import discretise
 from irlkit.envs.env_table import read_table
-from irlkit.envs.estimate import estimate_mdp
-from irlkit.envs.mdp_sources import read_mdp
-from irlkit.models.state_index import TabularIndex
-from irlkit.models.tabular_policy import TabularPolicy
-from irlkit.solvers.planning import (
+from irlkit.rl.td import TemporalDifferenceSolver, linear_td, td0
+from irlkit.tabular.discretise import discretise
+from irlkit.tabular.estimate import estimate_mdp
+from irlkit.tabular.index import TabularIndex
+from irlkit.tabular.mdp_sources import read_mdp
+from irlkit.tabular.planning import (
     Plan,
     backward_induction,
     occupancy,
@@ -14,7 +14,7 @@ from irlkit.solvers.planning import (
     policy_values,
     value_iteration,
 )
-from irlkit.solvers.td import TemporalDifferenceSolver, linear_td, td0
+from irlkit.tabular.policy import TabularPolicy
 
 __all__ = [
     "Plan",

@@ -11,7 +11,7 @@ from gymnasium.spaces import Space
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import Leaves, flatten, leaves, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
-from irlkit.errors import IrlkitError, blaming, warn
+from irlkit.errors import IrlkitError, user_code_errors, warn
 from irlkit.models.policy import Policy, stack
 
 Purpose = Literal["record", "train", "trial", "evaluate"]
@@ -84,7 +84,7 @@ def run_episodes(
 ) -> list[Episode]:
     """One episode in each environment, in lockstep so that the policy acts on a batch."""
     policy.seed(seeds[0])
-    with blaming("the environment"):
+    with user_code_errors("the environment"):
         observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
     builders = [
         EpisodeBuilder(env.observation_space, env.action_space, observation, seed)
@@ -103,7 +103,7 @@ def run_episodes(
             chosen = _for_env(env, unflatten(policy.action_space, take(actions, index)))
             action = _for_env(env, intervene(chosen)) if intervene else chosen
             builder.act(action, chosen if intervene else None)
-            with blaming("the environment"):
+            with user_code_errors("the environment"):
                 observations[index], reward, terminated, truncated, _ = env.step(action)
             builder.observe(observations[index], reward)
             if len(builder) == limit and not (terminated or truncated):

@@ -13,6 +13,8 @@ import irlkit
 from experiments import scoreboard
 from irlkit.algorithms import ALGORITHMS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 BLOCKS = {
     page.relative_to(ROOT).as_posix(): blocks

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from irlkit.algorithms import ALGORITHMS
 from irlkit.cli import COMMANDS, app
-from irlkit.solvers import SOLVERS
+from irlkit.rl import SOLVERS
 
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:

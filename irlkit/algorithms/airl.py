@@ -14,12 +14,12 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from irlkit.algorithms.adversarial.discriminator import Adversarial, AdversarialOptions
-from irlkit.algorithms.base import Problem
+from irlkit.data.batch import Batch
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors
 from irlkit.models.networks import mlp
 from irlkit.models.reward import Reads
-from irlkit.solvers.base import Steps
+from irlkit.training.algorithm import Problem
 
 _COST_OF_A_STEADY_SLOPE = 0.02
 _LEAST_LOG_PROB = -10.0
@@ -53,8 +53,8 @@ class Airl(Adversarial):
         self._potential = mlp(self.network.encoder.size, self.network.hidden, 1, "tanh")
         return [self._potential]
 
-    def _logits(self, steps: Steps, inputs: Tensor) -> Tensor:
-        after = self.network.encoder(as_tensors(steps.next_observations, self.learner.device))
+    def _logits(self, steps: Batch, inputs: Tensor) -> Tensor:
+        after = self.network.encoder(as_tensors(steps.next_obs, self.learner.device))
         before = inputs[:, : after.shape[1]].detach()  # Only g's slope is penalised.
         # The absorbing state's potential is 0.
         ahead = (
@@ -69,7 +69,7 @@ class Airl(Adversarial):
         return slopes.var(0).sum() + _COST_OF_A_STEADY_SLOPE * slopes.mean(0).square().sum()
 
     @torch.no_grad()
-    def _log_prob(self, steps: Steps) -> Tensor:
+    def _log_prob(self, steps: Batch) -> Tensor:
         policy = self.learner.network
         choices = policy.targets(as_tensors(steps.actions, self.learner.device))
-        return policy.log_prob(self.learner.features(steps.observations), choices).clamp(min=_LEAST_LOG_PROB)
+        return policy.log_prob(self.learner.features(steps.obs), choices).clamp(min=_LEAST_LOG_PROB)

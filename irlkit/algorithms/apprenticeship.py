@@ -13,11 +13,10 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
-from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.matching.responses import mixture_weights
 from irlkit.algorithms.matching.rounds import Matching, MatchingOptions
-from irlkit.algorithms.trainer import Row
 from irlkit.errors import IrlkitError
+from irlkit.training.algorithm import Metrics, Problem, Result
 
 
 class Options(MatchingOptions):
@@ -58,7 +57,7 @@ class Apprenticeship(Matching):
             policies_mixed=int(np.count_nonzero(shares)),
         )
 
-    def _iterate(self) -> Row:
+    def _iterate(self) -> Metrics:
         expert, mean = self.expert, self.responses[0].expectations if self._mean is None else self._mean
         if not (weights := expert - mean).any():
             raise IrlkitError(

@@ -16,9 +16,6 @@ from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from irlkit.algorithms.base import Config, Problem, Result
-from irlkit.algorithms.stopping import StoppingRule
-from irlkit.algorithms.trainer import Row, Trainer
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import category_ranges, leaves
 from irlkit.data.transitions import Transitions
@@ -26,20 +23,20 @@ from irlkit.envs.task import Task
 from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.chunks import ChunkedPolicy, in_chunks
 from irlkit.models.encoder import Tensors, as_tensors, has_images
-from irlkit.models.examples import Examples, sample_of
+from irlkit.models.examples import Examples, Sequences, sample_of
 from irlkit.models.heads import Style
-from irlkit.models.memory import MemoryKind
-from irlkit.models.networks import Activation, choose_device, is_heavy, reproducibly, threads_for
+from irlkit.models.networks import Activation, MemoryKind, choose_device, is_heavy, seeded, threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
-from irlkit.models.sequences import Sequences
+from irlkit.training.algorithm import Algorithm, FitOptions, Metrics, Problem, Result
+from irlkit.training.stopping import StoppingRule
 
 MAX_CATEGORIES = 50_000
 """Each is an input or output of the network."""
 _FINAL_ROUNDS = 10
 
 
-class CloningOptions(Config):
+class CloningOptions(FitOptions):
     hidden: tuple[PositiveInt, ...] = (128, 128)
     """The widths of the hidden layers."""
     activation: Activation = "relu"
@@ -113,7 +110,7 @@ def network_for(
     """An untrained one, standardised by the steps."""
     demos = steps.demos
     options.check(demos, None)
-    with reproducibly(seed):
+    with seeded(seed):
         network = PolicyNetwork(
             demos.observation_space,
             demos.action_space,
@@ -124,7 +121,7 @@ def network_for(
             options.mixture,
         )
     sample = sample_of(steps, rng)
-    network.adapt(as_tensors(sample.observations), as_tensors(sample.expert_actions))
+    network.adapt(as_tensors(sample.obs), as_tensors(sample.expert_acts))
     return network
 
 
@@ -152,7 +149,7 @@ def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> 
     return sum(others, first)
 
 
-class Cloner(Trainer):
+class Cloner(Algorithm):
     """Trains a network in place, from whatever weights it has. Once finished, it is back on the CPU."""
 
     remembered = "network rng updates _rule _optimiser _verdict _final_updates _final_rounds"
@@ -193,12 +190,12 @@ class Cloner(Trainer):
         diagnostics = {"updates": self.updates, "device": str(self.device), **self._verdict}
         return Result(self.wrap(NeuralPolicy.snapshot(self.network)), self.metrics, diagnostics)
 
-    def _round(self) -> Row:
+    def _round(self) -> Metrics:
         with threads_for(self.heavy):
             row = self._search() if self._final_updates is None else self._anneal(self._final_updates)
         return {"updates": self.updates} | row
 
-    def _search(self) -> Row:
+    def _search(self) -> Metrics:
         """When it ends, the chosen weights are in place."""
         (examples, check), rule = self._search_examples, self._rule
         ceiling = max(self.options.max_updates // 2, 1)
@@ -219,7 +216,7 @@ class Cloner(Trainer):
             del self._search_examples
         return row | fit
 
-    def _anneal(self, total: int) -> Row:
+    def _anneal(self, total: int) -> Metrics:
         rates = np.array_split(np.linspace(1, 0, total, endpoint=False), min(total, _FINAL_ROUNDS))
         loss = self._update(self._all_examples, rates[self._final_rounds])
         self._final_rounds += 1
@@ -249,7 +246,7 @@ class Cloner(Trainer):
             raise Diverged(f"the loss is not finite after {self.updates:,} updates")
         return mean_loss
 
-    def _measure(self, examples: Examples) -> tuple[np.ndarray, Row]:
+    def _measure(self, examples: Examples) -> tuple[np.ndarray, Metrics]:
         """The loss on each of ten stretches of the held-out steps, and the mean loss and error."""
         losses, errors = [], []
         for path, (outputs, targets) in examples.predictions().items():

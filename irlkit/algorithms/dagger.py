@@ -19,8 +19,6 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import nn
 
 from irlkit.algorithms import bc
-from irlkit.algorithms.base import ExpertOptions, Problem, Result
-from irlkit.algorithms.trainer import Row, Trainer
 from irlkit.data.demos import Demos
 from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, concatenate, unflatten
@@ -30,11 +28,12 @@ from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors
 from irlkit.models.networks import threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
-from irlkit.models.policy import Overseer, Policy
+from irlkit.models.policy import InterveningExpert, Policy
 from irlkit.options import describe_input
-from irlkit.resumable import State
+from irlkit.rl.base import Budget
 from irlkit.rollout import DiscardEpisode, StopRecording, run_episodes
-from irlkit.solvers.base import Budget
+from irlkit.stateful import State
+from irlkit.training.algorithm import Algorithm, ExpertOptions, Metrics, Problem, Result
 
 _QUIET_ROUNDS = 3
 
@@ -90,7 +89,7 @@ class Lesson(Policy):
     ) -> tuple[Leaves, Any]:
         action, state = self._learner.act(observations, state, starts, True)
         label = None
-        if isinstance(self._expert, Overseer):
+        if isinstance(self._expert, InterveningExpert):
             label = self._expert.correct(observations, starts)
             action = label or action
         elif len(self._members) == 1 or self._is_unsure(observations, action):
@@ -110,7 +109,7 @@ class Lesson(Policy):
         )
 
 
-class Dagger(Trainer):
+class Dagger(Algorithm):
     remembered = "_ensemble _budget _rng _queries _quiet_rounds _kept"
 
     def __init__(self, problem: Problem, options: Options) -> None:
@@ -128,9 +127,9 @@ class Dagger(Trainer):
         self._kept, self._dismissed = len(self._data), False
         with ExitStack() as stack:
             self._env, self._expert = stack.enter_context(problem.expert_session())
-            if isinstance(self._expert, Overseer) and options.ask == "unsure":
+            if isinstance(self._expert, InterveningExpert) and options.ask == "unsure":
                 raise IrlkitError("At the keyboard you decide when to step in, so leave --ask out.")
-            if options.memory and (isinstance(self._expert, Overseer) or options.ask == "unsure"):
+            if options.memory and (isinstance(self._expert, InterveningExpert) or options.ask == "unsure"):
                 raise IrlkitError(
                     "A memory learns from whole episodes, so --memory needs an expert who labels every step: "
                     "not the keyboard, and not --ask unsure."
@@ -171,7 +170,7 @@ class Dagger(Trainer):
     def _is_settled(self) -> bool:
         return self._quiet_rounds >= _QUIET_ROUNDS
 
-    def _round(self) -> Row:
+    def _round(self) -> Metrics:
         options, row = self._options, {}
         if self.metrics:
             row = self._gather(options.beta_decay ** len(self.metrics))
@@ -185,7 +184,7 @@ class Dagger(Trainer):
             row["training_loss"] = cloner.metrics[-1]["training_loss"]
         return {"env_steps": self._budget.used, "queries": self._queries} | row
 
-    def _gather(self, beta: float) -> Row:
+    def _gather(self, beta: float) -> Metrics:
         played, parts = [], []
         with threads_for(heavy=False):
             for episode, labelled in self._lessons(beta):
@@ -200,7 +199,9 @@ class Dagger(Trainer):
             row["error"] = self._error_on(new.transitions()) * labels / steps
             self._data = self._data + new
         self._queries, self._kept = self._queries + labels, len(self._data)
-        is_quiet = row.get("error", 1) < self._options.tolerance and not isinstance(self._expert, Overseer)
+        is_quiet = row.get("error", 1) < self._options.tolerance and not isinstance(
+            self._expert, InterveningExpert
+        )
         self._quiet_rounds = self._quiet_rounds + 1 if is_quiet else 0
         return row
 
@@ -208,7 +209,9 @@ class Dagger(Trainer):
         """Each episode of a round, and its labelled stretches. A person's round is one episode."""
         budget, schema = self._budget, self._data.schema
         enough = (
-            1 if isinstance(self._expert, Overseer) else max(self._options.round_steps, budget.used // 10)
+            1
+            if isinstance(self._expert, InterveningExpert)
+            else max(self._options.round_steps, budget.used // 10)
         )
         end = min(budget.used + enough, budget.total)
         while budget.used < end:

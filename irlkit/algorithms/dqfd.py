@@ -17,18 +17,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional
 
-from irlkit.algorithms.base import Config, Problem
 from irlkit.algorithms.reinforcement import Reinforcement
-from irlkit.algorithms.trials import ReturnTrials, TrialOptions
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors
 from irlkit.models.examples import sample_of
-from irlkit.models.networks import reproducibly, threads_for
+from irlkit.models.networks import seeded, threads_for
 from irlkit.models.reward import Reward
-from irlkit.solvers.base import Budget, Setup
-from irlkit.solvers.dqn import Dqn, DqnOptions
-from irlkit.solvers.drqn import DRQN_DEFAULTS
-from irlkit.solvers.replay.batches import Batch
+from irlkit.rl.base import Budget, Setup
+from irlkit.rl.dqn import DRQN_DEFAULTS, Dqn, DqnOptions
+from irlkit.rl.q_batches import QBatch
+from irlkit.training.algorithm import FitOptions, Problem
+from irlkit.training.selection import ReturnTrials, TrialOptions
 
 _UPDATES_A_ROUND = 500
 
@@ -60,7 +59,7 @@ class DqfdOptions(DqnOptions):
     """The share of the steps over which that chance falls from 1. Demonstrations make this needless."""
 
 
-class Options(Config, DqfdOptions, TrialOptions):
+class Options(FitOptions, DqfdOptions, TrialOptions):
     steps: NonNegativeInt = 150_000
     """A ceiling on environment steps, all of them counted."""
     solver: Literal["dqn", "drqn"] = "dqn"
@@ -95,9 +94,9 @@ class Dqfd(Dqn):
             raise IrlkitError(
                 "Q-learning from demonstrations needs steps whose next observation is known. Use bc."
             )
-        with reproducibly(setup.seed):
+        with seeded(setup.seed):
             network = self.new_network(demos.demos.observation_space, demos.demos.action_space, options)
-        network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(setup.seed)).observations))
+        network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(setup.seed)).obs))
         self.demo_bonus = options.demo_bonus
         self.weight_decay = 2 * options.l2  # Adam adds this multiple of θ to the gradient.
         super().__init__(replace(setup, start=network), options)
@@ -107,7 +106,7 @@ class Dqfd(Dqn):
         with threads_for(self.heavy):
             return self.learn(reward, updates) if updates > 0 else {}
 
-    def losses(self, batch: Batch, reward: Reward | None) -> tuple[Tensor, Tensor]:
+    def losses(self, batch: QBatch, reward: Reward | None) -> tuple[Tensor, Tensor]:
         options, rows = self.options, batch.rows
         values, taken, wanted = self.values_and_targets(batch, self.targets(rows, reward, 1, options.n_step))
         one_step, n_step = functional.huber_loss(taken.expand_as(wanted), wanted, reduction="none")

@@ -18,11 +18,11 @@ from irlkit.models.heads import GaussianHead, Style
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
 from irlkit.progress import progress_bar
+from irlkit.rl import SolverKind
+from irlkit.rl.base import Setup
+from irlkit.rl.dqn import DqnOptions
+from irlkit.rl.neural import NeuralOptions, NeuralSolver
 from irlkit.rollout import episode_seeds, run_episodes
-from irlkit.solvers import SolverKind
-from irlkit.solvers.base import Setup
-from irlkit.solvers.dqn import DqnOptions
-from irlkit.solvers.neural import NeuralOptions, NeuralSolver
 
 _MOST_STEPS_TO_WATCH = 10_000
 _MOST_UPDATES_A_STEP = 10

@@ -12,9 +12,9 @@ that can be used elsewhere, see airl.
 from torch import Tensor
 
 from irlkit.algorithms.adversarial.discriminator import Adversarial, AdversarialOptions
-from irlkit.algorithms.base import Problem
+from irlkit.data.batch import Batch
 from irlkit.models.reward import Reads
-from irlkit.solvers.base import Steps
+from irlkit.training.algorithm import Problem
 
 
 class Options(AdversarialOptions):
@@ -29,5 +29,5 @@ def fit(problem: Problem, options: Options) -> "Gail":
 class Gail(Adversarial):
     is_signal = True
 
-    def _logits(self, steps: Steps, inputs: Tensor) -> Tensor:
+    def _logits(self, steps: Batch, inputs: Tensor) -> Tensor:
         return self.network(inputs)

@@ -13,17 +13,16 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 from scipy.spatial import KDTree
 
-from irlkit.algorithms.base import Problem, Result
 from irlkit.algorithms.matching.rounds import Matching, MatchingOptions
-from irlkit.algorithms.tabular.margins import Comparisons, finite_reward, linear_weights, separating_weights
-from irlkit.algorithms.tabular.setting import Setting, place, require_discounting
-from irlkit.algorithms.trainer import Row
+from irlkit.algorithms.tabular_problem import TabularProblem, place, require_discounting
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
-from irlkit.models.tabular_policy import always_best
 from irlkit.progress import progress_bar
-from irlkit.solvers.planning import policy_iteration
-from irlkit.solvers.resolvent import Resolvent
+from irlkit.tabular.margins import Comparisons, finite_reward, linear_weights, separating_weights
+from irlkit.tabular.planning import policy_iteration
+from irlkit.tabular.policy import always_best
+from irlkit.tabular.resolvent import Resolvent
+from irlkit.training.algorithm import Metrics, Problem, Result
 
 
 class Options(MatchingOptions):
@@ -54,7 +53,7 @@ def fit(problem: Problem, options: Options) -> "Result | Sampled":
     return _fit_margins(setting.with_features("one-hot") if method == "finite" else setting, options, method)
 
 
-def _fit_margins(setting: Setting, options: Options, method: str) -> Result:
+def _fit_margins(setting: TabularProblem, options: Options, method: str) -> Result:
     counts, solve = setting.counts, _finite if method == "finite" else _linear
     visited, commonest = counts.any(1, keepdims=True), always_best(counts)
     metrics: list[dict[str, Any]] = []
@@ -82,7 +81,7 @@ def _fit_margins(setting: Setting, options: Options, method: str) -> Result:
     return replace(result, metrics=metrics, diagnostics=diagnostics, resolved=resolved)
 
 
-def _finite(setting: Setting, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
+def _finite(setting: TabularProblem, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
     pairs = Comparisons.of(setting.mdp, setting.counts, per_action=False, guess=policy)
     consistent = bool(((setting.counts > 0).sum(1) <= 1).all())
     for strict in (True, False) if consistent else (False,):
@@ -92,7 +91,7 @@ def _finite(setting: Setting, policy: np.ndarray, penalty: float | None) -> tupl
     return reward, used
 
 
-def _linear(setting: Setting, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
+def _linear(setting: TabularProblem, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
     features, discount = setting.unit_features, setting.discount
     pairs = Comparisons.of(setting.mdp, setting.counts, features.per_action)
     values = Resolvent(setting.mdp, policy, discount).values(features.under(policy))
@@ -113,7 +112,7 @@ class Sampled(Matching):
         result = self.completed(self.responder.alone(nearest), method="sampled", distance=distance)
         return replace(result, resolved=result.resolved | {"method": "sampled"})
 
-    def _iterate(self) -> Row | None:
+    def _iterate(self) -> Metrics | None:
         gaps = self.gaps
         weights, lead = separating_weights(gaps)
         if not weights.any():
@@ -127,7 +126,7 @@ class Sampled(Matching):
         return {"lead": lead, "distance": float(np.linalg.norm(gap))}
 
 
-def _first_guess(setting: Setting) -> np.ndarray:
+def _first_guess(setting: TabularProblem) -> np.ndarray:
     """As in the nearest visited cell or, among discrete states, the way to where the episodes end up."""
     mdp, visited = setting.mdp, np.flatnonzero(setting.counts.any(1))
     if mdp.grid is not None:
@@ -142,7 +141,7 @@ def _first_guess(setting: Setting) -> np.ndarray:
     return always_best(policy_iteration(mdp, ends, setting.discount, tolerance=1e-9).q)
 
 
-def _optimal_policy(setting: Setting, weights: np.ndarray, preferred: np.ndarray) -> np.ndarray:
+def _optimal_policy(setting: TabularProblem, weights: np.ndarray, preferred: np.ndarray) -> np.ndarray:
     """A linear program's answer is full of ties, and those go to the `preferred` action."""
     plan = policy_iteration(setting.mdp, setting.features.reward(weights), setting.discount, tolerance=1e-9)
     return always_best(plan.q + 1e-5 * np.abs(plan.values).max() * preferred)

@@ -12,20 +12,20 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from irlkit.algorithms.base import Problem, Result
+from irlkit.algorithms.find_model import ModelOptions
 from irlkit.algorithms.likelihood.causal import Discounted, FiniteHorizon
 from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices
 from irlkit.algorithms.likelihood.estimation import Estimator
 from irlkit.algorithms.likelihood.families import Linear, Neural
 from irlkit.algorithms.likelihood.paths import Paths
-from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.placing import states_in
-from irlkit.algorithms.tabular.setting import Setting, place, require_discounting
+from irlkit.algorithms.tabular_problem import TabularProblem, place, require_discounting
 from irlkit.errors import IrlkitError
-from irlkit.models.state_index import has_destination
-from irlkit.models.tabular_reward import TabularReward
 from irlkit.progress import progress_bar
-from irlkit.solvers.routes import successors
+from irlkit.tabular.index import has_destination
+from irlkit.tabular.indexed import states_in
+from irlkit.tabular.reward import TabularReward
+from irlkit.tabular.routes import successors
+from irlkit.training.algorithm import Problem, Result
 
 
 class Options(ModelOptions):
@@ -74,7 +74,7 @@ def fit(problem: Problem, options: Options) -> Result:
     return setting.result(optimum.solution.policy(setting.index), reward, estimator.metrics, diagnostics)
 
 
-def _choice_model(setting: Setting, options: Options) -> tuple[ChoiceModel, np.ndarray]:
+def _choice_model(setting: TabularProblem, options: Options) -> tuple[ChoiceModel, np.ndarray]:
     """The model, and the context of each step's choice."""
     time = setting.steps.view.time
     if options.model == "paths":
@@ -89,11 +89,11 @@ def _choice_model(setting: Setting, options: Options) -> tuple[ChoiceModel, np.n
     return FiniteHorizon(setting.mdp, setting.discount, options.horizon), time
 
 
-def _destinations(setting: Setting) -> np.ndarray:
+def _destinations(setting: TabularProblem) -> np.ndarray:
     """As observed, or else where each trip's last action leads."""
     view, mdp = setting.steps.view, setting.mdp
     if has_destination(view.demos.observation_space):
-        destinations = states_in(setting.index, view, view.observations, "/1")
+        destinations = states_in(setting.index, view, view.obs, "/1")
     else:
         last = setting.last_steps
         destinations = successors(mdp)[last.state, last.done][

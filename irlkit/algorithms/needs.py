@@ -5,8 +5,8 @@ from collections.abc import Callable
 from gymnasium.spaces import Discrete
 
 from irlkit.data.demos import Demos
-from irlkit.envs.grid import MAX_GRID_AXES, has_few_states
-from irlkit.models.state_index import has_destination
+from irlkit.envs.mdp import MAX_GRID_AXES, has_few_states
+from irlkit.tabular.index import has_destination
 
 Need = Callable[[Demos, set[str]], str | None]
 

@@ -1,13 +1,12 @@
 """A solver's rounds on one reward, with trials between them."""
 
-from irlkit.algorithms.base import Result
-from irlkit.algorithms.trainer import Row, Trainer
-from irlkit.algorithms.trials import Trials
 from irlkit.models.reward import Reward
-from irlkit.solvers.base import Solver
+from irlkit.rl.base import Solver
+from irlkit.training.algorithm import Algorithm, Metrics, Result
+from irlkit.training.selection import Trials
 
 
-class Reinforcement(Trainer):
+class Reinforcement(Algorithm):
     remembered = "budget solver trials _ended_at"
 
     def __init__(self, solver: Solver, reward: Reward | None, trials: Trials) -> None:
@@ -32,11 +31,11 @@ class Reinforcement(Trainer):
         self.trials.close()
         self.solver.close()
 
-    def _round(self) -> Row:
+    def _round(self) -> Metrics:
         row = self._work()
         return {"env_steps": self.budget.used} | row
 
-    def _work(self) -> Row:
+    def _work(self) -> Metrics:
         solver, trials = self.solver, self.trials
         if row := solver.prepare(self.reward) or trials.open():
             return row

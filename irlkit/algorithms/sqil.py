@@ -9,11 +9,11 @@ from typing import Literal
 from gymnasium.spaces import Discrete, Space
 
 from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner, with_likely_endings
-from irlkit.algorithms.base import Problem
 from irlkit.errors import IrlkitError
 from irlkit.models.reward import ConstantReward
-from irlkit.solvers import SOLVERS
-from irlkit.solvers.off_policy import OffPolicySolver
+from irlkit.rl import SOLVERS
+from irlkit.rl.off_policy import OffPolicySolver
+from irlkit.training.algorithm import Problem
 
 
 class Options(ImitationOptions):

@@ -5,13 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from irlkit.algorithms import ALGORITHMS, Algorithm, find_algorithm
-from irlkit.algorithms.base import Config, ExpertOptions, Problem
+from irlkit.algorithms import ALGORITHMS, AlgorithmSpec, find_algorithm
 from irlkit.api.conforming import in_task
-from irlkit.api.destination import Destination
-from irlkit.api.events import Events
 from irlkit.api.record import expert_session, record_steps
-from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.demos import Demos
 from irlkit.data.store import as_demos
 from irlkit.envs.task import EnvLike, Task, as_task, choose_task
@@ -20,6 +16,9 @@ from irlkit.files import PathLike
 from irlkit.options import read_toml
 from irlkit.runs.manifest import DemosRecord, Manifest
 from irlkit.runs.run import Run
+from irlkit.training.algorithm import ExpertOptions, FitOptions, Problem
+from irlkit.training.destination import Destination
+from irlkit.training.loop import Callback, Events, Supervisor
 
 
 def fit(
@@ -78,7 +77,7 @@ def fit(
     )
 
 
-def check_fit(algorithm: str, demos: Demos, env: EnvLike | None, options: dict[str, Any]) -> Config:
+def check_fit(algorithm: str, demos: Demos, env: EnvLike | None, options: dict[str, Any]) -> FitOptions:
     """Refuse, with no work done, whatever `fit` can be seen to refuse."""
     method = find_algorithm(algorithm)
     settings = method.options.checked(options)
@@ -94,7 +93,7 @@ def check_fit(algorithm: str, demos: Demos, env: EnvLike | None, options: dict[s
 
 
 def _checked(
-    method: Algorithm, demos: Demos, env: EnvLike | None, settings: Config
+    method: AlgorithmSpec, demos: Demos, env: EnvLike | None, settings: FitOptions
 ) -> tuple[Demos, Task | None]:
     if not len(demos):
         raise IrlkitError("The demonstrations hold no episodes.")
@@ -125,7 +124,7 @@ def _first_lessons(algorithm: str, env: EnvLike | None, options: Any, destinatio
     )
 
 
-def _check_needs(method: Algorithm, demos: Demos, given: set[str]) -> None:
+def _check_needs(method: AlgorithmSpec, demos: Demos, given: set[str]) -> None:
     if lacks := method.lacks(demos, given):
         possible = [name for name, other in ALGORITHMS.items() if not other.lacks(demos, given)]
         raise IrlkitError(

@@ -9,7 +9,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from irlkit.algorithms.base import ExpertOptions
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
@@ -23,6 +22,7 @@ from irlkit.models.policy import Policy
 from irlkit.options import describe_input
 from irlkit.progress import progress_bar
 from irlkit.rollout import DiscardEpisode, StopRecording, episode_seeds, run_episodes
+from irlkit.training.algorithm import ExpertOptions
 
 MAX_REJECTIONS = 200
 """Episodes in a row below the minimum return before giving up."""

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from irlkit.algorithms.tabular.model import as_mdp, labelled
-from irlkit.envs.discretise import discretise
+from irlkit.algorithms.find_model import as_mdp, labelled
 from irlkit.envs.env_table import has_table, read_table
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError, listing
 from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.policy import Policy
-from irlkit.models.state_index import TabularIndex, state_space_of
-from irlkit.models.tabular_policy import TabularPolicy
-from irlkit.models.tabular_reward import TabularReward
 from irlkit.runs.run import Run
-from irlkit.solvers.planning import backward_induction, policy_iteration
-from irlkit.solvers.routes import RoutePolicy, network_of, successors
+from irlkit.tabular.discretise import discretise
+from irlkit.tabular.index import TabularIndex, state_space_of
+from irlkit.tabular.planning import backward_induction, policy_iteration
+from irlkit.tabular.policy import TabularPolicy
+from irlkit.tabular.reward import TabularReward
+from irlkit.tabular.routes import RoutePolicy, network_of, successors
 
 
 def replan(

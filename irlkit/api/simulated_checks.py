@@ -18,7 +18,7 @@ def states_follow_actions(probe: Probe, demos: Demos) -> bool:
     steps = steps[~steps.is_last]
     if demos.table["has_final_observation"].any() or not len(steps):
         return False
-    own, later = steps.actions[""], replace(steps, steps=steps.steps + 1).actions[""]
+    own, later = steps.acts[""], replace(steps, steps=steps.steps + 1).actions[""]
     # Only where the action changes can the two pairings differ.
     telling = np.flatnonzero((own != later).reshape(len(steps), -1).any(1))
     telling = telling[:: max(1, len(telling) // _TRIALS)]
@@ -36,7 +36,7 @@ def with_simulated_endings(probe: Probe, demos: Demos) -> Demos:
     steps = steps[~(demos.table["terminated"] | demos.table["truncated"])[steps.episode]]
     if not steps.has_next.any():
         return demos
-    follows, ends = _simulate(probe, steps, steps.actions[""])
+    follows, ends = _simulate(probe, steps, steps.acts[""])
     if follows[steps.has_next].mean() < 0.8:  # It is not this simulator's log, or the simulator is random.
         return demos
     if (resets := ~follows & ~steps.is_last & (demos.table["name"] == "")[steps.episode]).any():
@@ -58,6 +58,6 @@ def with_simulated_endings(probe: Probe, demos: Demos) -> Demos:
 
 def _simulate(probe: Probe, steps: Transitions, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each step, whether the simulator reaches the logged next observation, and whether it terminates."""
-    reached, _, ends = zip(*map(probe.step, steps.observations[""], actions), strict=True)
-    close = np.isclose(reached, steps.next_observations[""], rtol=1e-4, atol=1e-5)
+    reached, _, ends = zip(*map(probe.step, steps.obs[""], actions), strict=True)
+    close = np.isclose(reached, steps.next_obs[""], rtol=1e-4, atol=1e-5)
     return np.asarray(close.reshape(len(steps), -1).all(1)), np.array(ends)

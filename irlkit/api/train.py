@@ -8,10 +8,6 @@ from pydantic import Field, NonNegativeInt, create_model
 
 from irlkit.algorithms.fine_tuning import solver_from_policy
 from irlkit.algorithms.reinforcement import Reinforcement
-from irlkit.algorithms.trials import ReturnTrials, TrialOptions
-from irlkit.api.destination import Destination
-from irlkit.api.events import Events
-from irlkit.api.supervision import Callback, Supervisor
 from irlkit.data.schema import Schema
 from irlkit.envs.task import EnvLike, as_task
 from irlkit.errors import IrlkitError
@@ -20,11 +16,14 @@ from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
 from irlkit.options import Input, RunOptions, read_toml
+from irlkit.rl import SolverKind, find_solver
+from irlkit.rl.base import Budget, Setup
 from irlkit.runs.manifest import DemosRecord, Manifest
 from irlkit.runs.rewards import reward_in
 from irlkit.runs.run import Run, load_run
-from irlkit.solvers import SolverKind, find_solver
-from irlkit.solvers.base import Budget, Setup
+from irlkit.training.destination import Destination
+from irlkit.training.loop import Callback, Events, Supervisor
+from irlkit.training.selection import ReturnTrials, TrialOptions
 
 
 class TrainOptions(RunOptions, TrialOptions):

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from irlkit.data.schema import Schema
 from irlkit.envs.task import Task, choose_task
 from irlkit.errors import IrlkitError
-from irlkit.options import Settings
+from irlkit.options import BaseOptions
 
 
 @Parameter(name="*", group="Environment")
@@ -76,7 +76,7 @@ class JudgingFlags:
 NO_JUDGING_FLAGS = JudgingFlags()
 
 
-def with_options(command: Callable[..., None], kind: type[Settings], summary: str) -> Callable[..., None]:
+def with_options(command: Callable[..., None], kind: type[BaseOptions], summary: str) -> Callable[..., None]:
     """Make a flag of each of the fields, for the command's `options`."""
     command.__annotations__["options"] = Annotated[
         kind, Parameter(name="*", group="Options", negative=None, negative_iterable=(), negative_none=())
@@ -85,7 +85,7 @@ def with_options(command: Callable[..., None], kind: type[Settings], summary: st
     return command
 
 
-def given_options(options: Settings) -> dict[str, Any]:
+def given_options(options: BaseOptions) -> dict[str, Any]:
     """Those that were typed. In a table of options, text is read as in `key_values`."""
     given = {name: getattr(options, name) for name in options.model_fields_set}
     tables = {name: value for name, value in given.items() if isinstance(value, dict)}

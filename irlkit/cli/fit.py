@@ -5,7 +5,7 @@ from typing import Any
 from cyclopts import App
 
 import irlkit
-from irlkit.algorithms import ALGORITHMS, Algorithm
+from irlkit.algorithms import ALGORITHMS, AlgorithmSpec
 from irlkit.cli.common import NO_TASK_FLAGS, RunFlags, TaskFlags, given_options, print_fields, with_options
 from irlkit.runs.display import has_weights, largest_weights
 from irlkit.runs.run import Run
@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Callable[..., None]:
     return _command(ALGORITHMS[name])
 
 
-def _command(algorithm: Algorithm) -> Callable[..., None]:
+def _command(algorithm: AlgorithmSpec) -> Callable[..., None]:
     defaults = algorithm.options()
 
     def fit(

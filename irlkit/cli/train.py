@@ -7,7 +7,7 @@ import irlkit
 from irlkit.api.train import options_of
 from irlkit.cli.common import NO_TASK_FLAGS, RunFlags, TaskFlags, given_options, with_options
 from irlkit.cli.fit import print_outcome
-from irlkit.solvers import SOLVERS, SolverKind
+from irlkit.rl import SOLVERS, SolverKind
 
 app = App(name="train", help="Reinforcement learning, on the environment's reward or a recovered one.")
 

@@ -1,11 +1,13 @@
-"""The one batch format: steps of demonstrations, read on demand."""
+"""Transitions: a view of some steps of demonstrations, read on demand."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from gymnasium.spaces import Space
 
-from irlkit.data.spaces import Leaves, clipped, take
+from irlkit.data.batch import Batch
+from irlkit.data.spaces import Leaves, clipped, leaves, take, unflatten
 
 if TYPE_CHECKING:
     from irlkit.data.demos import Demos
@@ -13,7 +15,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Transitions:
-    """A view of some steps. Indexing narrows the view; only the properties copy data."""
+    """A view of some steps. Indexing narrows the view; only the properties copy data.
+
+    Values come as one array for each leaf of a space. `observations`, `actions` and their like hold the user's own
+    labels. `obs`, `acts` and their like hold what is stored, in which a label is its position.
+    """
 
     demos: "Demos"
     steps: np.ndarray
@@ -46,25 +52,41 @@ class Transitions:
 
     @property
     def observations(self) -> Leaves:
-        return take(self.demos.leaves("observations"), self.observation_rows[0])
+        return _with_labels(self.demos.observation_space, self.obs)
 
     @property
     def next_observations(self) -> Leaves:
+        return _with_labels(self.demos.observation_space, self.next_obs)
+
+    @property
+    def actions(self) -> Leaves:
+        return _with_labels(self.demos.action_space, self.acts)
+
+    @property
+    def expert_actions(self) -> Leaves:
+        return _with_labels(self.demos.action_space, self.expert_acts)
+
+    @property
+    def obs(self) -> Leaves:
+        return take(self.demos.leaves("observations"), self.observation_rows[0])
+
+    @property
+    def next_obs(self) -> Leaves:
         """Where `has_next` is false, the step's own observation stands in."""
         return take(self.demos.leaves("observations"), self.observation_rows[1])
 
     @property
-    def actions(self) -> Leaves:
+    def acts(self) -> Leaves:
         return take(self.demos.leaves("actions"), self.steps)
 
     @property
-    def expert_actions(self) -> Leaves:
+    def expert_acts(self) -> Leaves:
         """What to imitate: the expert's choices, whether or not they were carried out."""
         return take(self.demos.leaves("expert_actions") or self.demos.leaves("actions"), self.steps)
 
     @property
-    def clipped_actions(self) -> Leaves:
-        return clipped(self.demos.action_space, self.actions)
+    def clipped_acts(self) -> Leaves:
+        return clipped(self.demos.action_space, self.acts)
 
     @property
     def rewards(self) -> np.ndarray:
@@ -74,9 +96,17 @@ class Transitions:
 
     @property
     def observation_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where `observations` and `next_observations` lie in the demonstrations' columns."""
+        """Where `obs` and `next_obs` lie in the demonstrations' columns."""
         rows = self.demos.observation_offsets[self.episode] + self.time
         return rows, rows + self.has_next
+
+    def batch(self) -> Batch:
+        """Read these steps into memory."""
+        return Batch(self.obs, self.clipped_acts, self.next_obs, self.rewards, self.terminated, self.is_last)
+
+    def sample(self, size: int, rng: np.random.Generator) -> Batch:
+        """Draw a batch with replacement."""
+        return self[rng.integers(len(self), size=size)].batch()
 
     def with_known_outcome(self) -> Self:
         """The steps that terminate, or whose next observation is known."""
@@ -107,3 +137,7 @@ class Transitions:
 def held_out_count(share: float, units: int) -> int:
     """About that share of them, leaving neither side empty."""
     return min(max(round(share * units), 1), units - 1)
+
+
+def _with_labels(space: Space, stored: Leaves) -> Leaves:
+    return {path: unflatten(leaf, stored, path) for path, leaf in leaves(space).items()}

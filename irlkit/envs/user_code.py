@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from irlkit.errors import IrlkitError, blaming
+from irlkit.errors import IrlkitError, user_code_errors
 
 
 def import_module(name: str) -> ModuleType:
@@ -17,7 +17,7 @@ def import_module(name: str) -> ModuleType:
         return _import_file(Path(name))
     search_also(Path.cwd())
     try:
-        with blaming(f"the module {name}"):
+        with user_code_errors(f"the module {name}"):
             return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise IrlkitError(
@@ -47,7 +47,7 @@ def _import_file(path: Path) -> ModuleType:
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     search_also(path.parent)
-    with blaming(f"the file {path.name}"):
+    with user_code_errors(f"the file {path.name}"):
         spec.loader.exec_module(module)
     return module
 

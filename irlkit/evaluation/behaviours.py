@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from irlkit.data.batch import Batch
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, scalar_count, unflatten
 from irlkit.envs.task import Task, longest_episode
-from irlkit.models.fitted_model import FittedModel
 from irlkit.models.policy import Policy, RandomPolicy
-from irlkit.models.reward import Reward
-from irlkit.models.tabular_policy import TabularPolicy, choose
+from irlkit.models.reward import Reward, relabel
 from irlkit.progress import progress_bar
 from irlkit.rollout import episode_seeds, opened, run_in_waves
-from irlkit.solvers.base import Steps
+from irlkit.tabular.fitted_model import FittedModel
+from irlkit.tabular.policy import TabularPolicy, choose
 
 _STEPS_A_KIND, _NUMBERS_A_KIND = 6000, 2**24
 _FEWEST, _MOST = 6, 40
@@ -125,7 +125,7 @@ class Simulator(Stage):
         return Demos.from_episodes(usable, self.schema)
 
 
-class Imagination(Stage):
+class ModelRollouts(Stage):
     """Where there is a model and no simulator. It plays tables only."""
 
     def __init__(self, model: FittedModel, shown: Demos, seed: int) -> None:
@@ -135,7 +135,7 @@ class Imagination(Stage):
         )
         assert self.shown
         steps = self.shown.transitions()
-        self._starts = index.states(steps[steps.time == 0].observations)
+        self._starts = index.states(steps[steps.time == 0].obs)
 
     def play(
         self, policy: Policy | None, disturbance: Disturbance = NONE, deterministic: bool = True
@@ -173,15 +173,15 @@ class Imagination(Stage):
         )
 
 
-def in_batches(demos: Demos) -> list[Steps]:
+def in_batches(demos: Demos) -> list[Batch]:
     """Its steps, in pieces that are small enough for a network."""
     steps, size = (
         demos.transitions(),
         max(1, _NUMBERS_AT_ONCE // max(64, scalar_count(demos.observation_space))),
     )
-    return [Steps.of(steps[start : start + size]) for start in range(0, len(steps), size)]
+    return [steps[start : start + size].batch() for start in range(0, len(steps), size)]
 
 
-def rewards_on(reward: Reward, batches: list[Steps]) -> np.ndarray:
+def rewards_on(reward: Reward, batches: list[Batch]) -> np.ndarray:
     """For each step, with nothing for how episodes end."""
-    return np.concatenate([batch.paid(reward, discount=0) for batch in batches])
+    return np.concatenate([relabel(batch, reward, discount=0) for batch in batches])

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from irlkit.algorithms.tabular.model import as_mdp, labelled
+from irlkit.algorithms.find_model import as_mdp, labelled
 from irlkit.data.schema import Schema
 from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table, rewards_on_arrival
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
-from irlkit.models.fitted_model import FittedModel
 from irlkit.models.reward import FunctionReward, Reward
 from irlkit.models.reward_forms import LinearForm
-from irlkit.models.state_index import TabularIndex, has_destination, state_space_of
-from irlkit.models.tabular_reward import TabularReward
 from irlkit.runs.run import Run, load_run
+from irlkit.tabular.fitted_model import FittedModel
+from irlkit.tabular.index import TabularIndex, has_destination, state_space_of
+from irlkit.tabular.reward import TabularReward
 
 TRUE = "true"
 """Stands for the environment's own reward."""

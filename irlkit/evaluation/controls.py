@@ -8,11 +8,11 @@ import numpy as np
 from irlkit.data.transitions import Transitions
 from irlkit.models.features import Features
 from irlkit.models.linear_reward import LinearReward
-from irlkit.models.networks import linear_layers, reproducibly
+from irlkit.models.networks import linear_layers, seeded
 from irlkit.models.neural_reward import NeuralReward, RewardNetwork
 from irlkit.models.reward import ConstantReward, Reward
 from irlkit.models.reward_forms import LinearForm, NetworkForm
-from irlkit.models.tabular_reward import TabularReward
+from irlkit.tabular.reward import TabularReward
 
 _HIDDEN = (64, 64)
 
@@ -34,7 +34,7 @@ def untrained(
     if isinstance(like, LinearReward):
         weights = rng.standard_normal(len(like.form.names)) / like.features.units
         return LinearReward(like.features, LinearForm(like.form.names, weights))
-    with reproducibly(int(rng.integers(2**31))):
+    with seeded(int(rng.integers(2**31))):
         if isinstance(like, NeuralReward):
             network = copy.deepcopy(like.network)
             network.absorbs.fill_(False)
@@ -47,7 +47,7 @@ def untrained(
                 like.observation_space, like.action_space, "s,a" if reads_actions else "s", _HIDDEN
             )
             if sample is not None:
-                network.adapt(sample.observations, sample.clipped_actions)
+                network.adapt(sample.obs, sample.clipped_acts)
     return NeuralReward(network, 0.0, is_signal=False)
 
 

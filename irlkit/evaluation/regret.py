@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from irlkit.api.train import train
-from irlkit.envs.discretise import can_discretise, discretise
 from irlkit.envs.task import EnvLike, Task, as_task, choose_task
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.behaviours import Simulator
@@ -14,13 +13,13 @@ from irlkit.evaluation.candidates import as_reward, loaded, published_model, usu
 from irlkit.evaluation.controls import constants, untrained
 from irlkit.evaluation.returns import evaluate
 from irlkit.models.features import Features
-from irlkit.models.fitted_model import FittedModel
 from irlkit.models.reward import Reward
-from irlkit.models.state_index import TabularIndex
-from irlkit.models.tabular_reward import TabularReward
 from irlkit.runs.run import Run, features_of
-from irlkit.solvers.planning import policy_iteration, policy_values
-from irlkit.solvers.tabulating import table_of
+from irlkit.tabular.discretise import can_discretise, discretise
+from irlkit.tabular.fitted_model import FittedModel
+from irlkit.tabular.index import TabularIndex
+from irlkit.tabular.planning import policy_iteration, policy_values
+from irlkit.tabular.reward import TabularReward, table_of
 
 RETRAINING_STEPS = 150_000
 _UNTRAINED_PLANS = 5

@@ -100,7 +100,7 @@ def evaluate(
     with opened(task, min(episodes, _AT_ONCE)) as envs:
         check_fits(run.schema, envs[0], "the run")
         if gif is not None:
-            film(task, run.policy, seeds[0], deterministic, Path(gif))
+            record_gif(task, run.policy, seeds[0], deterministic, Path(gif))
         ours = _play("Evaluating", envs, run.policy, seeds, deterministic)
         baseline = RandomPolicy(envs[0].observation_space, envs[0].action_space)
         random = _play("Random policy", envs, baseline, seeds, enough_steps=_RANDOM_STEPS)
@@ -127,7 +127,7 @@ def _play(
     return pd.DataFrame(rows, columns=["seed", "return", "length", "terminated"])
 
 
-def film(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
+def record_gif(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
     with task.make("rgb_array") as env:
         camera = Camera(env)
         run_episodes([camera], policy, [seed], deterministic=deterministic)

@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from irlkit.algorithms.base import ExpertOptions
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.envs.partial import innermost_keeper
@@ -22,6 +21,7 @@ from irlkit.experts.privileged import Privileged
 from irlkit.files import PathLike
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.runs.run import Run, load_run
+from irlkit.training.algorithm import ExpertOptions
 
 ExpertLike = PathLike | Policy | Run | Callable[[Any], Any] | Any
 

@@ -9,10 +9,10 @@ from irlkit.envs.task import has_own_spaces
 from irlkit.envs.worlds.base import ScriptedWorld
 from irlkit.errors import IrlkitError
 from irlkit.experts.controllers import CONTROLLERS
-from irlkit.models.state_index import TabularIndex, has_destination
-from irlkit.models.tabular_policy import TabularPolicy
-from irlkit.solvers.planning import policy_iteration
-from irlkit.solvers.routes import RoutePolicy, network_of, successors
+from irlkit.tabular.index import TabularIndex, has_destination
+from irlkit.tabular.planning import policy_iteration
+from irlkit.tabular.policy import TabularPolicy
+from irlkit.tabular.routes import RoutePolicy, network_of, successors
 
 
 def builtin_expert(env: gym.Env) -> Any:

@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 
 from irlkit.data.spaces import Leaves, check_values, flatten, leaves, shape_of, take, unflatten
-from irlkit.errors import IrlkitError, blaming
+from irlkit.errors import IrlkitError, user_code_errors
 from irlkit.models.policy import Policy, stack
 
 
 def as_policy(expert: Any, env: gym.Env) -> Policy:
     if isinstance(expert, type):
-        with blaming("the expert"):
+        with user_code_errors("the expert"):
             expert = expert()
     if isinstance(expert, Policy):
         return expert
@@ -37,7 +37,7 @@ class FunctionPolicy(Policy):
     ) -> tuple[Leaves, Any]:
         actions = []
         for row, start in enumerate(starts):
-            with blaming("the expert"):
+            with user_code_errors("the expert"):
                 if start and hasattr(self._function, "reset"):
                     self._function.reset()
                 action = self._function(unflatten(self.observation_space, take(observations, row)))
@@ -56,7 +56,7 @@ class PredictorPolicy(Policy):
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
         batch = unflatten(self.observation_space, observations)
-        with blaming("the expert"):
+        with user_code_errors("the expert"):
             if normaliser := getattr(self._model, "get_vec_normalize_env", lambda: None)():
                 batch = normaliser.normalize_obs(batch)
             actions, state = self._model.predict(

@@ -15,7 +15,7 @@ from irlkit.errors import IrlkitError
 from irlkit.experts.callables import checked_action
 from irlkit.experts.key_maps import NO_KEY, KeyMap, key_map_for
 from irlkit.experts.window import Window
-from irlkit.models.policy import Overseer, stack
+from irlkit.models.policy import InterveningExpert, stack
 from irlkit.rollout import DiscardEpisode, StopRecording
 
 _HELP = "P pause     Backspace discard episode     + / - speed     Esc finish"
@@ -37,7 +37,7 @@ def open_keyboard(env: gym.Env, keys: Mapping[str, Any] | None, speed: float) ->
         yield Keyboard(env, window, replace(key_map, actions=actions), speed)
 
 
-class Keyboard(Overseer):
+class Keyboard(InterveningExpert):
     """Each episode waits for the first key. Where no action means "no key", the last one is repeated,
     except in tabular worlds, which wait for a key at every step."""
 

@@ -15,7 +15,7 @@ from irlkit.errors import IrlkitError, warn
 from irlkit.experts.sb3_archive import Archive
 from irlkit.experts.vecnormalize import Statistics, statistics_beside
 from irlkit.files import PathLike
-from irlkit.models.networks import reproducibly, threads_for
+from irlkit.models.networks import seeded, threads_for
 from irlkit.models.policy import Policy
 
 
@@ -51,7 +51,7 @@ class SB3Expert(Policy):
             if deterministic:
                 actions, state = self._network.predict(batch, state, starts, deterministic=True)
             else:
-                with reproducibly(int(self.rng.integers(2**31))):
+                with seeded(int(self.rng.integers(2**31))):
                     actions, state = self._network.predict(batch, state, starts, deterministic=False)
         return flatten(self.action_space, actions + _start(self.action_space)), state
 

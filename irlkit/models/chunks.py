@@ -34,7 +34,7 @@ def in_chunks(steps: Transitions, length: int) -> Transitions:
         every.steps[:, None] + np.arange(length), demos.step_offsets[every.episode + 1, None] - 1
     )
     columns = {name: column for name, column in demos.columns.items() if name.startswith("observations")}
-    for number, actions in enumerate(every.expert_actions.values()):
+    for number, actions in enumerate(every.expert_acts.values()):
         columns[f"actions/{number}"] = actions[ahead].reshape(len(ahead), -1)
     schema = Schema(demos.observation_space, chunk_space(demos.action_space, length))
     return replace(steps, demos=replace(demos, schema=schema, columns=columns))

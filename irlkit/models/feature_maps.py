@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from irlkit.envs.grid import Grid
+from irlkit.envs.mdp import Grid
 from irlkit.errors import IrlkitError
 
 KINDS = ("grid", "rbf", "polynomial")

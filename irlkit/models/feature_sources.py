@@ -16,7 +16,7 @@ from irlkit.data.labels import respelled
 from irlkit.data.tables.plain import PlainTable
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.user_code import import_object
-from irlkit.errors import IrlkitError, blaming, unknown
+from irlkit.errors import IrlkitError, unknown, user_code_errors
 from irlkit.models.feature_maps import KINDS, FeatureMap
 from irlkit.models.features import Features, dense
 
@@ -156,7 +156,7 @@ def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
     per_action = takes_an_action(function)
     states = _state_values(mdp)
     named = list(states) if states.ndim > 1 else states.tolist()
-    with blaming("the feature function"):
+    with user_code_errors("the feature function"):
         if not per_action:
             rows = [function(state) for state in named]
         else:

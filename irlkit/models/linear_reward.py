@@ -1,16 +1,192 @@
 """A reward that is linear in features of the observation."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from gymnasium.spaces import Box, Space
 
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves
-from irlkit.models.observation_features import ObservationFeatures
+from irlkit.data.spaces import Leaves, category_ranges, leaves, row_count, scalar_count, take, unflatten
+from irlkit.data.transitions import Transitions
+from irlkit.envs.mdp import MAX_GRID_AXES
+from irlkit.envs.user_code import import_object
+from irlkit.errors import IrlkitError, user_code_errors
+from irlkit.models.feature_maps import KINDS, MAX_FEATURES, FeatureMap
+from irlkit.models.feature_sources import is_named, takes_an_action
+from irlkit.models.features import dense
 from irlkit.models.reward import Reward
 from irlkit.models.reward_forms import LinearForm
 from irlkit.models.stored import Arrays, Spec
+
+_MOST_AXES_FOR_PRODUCTS, _MOST_AXES = 30, 1000
+_SAMPLE = 5000
+
+
+def check_named_fit(source: Any, space: Space) -> None:
+    count = sum(leaf.low.size for leaf in leaves(space).values() if isinstance(leaf, Box))
+    if count > _MOST_AXES and (source is None or (isinstance(source, str) and is_named(source))):
+        raise IrlkitError(
+            f"An observation has {count:,} numbers, and named features take {_MOST_AXES:,}. "
+            "Give --features file.py:function."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ObservationFeatures:
+    """Named maps read the continuous numbers, and one-hot the discrete ones. Or the user's function reads all."""
+
+    observation_space: Space
+    action_space: Space
+    names: list[str]
+    units: np.ndarray
+    """What to divide each by, to make them comparable."""
+    named: str | None = None
+    axes: tuple[str, ...] = ()
+    """A name for each number of an observation."""
+    box: np.ndarray | None = None
+    """(2, continuous numbers): where the maps lie. Points outside count as on its edge."""
+    function: Callable[..., Any] | None = None
+    reads_action: bool = False
+
+    @classmethod
+    def fitted(cls, source: Any, steps: Transitions, action_space: Space) -> Self:
+        sample = steps[:: max(1, len(steps) // _SAMPLE)]
+        blank = cls(steps.demos.observation_space, action_space, [], np.ones(0))
+        if source is None or (isinstance(source, str) and is_named(source)):
+            return blank._with_named(source, sample)
+        features = blank.with_function(source)
+        if features.reads_action and not steps.demos.has_actions:
+            raise IrlkitError(
+                "The feature function reads the action, and these demonstrations hold states only."
+            )
+        rows = features._called(sample.obs, sample.clipped_acts)
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        values = replace(features, names=names)._tabulated(rows)
+        reach = np.where(np.ptp(values, axis=0) > 0, np.ptp(values, axis=0), np.abs(values).max(0))
+        return replace(features, names=names, units=np.where(reach > 0, reach, 1.0))
+
+    def with_function(self, source: Any) -> Self:
+        function = import_object(source) if isinstance(source, str) and ":" in source else source
+        if not callable(function):
+            raise IrlkitError(
+                "Without a table of states, features must be named (rbf, grid, polynomial, one-hot, step) or "
+                "given as file.py:function."
+            )
+        return replace(self, function=function, reads_action=takes_an_action(function))
+
+    def __call__(self, observations: Leaves, actions: Leaves) -> np.ndarray:
+        """(N, K)."""
+        if self.named is None:
+            return self._tabulated(self._called(observations, actions))
+        return np.hstack([dense(compute(observations)) for _, compute in self._parts])
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        spec = {"named": self.named, "axes": self.axes, "reads_action": self.reads_action}
+        return spec, {"units": self.units} | ({} if self.box is None else {"box": self.box})
+
+    def _with_named(self, text: str | None, sample: Transitions) -> Self:
+        boxes = {path: leaf for path, leaf in leaves(self.observation_space).items() if isinstance(leaf, Box)}
+        count = sum(leaf.low.size for leaf in boxes.values())
+        check_named_fit(text, self.observation_space)
+        if text is None:
+            smooth = (
+                "rbf"
+                if count <= MAX_GRID_AXES
+                else "polynomial:2"
+                if count <= _MOST_AXES_FOR_PRODUCTS
+                else "polynomial:1"
+            )
+            text = "+".join(
+                [smooth] * bool(count)
+                + ["one-hot"] * (count < scalar_count(self.observation_space))
+                + ["step"]
+            )
+        box = np.zeros((2, 0))
+        if count:
+            points = self._points(sample.obs)
+            bounds = np.hstack([[leaf.low.ravel(), leaf.high.ravel()] for leaf in boxes.values()]).astype(
+                float
+            )
+            around = np.array([points.min(0), points.max(0)]) + np.outer([-0.5, 0.5], np.ptp(points, axis=0))
+            box = np.where(np.abs(bounds) < 1e6, bounds, around)
+        features = replace(self, named=text, axes=tuple(sample.demos.schema.observation_columns), box=box)
+        names = [name for part_names, _ in features._parts for name in part_names]
+        return replace(features, names=names, units=np.ones(len(names)))
+
+    @cached_property
+    def _parts(self) -> list[tuple[list[str], Callable[[Leaves], Any]]]:
+        assert self.named is not None
+        return [self._part(text.strip()) for text in self.named.split("+")]
+
+    def _part(self, text: str) -> tuple[list[str], Callable[[Leaves], Any]]:
+        assert self.box is not None
+        spaces, (low, high) = leaves(self.observation_space), self.box
+        is_continuous = np.concatenate(
+            [[isinstance(leaf, Box)] * scalar_count(leaf) for leaf in spaces.values()]
+        )
+        if text == "step":
+            return ["step"], lambda seen: np.ones((row_count(seen), 1))
+        if text.partition(":")[0] in KINDS and is_continuous.any():
+            smooth = FeatureMap.parse(text, low, high, tuple(np.array(self.axes)[is_continuous].tolist()))
+            return smooth.names, lambda seen: smooth(self._points(seen).clip(low, high))
+        if text != "one-hot" or is_continuous.all():
+            raise IrlkitError(
+                f"The features {text!r} do not apply to {self.observation_space} without a table."
+            )
+        paths = [path for path, leaf in spaces.items() if not isinstance(leaf, Box)]
+        start, count = np.hstack([category_ranges(spaces[path]) for path in paths])
+        if count.sum() > MAX_FEATURES:
+            raise IrlkitError(f"one-hot makes {count.sum():,} features, past the limit of {MAX_FEATURES:,}.")
+        column = np.repeat(np.arange(len(count)), count)
+        value = np.concatenate([np.arange(first, first + n) for first, n in zip(start, count, strict=True)])
+        names = [
+            f"{axis}={each}"
+            for axis, each in zip(np.array(self.axes)[~is_continuous][column], value, strict=True)
+        ]
+        return names, lambda seen: 1.0 * (_side_by_side(seen, paths)[:, column] == value)
+
+    def _points(self, observations: Leaves) -> np.ndarray:
+        paths = [path for path, leaf in leaves(self.observation_space).items() if isinstance(leaf, Box)]
+        return _side_by_side(observations, paths).astype(float)
+
+    def _called(self, observations: Leaves, actions: Leaves) -> list[Mapping[str, float]]:
+        if self.function is None:
+            raise IrlkitError(
+                "This reward is over your own feature function, and a run stores no code. Give the function again: "
+                "--features file.py:function, or run.reward.with_features(function)."
+            )
+        given = [(self.observation_space, observations), (self.action_space, actions)][
+            : 1 + self.reads_action
+        ]
+        with user_code_errors("the feature function"):
+            rows = [
+                self.function(*(unflatten(space, take(batch, row)) for space, batch in given))
+                for row in range(row_count(observations))
+            ]
+        return [
+            row if isinstance(row, Mapping) else {f"feature {k}": x for k, x in enumerate(np.ravel(row))}
+            for row in rows
+        ]
+
+    def _tabulated(self, rows: list[Mapping[str, float]]) -> np.ndarray:
+        """A name that is left out counts as 0."""
+        if strangers := {name for row in rows for name in row} - set(self.names):
+            raise IrlkitError(
+                f"The feature function gave {min(strangers)!r}, which it never gave on the demonstrations. "
+                "Have it always give every name."
+            )
+        values = np.array([[row.get(name, 0.0) for name in self.names] for row in rows], float)
+        if not np.isfinite(values).all():
+            raise IrlkitError("The features hold a value that is not a finite number.")
+        return values
+
+
+def _side_by_side(batch: Leaves, paths: list[str]) -> np.ndarray:
+    return np.hstack([batch[path].reshape(len(batch[path]), -1) for path in paths])
 
 
 class LinearReward(Reward):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.stored import Arrays
@@ -64,7 +64,7 @@ def choose_device(name: str, heavy: bool) -> torch.device:
 
 
 @contextmanager
-def reproducibly(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch, on the CPU and the device, and leave the caller's random state as it was."""
     gpus = [device.index or 0] if device and device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus), torch.backends.cudnn.flags(enabled=True, deterministic=True):
@@ -89,3 +89,40 @@ def check_sane(module: nn.Module) -> None:
     # Adam moves a weight by about the learning rate in a step, so no sound run gets near this.
     if not all(weights.abs().max() < 1e6 for weights in module.parameters() if weights.numel()):
         raise Diverged("the weights grew without bound")
+
+
+MemoryKind = Literal["lstm", "stack"]
+
+
+class Lstm(nn.Module):
+    """A memory: from features (episodes, time, size) and a state, which starts at zero, to outputs and a new state."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.cell = nn.LSTM(inputs, width, batch_first=True)
+        self.size, self.state_size = width, 2 * width
+        # An open forget gate lets gradients reach back from the first update on.
+        nn.init.constant_(self.cell.get_parameter("bias_hh_l0")[width : 2 * width], 1.0)
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        self.cell.flatten_parameters()  # A copy's weights lie apart, which slows a GPU.
+        recalled, after = self.cell(features, tuple(part[None].contiguous() for part in state.chunk(2, 1)))
+        return recalled, torch.cat(after, 2)[0]
+
+
+class Stack(nn.Module):
+    """The frames before the present one."""
+
+    def __init__(self, inputs: int, frames: int) -> None:
+        super().__init__()
+        self._earlier = frames - 1
+        self.size = self.state_size = inputs * self._earlier
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        frames = torch.cat([state.unflatten(1, (self._earlier, -1)), features], 1)
+        recalled = frames[:, :-1].unfold(1, self._earlier, 1).flatten(2)
+        return recalled, frames[:, -self._earlier :].flatten(1)
+
+
+def memory_of(kind: MemoryKind, inputs: int, size: int) -> Lstm | Stack:
+    return Lstm(inputs, size) if kind == "lstm" else Stack(inputs, size)

@@ -13,10 +13,16 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, check_values, leaves
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Encoder, Tensors, as_tensors
-from irlkit.models.heads import Style, as_actions, head_for
-from irlkit.models.memory import MemoryKind, memory_of
-from irlkit.models.mixture_head import MixtureHead
-from irlkit.models.networks import Activation, linear_layers, mlp, weights_of, with_weights
+from irlkit.models.heads import MixtureHead, Style, as_actions, head_for
+from irlkit.models.networks import (
+    Activation,
+    MemoryKind,
+    linear_layers,
+    memory_of,
+    mlp,
+    weights_of,
+    with_weights,
+)
 from irlkit.models.policy import Policy
 from irlkit.models.stored import Arrays, Spec
 

@@ -54,7 +54,7 @@ class Policy(ABC):
         """An expert is shown each episode that it had a part in, as it really went."""
 
 
-class Overseer(Policy):
+class InterveningExpert(Policy):
     """An expert who can also watch another policy, and step in at will."""
 
     @abstractmethod

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium.spaces import Space
 
-from irlkit.data.spaces import Leaves, as_batch, row_count, unflatten
-from irlkit.errors import IrlkitError, blaming
+from irlkit.data.batch import Batch
+from irlkit.data.spaces import Leaves, as_batch, row_count, take, unflatten
+from irlkit.errors import IrlkitError, user_code_errors
 
 Reads = Literal["s", "s,a", "s,s'", "s,a,s'"]
 
@@ -51,6 +52,26 @@ class Reward(ABC):
         return float(self(obs, action, next_obs)[0] + discount * ending)
 
 
+def relabel(batch: Batch, reward: Reward | None, discount: float) -> np.ndarray:
+    """Each step's reward plus, at a termination, the discounted value of ending there. None keeps the batch's own."""
+    if reward is None:
+        return checked_rewards(batch.rewards, None)
+    rewards = np.array(reward.evaluate(batch.obs, batch.actions, batch.next_obs), float)
+    if batch.terminated.any():
+        rewards[batch.terminated] += discount * reward.on_ending(take(batch.next_obs, batch.terminated))
+    return checked_rewards(rewards, reward)
+
+
+def checked_rewards(rewards: np.ndarray, reward: Reward | None) -> np.ndarray:
+    """Refuse values that are not finite, naming their source."""
+    if not np.isfinite(rewards).all():
+        source = "The environment's reward" if reward is None else "The reward"
+        raise IrlkitError(
+            f"{source} was {rewards[~np.isfinite(rewards)][0]}, and only finite ones can be learned from."
+        )
+    return rewards
+
+
 class ConstantReward(Reward):
     """The same for every step, so it only says how long an episode should last."""
 
@@ -72,7 +93,7 @@ class FunctionReward(Reward):
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
         seen, then = (unflatten(self.observation_space, each) for each in (observations, next_observations))
         done = unflatten(self.action_space, actions) if "a" in self.reads else None
-        with blaming("the reward function"):
+        with user_code_errors("the reward function"):
             paid = np.asarray(self._function(seen, done, then), float)
         if paid.shape != (row_count(observations),):
             raise IrlkitError(

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import flatten, scalar_count
 from irlkit.evaluation.judging import Judgement
-from irlkit.evaluation.judging.case import Case, case_of
+from irlkit.evaluation.judging.case import EvalContext, case_of
 from irlkit.evaluation.judging.inquiry import Inquiry
 from irlkit.plots.rewards import position_of
 from irlkit.plots.style import EXPERT, LEARNER, NothingToDraw, axes, down_the_side, labelled, legend
@@ -97,7 +97,7 @@ def feature_counts(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
     return labelled(ax, "sum over an episode", "feature", "Feature counts")
 
 
-def _board_of(case: Case) -> np.ndarray | None:
+def _board_of(case: EvalContext) -> np.ndarray | None:
     """The row and column of each state, where they have any."""
     positions = case.model and case.model.mdp.coordinates
     is_discrete = case.demos is not None and isinstance(case.demos.observation_space, Discrete)

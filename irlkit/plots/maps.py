@@ -11,12 +11,12 @@ from matplotlib.ticker import MaxNLocator
 
 from irlkit.data.demos import Demos
 from irlkit.envs.task import EnvLike
-from irlkit.evaluation.judging.case import Case, case_of
+from irlkit.evaluation.judging.case import EvalContext, case_of
 from irlkit.evaluation.judging.reproduction import reached_states
-from irlkit.models.tabular_policy import TabularPolicy
 from irlkit.plots.style import COLOURS, MUTED, NothingToDraw, axes, labelled, legend, scale_for, text
-from irlkit.solvers.planning import Plan, policy_iteration
-from irlkit.solvers.tabulating import table_of
+from irlkit.tabular.planning import Plan, policy_iteration
+from irlkit.tabular.policy import TabularPolicy
+from irlkit.tabular.reward import table_of
 
 _HATCH: dict[str, Any] = {"facecolor": "#e6e6e6", "edgecolor": "#bbbbbb", "hatch": "///"}
 _MOST_ARROWS, _MOST_NAMES = 1024, 25
@@ -27,7 +27,7 @@ _UNREACHED = "never reached"
 class Layout:
     """Where each observable state lies: on a plane, or else along a line."""
 
-    case: Case
+    case: EvalContext
     points: np.ndarray
     """(S, 1), or (S, 2) as x and y."""
     names: list[str]

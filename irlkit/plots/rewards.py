@@ -26,7 +26,6 @@ from irlkit.plots.style import (
 )
 from irlkit.runs.display import has_weights, largest_weights
 from irlkit.runs.run import Run
-from irlkit.solvers.base import Steps
 
 _MOST_ROWS = 15
 _CELLS, _POINTS, _NEIGHBOURS = 60, 1500, 5
@@ -88,8 +87,8 @@ def reward_slice(
     names = case.observation_names
     pair = [position_of(each, names) for each in (x, y)]
     steps = case.demos.transitions()
-    shown = Steps.of(steps[np.sort(case.rng("slice").permutation(len(steps))[:_POINTS])])
-    seen, then = (each[""].reshape(len(shown), -1) for each in (shown.observations, shown.next_observations))
+    shown = steps[np.sort(case.rng("slice").permutation(len(steps))[:_POINTS])].batch()
+    seen, then = (each[""].reshape(len(shown), -1) for each in (shown.obs, shown.next_obs))
     points = seen[:, pair].astype(float)
     span = np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     low = np.maximum(points.min(0) - span / 5, np.minimum(space.low.ravel()[pair], points.min(0)))

@@ -16,7 +16,7 @@ from irlkit import plots
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.candidates import published_model
 from irlkit.evaluation.judging import Judgement
-from irlkit.evaluation.returns import film
+from irlkit.evaluation.returns import record_gif
 from irlkit.plots.style import NothingToDraw
 from irlkit.rollout import episode_seeds
 
@@ -110,7 +110,7 @@ def animation_of(judgement: Judgement) -> Picture | str | None:
             return None
     with TemporaryDirectory() as folder:
         try:
-            film(
+            record_gif(
                 case.task,
                 case.run.policy,
                 next(episode_seeds(case.seed, "evaluate")),

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save
 
 from irlkit.errors import IrlkitError
 from irlkit.models.stored import Arrays
-from irlkit.resumable import State
+from irlkit.stateful import State
 
 FILE = "checkpoint.safetensors"
 

@@ -19,13 +19,13 @@ from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
 from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.features import Features
-from irlkit.models.fitted_model import FittedModel
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.stored import Storable
-from irlkit.resumable import State
 from irlkit.runs import checkpoint
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
+from irlkit.stateful import State
+from irlkit.tabular.fitted_model import FittedModel
 
 if TYPE_CHECKING:
     from irlkit.data.tables.table import Table
@@ -36,14 +36,14 @@ _ROLES = ("policy", "reward", "model")
 # A run's file chooses among these, and can name no other code.
 _KINDS = {
     "neural": "irlkit.models.neural_policy:NeuralPolicy",
-    "table": "irlkit.models.tabular_policy:TabularPolicy",
+    "table": "irlkit.tabular.policy:TabularPolicy",
     "chunks": "irlkit.models.chunks:ChunkedPolicy",
     "mixture": "irlkit.models.mixture_policy:MixturePolicy",
     "linear-reward": "irlkit.models.linear_reward:LinearReward",
     "neural-reward": "irlkit.models.neural_reward:NeuralReward",
-    "mdp": "irlkit.models.fitted_model:FittedModel",
-    "routes": "irlkit.solvers.routes:RoutePolicy",
-    "tabular-reward": "irlkit.models.tabular_reward:TabularReward",
+    "mdp": "irlkit.tabular.fitted_model:FittedModel",
+    "routes": "irlkit.tabular.routes:RoutePolicy",
+    "tabular-reward": "irlkit.tabular.reward:TabularReward",
 }
 
 

@@ -21,13 +21,13 @@ from irlkit.data.store import load_demos
 from irlkit.envs.user_code import search_also
 from irlkit.errors import IrlkitError, unknown
 from irlkit.files import PathLike
-from irlkit.options import Settings, is_input, read_toml
+from irlkit.options import BaseOptions, is_input, read_toml
 
 MOST_RUNS = 10_000
 _MOST_PROBLEMS = 10
 
 
-class SweepFile(Settings):
+class SweepFile(BaseOptions):
     demos: list[str] = Field(min_length=1)
     algorithms: list[str] = Field(min_length=1)
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(default=[0], min_length=1)

@@ -8,14 +8,14 @@ from scipy.stats import energy_distance as scipy_energy_distance
 
 import irlkit
 from irlkit import Demos, Episode, IrlkitError, IrlkitWarning, Schema, Task
-from irlkit.algorithms.adversarial.likeness import Likeness, energy_distance
 from irlkit.algorithms.adversarial.pool import Pool
+from irlkit.data.batch import Batch
 from irlkit.data.spaces import NO_ACTIONS
-from irlkit.solvers.base import Steps
+from irlkit.training.trajectory_distance import TrajectoryDistance, energy_distance
 from tests.helpers import picture_quiz
-from tests.solvers.models import seeds
-from tests.solvers.test_deep import SMALL
-from tests.solvers.worlds import Treadmill, gears
+from tests.rl.models import seeds
+from tests.rl.test_deep import SMALL
+from tests.rl.worlds import Treadmill, gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -190,7 +190,7 @@ def test_likeness_notices_other_places_lengths_and_endings():
         )
 
     there = np.linspace(0, 1, 21)
-    likeness = Likeness(walk(there).transitions(), horizon=50)
+    likeness = TrajectoryDistance(walk(there).transitions(), horizon=50)
     assert likeness.distance(walk(there)) == 0
     for other in (walk(there - 0.5), walk(there[::2]), walk(there[::-1]), walk(there, terminated=False)):
         assert likeness.distance(other) > 0.5
@@ -200,5 +200,5 @@ def test_likeness_notices_other_places_lengths_and_endings():
 def test_the_pool_keeps_the_latest_steps_or_an_even_sample(remembers, mean):
     pool, rng = Pool(1000, remembers), np.random.default_rng(0)
     for numbers in np.arange(10_000).reshape(100, -1):
-        pool.add(Steps({"": numbers}, {"": numbers}, {"": numbers}, numbers, numbers < 0, numbers < 0), rng)
-    assert pool.sample(5000, rng).observations[""].mean() == pytest.approx(mean, abs=300)
+        pool.add(Batch({"": numbers}, {"": numbers}, {"": numbers}, numbers, numbers < 0, numbers < 0), rng)
+    assert pool.sample(5000, rng).obs[""].mean() == pytest.approx(mean, abs=300)

@@ -6,9 +6,9 @@ from hypothesis import given
 import irlkit
 from irlkit import Demos, Episode, IrlkitError, Task
 from irlkit.algorithms.dqfd import Dqfd, DqfdOptions, margin_loss
-from irlkit.solvers.base import Budget, Setup
-from tests.solvers.models import seeds
-from tests.solvers.worlds import gears
+from irlkit.rl.base import Budget, Setup
+from tests.rl.models import seeds
+from tests.rl.worlds import gears
 
 SMALL = {"hidden": (32,), "learning_rate": 5e-3, "target_period": 20, "pretraining": 200, "discount": 0.5}
 

@@ -15,8 +15,8 @@ from irlkit.algorithms.likelihood.optimise import log_likelihood
 from irlkit.algorithms.likelihood.paths import Paths
 from irlkit.models.feature_sources import build_features
 from irlkit.models.reward_forms import NetworkForm
-from irlkit.solvers.routes import successors
-from tests.solvers.models import random_mdp, seeds
+from irlkit.tabular.routes import successors
+from tests.rl.models import random_mdp, seeds
 
 
 def ring(states=5):

@@ -8,11 +8,11 @@ from experiments.worlds import sample, true_model, value
 from irlkit import Demos, IrlkitError
 from irlkit.algorithms.matching.responses import Response, mixture_weights
 from irlkit.algorithms.matching.tables import mixed_policy
-from irlkit.algorithms.tabular.margins import Comparisons, finite_reward
 from irlkit.planning import occupancy, policy_iteration
-from tests.solvers.models import random_mdp, seeds
-from tests.solvers.test_deep import SMALL
-from tests.solvers.worlds import Blind, gears
+from irlkit.tabular.margins import Comparisons, finite_reward
+from tests.rl.models import random_mdp, seeds
+from tests.rl.test_deep import SMALL
+from tests.rl.worlds import Blind, gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import irlkit
 from irlkit import IrlkitError, Task
-from irlkit.models.memory import memory_of
-from irlkit.models.mixture_head import MixtureHead
+from irlkit.models.heads import MixtureHead
+from irlkit.models.networks import memory_of
 from tests.helpers import awkward_quiz, picture_quiz
-from tests.solvers.test_deep import open_solver
+from tests.rl.test_deep import open_solver
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 

@@ -17,8 +17,8 @@ import irlkit
 from irlkit import IrlkitError
 from irlkit.runs import checkpoint
 from tests.experts.test_keyboard import wait_until
-from tests.solvers.test_deep import DEEP, SMALL, task_for
-from tests.solvers.worlds import gears
+from tests.rl.test_deep import DEEP, SMALL, task_for
+from tests.rl.worlds import gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 

@@ -3,8 +3,8 @@ import pytest
 
 import irlkit
 from irlkit import IrlkitError, Task
-from tests.solvers.test_deep import SMALL
-from tests.solvers.worlds import Function, gears
+from tests.rl.test_deep import SMALL
+from tests.rl.worlds import Function, gears
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 

@@ -12,11 +12,11 @@ from scipy.optimize import lsq_linear
 
 import irlkit
 from irlkit import IrlkitError, Task
-from irlkit.algorithms.base import ExpertOptions
 from irlkit.experts import open_expert
-from irlkit.solvers.control.copies import Copier
-from irlkit.solvers.control.riccati import Local, steady_law
-from tests.solvers.worlds import Function
+from irlkit.experts.planners.copies import Copier
+from irlkit.experts.planners.riccati import Local, steady_law
+from irlkit.training.algorithm import ExpertOptions
+from tests.rl.worlds import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 

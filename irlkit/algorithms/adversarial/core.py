@@ -6,19 +6,19 @@ from typing import Any
 from gymnasium.spaces import Space
 from pydantic import NonNegativeInt, PositiveInt
 
-from irlkit.algorithms.adversarial.likeness import LikenessTrials
-from irlkit.algorithms.base import Config, Problem, Result, SolverChoice
 from irlkit.algorithms.fine_tuning import clone, solver_after_cloning
 from irlkit.algorithms.reinforcement import Reinforcement
-from irlkit.algorithms.trials import TrialOptions
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
 from irlkit.errors import warn
 from irlkit.models.neural_policy import NeuralPolicy
-from irlkit.solvers import SOLVERS, DeepSolverName, SolverKind, usual_deep_solver
-from irlkit.solvers.base import Budget, Setup
-from irlkit.solvers.neural import NeuralSolver
-from irlkit.solvers.off_policy import OffPolicySolver
+from irlkit.rl import SOLVERS, DeepSolverName, SolverKind, usual_deep_solver
+from irlkit.rl.base import Budget, Setup
+from irlkit.rl.neural import NeuralSolver
+from irlkit.rl.off_policy import OffPolicySolver
+from irlkit.training.algorithm import FitOptions, Problem, Result, SolverChoice
+from irlkit.training.selection import TrialOptions
+from irlkit.training.trajectory_distance import LikenessTrials
 
 # The reward keeps moving, so the step size does not fall to nothing.
 _FOR_ALL = {"final_rate": 0.5}
@@ -41,7 +41,7 @@ _STEPS = {"on-policy": 1_000_000, "off-policy": 150_000}
 _PATIENCE = {"on-policy": 200_000, "off-policy": 60_000}
 
 
-class ImitationOptions(Config, SolverChoice, TrialOptions):
+class ImitationOptions(FitOptions, SolverChoice, TrialOptions):
     solver: DeepSolverName | None = None
     """By default ppo, which takes the least time. sac, td3 and dqn take the fewest steps."""
     steps: NonNegativeInt | None = None

@@ -18,16 +18,15 @@ from torch.nn import functional
 
 from irlkit.algorithms.adversarial.core import Imitation, ImitationOptions, open_learner, with_likely_endings
 from irlkit.algorithms.adversarial.pool import Pool
-from irlkit.algorithms.base import Problem, Result
-from irlkit.algorithms.trainer import Row
+from irlkit.data.batch import Batch
 from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.encoder import as_tensors, has_images
 from irlkit.models.examples import sample_of
-from irlkit.models.networks import check_sane, reproducibly
+from irlkit.models.networks import check_sane, seeded
 from irlkit.models.neural_reward import ENDINGS_KEPT, SUREST, NeuralReward, RewardNetwork, spacing_of
 from irlkit.models.reward import Reads
-from irlkit.solvers.base import Steps
-from irlkit.solvers.off_policy import OffPolicySolver
+from irlkit.rl.off_policy import OffPolicySolver
+from irlkit.training.algorithm import Metrics, Problem, Result
 
 _FIRST_UPDATES = 100
 """So that the critic warms up on a reward that already means something."""
@@ -76,12 +75,12 @@ class Adversarial(Imitation, ABC):
         self._shown_absorbed = absorbed_share(
             shown.demos.table["terminated"].sum(), shown.demos.steps, solver.discount
         )
-        with reproducibly(options.seed):
+        with seeded(options.seed):
             self.network = RewardNetwork(
                 solver.sampler.observation_space, solver.sampler.action_space, reads, options.hidden
             )
             sample = sample_of(shown, self._rng)
-            self.network.adapt(sample.observations, sample.clipped_actions)
+            self.network.adapt(sample.obs, sample.clipped_acts)
             self._models = nn.ModuleList([self.network, *self._more_networks()]).to(solver.device)
         self._optimiser = torch.optim.Adam(self._models.parameters(), options.learning_rate, fused=True)
         if replays := isinstance(solver, OffPolicySolver):
@@ -92,7 +91,7 @@ class Adversarial(Imitation, ABC):
         self._updates_a_step = ((16 if replays else 4) if options.updates is None else options.updates) / 1000
         self._batch_size = options.batch_size or (32 if has_images(shown.demos.observation_space) else 256)
         self._owed = float(_FIRST_UPDATES * bool(self._updates_a_step))
-        self._row: Row = {}
+        self._row: Metrics = {}
         self.reward, solver.watcher = NeuralReward(self.network, solver.discount, self.is_signal), self._watch
 
     def result(self) -> Result:
@@ -103,13 +102,13 @@ class Adversarial(Imitation, ABC):
         )
         return replace(result, reward=reward, diagnostics=result.diagnostics | {"reward": what})
 
-    def _work(self) -> Row:
+    def _work(self) -> Metrics:
         self._row = {}
         row = super()._work()
         check_sane(self._models)
         return row | self._row
 
-    def _watch(self, steps: Steps) -> None:
+    def _watch(self, steps: Batch) -> None:
         self._pool.add(steps, self._rng)
         if self._pool.seen < min(self.learner.round_steps, self.budget.total // 10):
             return
@@ -137,23 +136,21 @@ class Adversarial(Imitation, ABC):
             steps[np.linspace(0, len(steps) - 1, ENDINGS_KEPT).round().astype(int)]
             for steps in (every[every.terminated], self._shown)
         )
-        network.endings = network.encoder(as_tensors(last.next_observations, device))
-        network.spacing = spacing_of(network.encoder(as_tensors(usual.observations, device)))
+        network.endings = network.encoder(as_tensors(last.next_obs, device))
+        network.spacing = spacing_of(network.encoder(as_tensors(usual.obs, device)))
 
     def _widen_scales(self) -> None:
         """A fresh agent will start where this one did, so the reward must have a slope there too."""
-        sample = self._pool.sample(self._batch_size, self._rng).observations
+        sample = self._pool.sample(self._batch_size, self._rng).obs
         self.network.encoder.track(as_tensors(sample, self.learner.device), share=0.5)
 
     def _update(self) -> None:
-        shown = Steps.of(self._shown[self._rng.integers(len(self._shown), size=self._batch_size)])
+        shown = self._shown[self._rng.integers(len(self._shown), size=self._batch_size)].batch()
         own = self._pool.sample(self._batch_size, self._rng)
-        steps = Steps.concatenate(
+        steps = Batch.concatenate(
             [shown, own] if self._shown.demos.has_actions else [replace(shown, actions=own.actions), own]
         )
-        inputs = self.network.inputs(
-            steps.observations, steps.actions, steps.next_observations
-        ).requires_grad_()
+        inputs = self.network.inputs(steps.obs, steps.actions, steps.next_obs).requires_grad_()
         logits = self._logits(steps, inputs)
         expert, learner = logits.chunk(2)
         loss = functional.softplus(-expert).mean() + functional.softplus(learner).mean()
@@ -175,5 +172,5 @@ class Adversarial(Imitation, ABC):
         return []
 
     @abstractmethod
-    def _logits(self, steps: Steps, inputs: Tensor) -> Tensor:
+    def _logits(self, steps: Batch, inputs: Tensor) -> Tensor:
         """log D − log(1 − D) for each step. `inputs` are the reward network's."""

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from irlkit.data.batch import Batch
 from irlkit.data.spaces import take
-from irlkit.resumable import Resumable
-from irlkit.solvers.base import Steps
+from irlkit.stateful import Resumable
 
 _MOST_BYTES = 2**28
 
@@ -28,12 +28,12 @@ class Pool(Resumable):
     def terminated(self) -> np.ndarray:
         return self._columns[-1][""][: len(self)]
 
-    def add(self, steps: Steps, rng: np.random.Generator) -> None:
+    def add(self, steps: Batch, rng: np.random.Generator) -> None:
         """The environment's rewards are left behind."""
         groups: list[Any] = [
-            steps.observations,
+            steps.obs,
             steps.actions,
-            steps.next_observations,
+            steps.next_obs,
             {"": steps.terminated},
         ]
         if not self._columns:
@@ -58,7 +58,7 @@ class Pool(Resumable):
                 columns[path][places[kept]] = new[kept]
         self.seen += len(steps)
 
-    def sample(self, count: int, rng: np.random.Generator) -> Steps:
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
         rows = rng.integers(len(self), size=count)
         seen, done, then, ends = (take(columns, rows) for columns in self._columns)
-        return Steps(seen, done, then, np.zeros(count), ends[""], ends[""])
+        return Batch(seen, done, then, np.zeros(count), ends[""], ends[""])

@@ -19,10 +19,10 @@ import numpy as np
 from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices, Derivatives
 from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features, dense
-from irlkit.models.state_index import TabularIndex
-from irlkit.models.tabular_policy import TabularPolicy
-from irlkit.solvers.planning import Plan, backward_induction, policy_iteration
-from irlkit.solvers.resolvent import Resolvent
+from irlkit.tabular.index import TabularIndex
+from irlkit.tabular.planning import Plan, backward_induction, policy_iteration
+from irlkit.tabular.policy import TabularPolicy
+from irlkit.tabular.resolvent import Resolvent
 
 _NUMBERS_AT_ONCE = 2**20
 

@@ -10,7 +10,7 @@ from scipy import sparse
 from irlkit.data.transitions import held_out_count
 from irlkit.models.features import Features
 from irlkit.models.policy import Policy
-from irlkit.models.state_index import TabularIndex
+from irlkit.tabular.index import TabularIndex
 
 
 @dataclass(frozen=True, eq=False)

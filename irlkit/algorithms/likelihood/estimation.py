@@ -7,7 +7,7 @@ import numpy as np
 
 from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices
 from irlkit.algorithms.likelihood.families import Family, Linear
-from irlkit.algorithms.likelihood.inference import runs_away
+from irlkit.algorithms.likelihood.inference import is_separated
 from irlkit.algorithms.likelihood.optimise import Optimum, lbfgs, log_likelihood, newton
 from irlkit.models.reward_forms import Form
 from irlkit.progress import Advance
@@ -114,9 +114,9 @@ class Estimator:
             optimum = newton(
                 self.model, family.scaled, choices, l2, start, self.max_iterations or 100, report
             )
-            return replace(optimum, converged=False) if l2 == 0 and runs_away(optimum) else optimum
+            return replace(optimum, converged=False) if l2 == 0 and is_separated(optimum) else optimum
         limit = self.max_iterations or 1_000
-        optimum = lbfgs(self.model, family.reward, family.pull_back, choices, l2, start, limit, report)
+        optimum = lbfgs(self.model, family.reward, family.vjp, choices, l2, start, limit, report)
         report(log_likelihood(optimum.solution, choices))
         return optimum
 

@@ -43,7 +43,7 @@ class Linear:
     def reward(self, parameters: np.ndarray) -> np.ndarray:
         return self.scaled.reward(parameters)
 
-    def pull_back(self, parameters: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def vjp(self, parameters: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return self.scaled.totals(gradient)
 
     def finish(self, optimum: Optimum, choices: Choices, l2: float) -> tuple[LinearForm, dict[str, Any]]:
@@ -71,7 +71,7 @@ class Neural:
     def reward(self, parameters: np.ndarray) -> np.ndarray:
         return self._features.table(self._network(parameters)(self._matrix))
 
-    def pull_back(self, parameters: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def vjp(self, parameters: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return self._network(parameters).gradient(self._matrix, self._features.row_weights(gradient))
 
     def finish(self, optimum: Optimum, choices: Choices, l2: float) -> tuple[NetworkForm, dict[str, Any]]:

@@ -62,7 +62,7 @@ def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: fl
     return Inference(errors, clusters, unidentified, notes)
 
 
-def runs_away(optimum: Optimum) -> bool:
+def is_separated(optimum: Optimum) -> bool:
     """Whether the weights have travelled far along a direction where the likelihood has gone flat.
 
     That happens when an option is always or never chosen: the likelihood then rises for ever, ever more slowly.

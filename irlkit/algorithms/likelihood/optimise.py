@@ -81,14 +81,14 @@ def newton(
 def lbfgs(
     model: ChoiceModel,
     reward: Callable[[np.ndarray], np.ndarray],
-    pull_back: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    vjp: Callable[[np.ndarray, np.ndarray], np.ndarray],
     choices: Choices,
     l2: float,
     start: np.ndarray,
     limit: int,
     report: Report,
 ) -> Optimum:
-    """For many parameters. `pull_back` takes the gradient with respect to the reward to the parameters."""
+    """For many parameters. `vjp` takes the gradient with respect to the reward to the parameters."""
     steps = choices.counts.sum()
 
     def solved(parameters: np.ndarray) -> Solution:
@@ -98,7 +98,7 @@ def lbfgs(
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         solution = solved(parameters)
-        gradient = pull_back(parameters, solution.gradient(choices)) - l2 * parameters
+        gradient = vjp(parameters, solution.gradient(choices)) - l2 * parameters
         return (
             l2 * parameters @ parameters / 2 - log_likelihood(solution, choices)
         ) / steps, -gradient / steps

@@ -16,8 +16,8 @@ from scipy.sparse.csgraph import dijkstra
 from irlkit.algorithms.likelihood.choices import Choices, Derivatives
 from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features
-from irlkit.models.state_index import TabularIndex
-from irlkit.solvers.routes import Network, RoutePolicy, network_of, successors
+from irlkit.tabular.index import TabularIndex
+from irlkit.tabular.routes import Network, RoutePolicy, network_of, successors
 
 
 class Paths:

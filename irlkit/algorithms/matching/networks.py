@@ -6,10 +6,8 @@ from itertools import islice
 import numpy as np
 from scipy import sparse
 
-from irlkit.algorithms.base import Problem, Result
-from irlkit.algorithms.matching.responses import Expert, Responder, Response
-from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.visits import discounted_weights
+from irlkit.algorithms.find_model import ModelOptions
+from irlkit.algorithms.matching.responses import BestResponse, Expert, Response
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
@@ -17,21 +15,22 @@ from irlkit.data.transitions import Transitions
 from irlkit.envs.env_table import discount_of
 from irlkit.envs.task import longest_episode
 from irlkit.errors import IrlkitError
-from irlkit.models.linear_reward import LinearReward
+from irlkit.models.linear_reward import LinearReward, ObservationFeatures
 from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.neural_policy import NeuralPolicy
-from irlkit.models.observation_features import ObservationFeatures
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.models.reward_forms import LinearForm
+from irlkit.rl import SolverKind
+from irlkit.rl.base import Budget, Setup
 from irlkit.rollout import episode_seeds, opened, run_episodes
-from irlkit.solvers import SolverKind
-from irlkit.solvers.base import Budget, Setup
+from irlkit.tabular.indexed import discounted_weights
+from irlkit.training.algorithm import Problem, Result
 
 _MOST_EPISODES = 50
 _STEPS_AT_ONCE = 4096
 
 
-class DeepLearner(Responder):
+class DeepLearner(BestResponse):
     """One solver goes on from round to round. Up to two fifths of each round's steps measure its policy."""
 
     remembered = "_budget _solver"
@@ -141,8 +140,7 @@ class DeepLearner(Responder):
         blocks = (slice(start, start + _STEPS_AT_ONCE) for start in range(0, len(steps), _STEPS_AT_ONCE))
         return (
             sum(
-                gather[:, rows] @ self._features(steps[rows].observations, steps[rows].clipped_actions)
-                for rows in blocks
+                gather[:, rows] @ self._features(steps[rows].obs, steps[rows].clipped_acts) for rows in blocks
             )
             / self._features.units
         )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from irlkit.algorithms.base import Result
 from irlkit.models.features import dense
-from irlkit.resumable import Resumable
+from irlkit.stateful import Resumable
+from irlkit.training.algorithm import Result
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Expert:
         )
 
 
-class Responder(Resumable, ABC):
+class BestResponse(Resumable, ABC):
     expert: Expert
     is_exact = False
     env_steps: int

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from irlkit.algorithms.base import Problem, Result, SolverChoice
-from irlkit.algorithms.matching.responses import Responder, Response
+from irlkit.algorithms.find_model import ModelOptions
+from irlkit.algorithms.matching.responses import BestResponse, Response
 from irlkit.algorithms.matching.tables import Planner, Simulator
 from irlkit.algorithms.needs import a_model
-from irlkit.algorithms.tabular.options import ModelOptions
-from irlkit.algorithms.tabular.setting import place, require_discounting
-from irlkit.algorithms.trainer import Row, Trainer
+from irlkit.algorithms.tabular_problem import place, require_discounting
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
-from irlkit.models.observation_features import check_named_fit
-from irlkit.solvers import SOLVERS, SolverKind, SolverName, usual_deep_solver
+from irlkit.models.linear_reward import check_named_fit
+from irlkit.rl import SOLVERS, SolverKind, SolverName, usual_deep_solver
+from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result, SolverChoice
 
 _DEEP_ROUNDS = 10
 _TABULAR_STEPS_A_ROUND = 60_000
@@ -56,7 +55,7 @@ class MatchingOptions(ModelOptions, SolverChoice):
         return a_model(demos, {"mdp"} if self.mdp is not None else {"env"} if task else set())
 
 
-class Matching(Trainer):
+class Matching(Algorithm):
     remembered = "responder _responses converged"
 
     def __init__(
@@ -97,14 +96,14 @@ class Matching(Trainer):
         resolved = result.resolved | {"solver": self._kind.name}
         return replace(result, metrics=self.metrics, diagnostics=diagnostics, resolved=resolved)
 
-    def _round(self) -> Row | None:
+    def _round(self) -> Metrics | None:
         if not self.responses:
             self.responses.append(self.responder.random())
         row = self._iterate()
         return row and {"iteration": len(self.metrics) + 1} | row | {"env_steps": self.responder.env_steps}
 
     @abstractmethod
-    def _iterate(self) -> Row | None:
+    def _iterate(self) -> Metrics | None:
         """Add a response, unless there is nothing left to gain."""
 
     @property
@@ -116,7 +115,9 @@ class Matching(Trainer):
         self.responses = [Response(**fields) for fields in saved]
 
 
-def _open_responder(problem: Problem, options: MatchingOptions, kind: SolverKind, rounds: int) -> Responder:
+def _open_responder(
+    problem: Problem, options: MatchingOptions, kind: SolverKind, rounds: int
+) -> BestResponse:
     if kind.family != "tabular":
         from irlkit.algorithms.matching.networks import DeepLearner
 

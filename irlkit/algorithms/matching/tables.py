@@ -5,24 +5,23 @@ from itertools import islice
 import gymnasium as gym
 import numpy as np
 
-from irlkit.algorithms.base import Result
-from irlkit.algorithms.matching.responses import Expert, Responder, Response
-from irlkit.algorithms.tabular.placing import Placed
-from irlkit.algorithms.tabular.setting import Setting
-from irlkit.algorithms.tabular.visits import discounted_visits
+from irlkit.algorithms.matching.responses import BestResponse, Expert, Response
+from irlkit.algorithms.tabular_problem import TabularProblem
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_policy import TabularPolicy, always_best
-from irlkit.models.tabular_reward import TabularReward
+from irlkit.rl.td import TemporalDifferenceSolver
 from irlkit.rollout import episode_seeds, run_episodes
-from irlkit.solvers.planning import occupancy, policy_iteration
-from irlkit.solvers.td import TemporalDifferenceSolver
+from irlkit.tabular.indexed import IndexedTransitions, discounted_visits
+from irlkit.tabular.planning import occupancy, policy_iteration
+from irlkit.tabular.policy import TabularPolicy, always_best
+from irlkit.tabular.reward import TabularReward
+from irlkit.training.algorithm import Result
 
 
-class TabularResponder(Responder):
-    def __init__(self, setting: Setting) -> None:
+class TabularResponder(BestResponse):
+    def __init__(self, setting: TabularProblem) -> None:
         self._setting, self._features = setting, setting.unit_features
         pairs = discounted_visits(setting.mdp, setting.discount, setting.steps, setting.last_steps)
         self.expert = Expert.of(pairs @ self._features.by_pair(), setting.features.scale / setting.units)
@@ -75,7 +74,7 @@ class Simulator(TabularResponder):
 
     def __init__(
         self,
-        setting: Setting,
+        setting: TabularProblem,
         env: gym.Env,
         on_policy: bool,
         steps_a_round: int,
@@ -127,7 +126,7 @@ class Simulator(TabularResponder):
             map(Episode.without_rewards, episodes[:-1] or episodes),
             Schema(index.observation_space, index.action_space),
         ).transitions()
-        placed = Placed.of(steps, setting.mdp, index)
+        placed = IndexedTransitions.of(steps, setting.mdp, index)
         visits = discounted_visits(setting.mdp, setting.discount, placed, placed[steps.is_last])
         pairs = visits.mean(0).reshape(table.shape)
         return Response(weights, table, pairs.sum(1), self._features.totals(pairs))

@@ -29,12 +29,12 @@ def to_dataframe(demos: Demos) -> pd.DataFrame:
         raise IrlkitError("These observations have too many numbers for a table. Export to Minari instead.")
     observed, acted = schema.observation_columns, schema.action_columns
     columns = [("episode", _episode_ids(table["name"])[steps.episode]), ("step", steps.time)]
-    columns += zip(observed, scalar_columns(demos.observation_space, steps.observations), strict=True)
-    columns += zip(acted, scalar_columns(demos.action_space, steps.actions), strict=True)
+    columns += zip(observed, scalar_columns(demos.observation_space, steps.obs), strict=True)
+    columns += zip(acted, scalar_columns(demos.action_space, steps.acts), strict=True)
     if demos.leaves("expert_actions"):
         columns += zip(
             [f"expert_{name}" for name in acted],
-            scalar_columns(demos.action_space, steps.expert_actions),
+            scalar_columns(demos.action_space, steps.expert_acts),
             strict=True,
         )
     if table["has_rewards"].any():
@@ -48,7 +48,7 @@ def to_dataframe(demos: Demos) -> pd.DataFrame:
     if table["has_seed"].any():
         columns.append(("seed", _where(table["has_seed"][steps.episode], table["seed"][steps.episode])))
     if table["has_final_observation"].any():
-        following = scalar_columns(demos.observation_space, steps.next_observations)
+        following = scalar_columns(demos.observation_space, steps.next_obs)
         columns += [
             (f"next_{name}", _where(steps.has_next, values))
             for name, values in zip(observed, following, strict=True)

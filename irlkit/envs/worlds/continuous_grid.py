@@ -7,8 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from PIL import Image, ImageDraw
 from scipy import sparse
 
-from irlkit.envs.grid import Grid
-from irlkit.envs.mdp import TabularMDP, interleaved
+from irlkit.envs.mdp import Grid, TabularMDP, interleaved
 from irlkit.envs.worlds.base import AGENT, World, shaded
 from irlkit.envs.worlds.grids import ARROW_KEYS
 

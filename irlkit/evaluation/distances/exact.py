@@ -7,12 +7,12 @@ import numpy as np
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.candidates import as_reward
 from irlkit.evaluation.distances.geometry import Canonical, Metric, deshaped, distance_between
-from irlkit.models.fitted_model import FittedModel
 from irlkit.models.reward import Reward
 from irlkit.runs.run import Run
-from irlkit.solvers.planning import action_rewards
-from irlkit.solvers.resolvent import Resolvent
-from irlkit.solvers.tabulating import Edges, done_for, own_table, seen_by
+from irlkit.tabular.fitted_model import FittedModel
+from irlkit.tabular.planning import action_rewards
+from irlkit.tabular.resolvent import Resolvent
+from irlkit.tabular.reward import Edges, done_for, own_table, seen_by
 
 _NEXT_STATES = 32
 

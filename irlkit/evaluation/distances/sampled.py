@@ -8,27 +8,26 @@ import numpy as np
 import torch
 from scipy.linalg import solve
 
+from irlkit.data.batch import Batch
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import Leaves, row_count, scalar_count, take
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.candidates import as_reward, is_true
 from irlkit.evaluation.distances.geometry import Canonical, Metric, deshaped, distance_between
 from irlkit.models.encoder import Encoder, as_tensors
-from irlkit.models.networks import reproducibly
-from irlkit.models.reward import Reward
-from irlkit.solvers.base import Steps
+from irlkit.models.networks import seeded
+from irlkit.models.reward import Reward, relabel
 
 _MOST_STEPS, _MOST_NUMBERS = 6000, 2**23
 _DRAWS, _RESAMPLES, _BASIS = 16, 200, 256
 
 
-def potential(reward: Reward, observations: Leaves, draws: Steps) -> np.ndarray:
+def potential(reward: Reward, observations: Leaves, draws: Batch) -> np.ndarray:
     """M(s) = E R(s, A, S′), over the actions and next observations of `draws`."""
     count = row_count(observations)
     rows = (np.full(count, row) for row in range(1 if reward.reads == "s" else len(draws)))
     paid = [
-        reward.evaluate(observations, take(draws.actions, each), take(draws.next_observations, each))
-        for each in rows
+        reward.evaluate(observations, take(draws.actions, each), take(draws.next_obs, each)) for each in rows
     ]
     return np.mean(paid, 0)
 
@@ -37,7 +36,7 @@ class Basis:
     """Random Fourier features: a smooth function of the inputs is nearly a weighted sum of them."""
 
     def __init__(self, spaces: list[Any], samples: list[Leaves], rng: np.random.Generator) -> None:
-        with reproducibly(0):
+        with seeded(0):
             self._encoders = [Encoder(space) for space in spaces]
         for encoder, sample in zip(self._encoders, samples, strict=True):
             encoder.adapt_untrained(as_tensors(sample))
@@ -77,7 +76,7 @@ class Sampled:
             len(steps), _MOST_STEPS, max(64, _MOST_NUMBERS // scalar_count(episodes.observation_space))
         )
         steps = steps[np.sort(self._rng.choice(len(steps), count, replace=False))]
-        self._steps, self._draws = Steps.of(steps), Steps.of(steps[self._rng.integers(count, size=_DRAWS)])
+        self._steps, self._draws = steps.batch(), steps[self._rng.integers(count, size=_DRAWS)].batch()
         _, episode = np.unique(steps.episode, return_inverse=True)
         self._unit = episode if episode.max() >= 4 else np.arange(count) * 8 // count
 
@@ -89,10 +88,8 @@ class Sampled:
             reward = as_reward(source, schema.observation_space, schema.action_space, None)
             if "a" in reward.reads and not schema.has_actions:
                 raise IrlkitError("The reward reads actions, and these demonstrations have none. Give `env`.")
-            paid = steps.paid(reward, discount)
-            before, after = (
-                potential(reward, each, self._draws) for each in (steps.observations, steps.next_observations)
-            )
+            paid = relabel(steps, reward, discount)
+            before, after = (potential(reward, each, self._draws) for each in (steps.obs, steps.next_obs))
         plain = deshaped(paid, before, after, steps.terminated, np.ones(len(paid)), discount)
         return plain if metric == "epic" else replace(plain, vector=self._advantages(plain.vector))
 
@@ -120,7 +117,7 @@ class Sampled:
         actions = [take(self._draws.actions, np.full(len(steps), row)) for row in range(_DRAWS)]
         before, after = (
             np.mean([basis(seen, each) @ weights for each in actions], 0)
-            for seen in (steps.observations, steps.next_observations)
+            for seen in (steps.obs, steps.next_obs)
         )
         return paid, before, after
 
@@ -134,13 +131,13 @@ class Sampled:
     @cached_property
     def _temporal_differences(self) -> tuple[np.ndarray, np.ndarray]:
         steps = self._steps
-        basis = Basis([self._schema.observation_space], [steps.observations], self._rng)
-        now = basis(steps.observations)
-        return now, now - self._discount * ~steps.terminated[:, None] * basis(steps.next_observations)
+        basis = Basis([self._schema.observation_space], [steps.obs], self._rng)
+        now = basis(steps.obs)
+        return now, now - self._discount * ~steps.terminated[:, None] * basis(steps.next_obs)
 
     @cached_property
     def _pair_basis(self) -> tuple[Basis, np.ndarray]:
-        schema, samples = self._schema, [self._steps.observations, self._steps.actions]
+        schema, samples = self._schema, [self._steps.obs, self._steps.actions]
         if not schema.has_actions:
             raise IrlkitError("This needs actions, and these demonstrations have none. Give `env`.")
         basis = Basis([schema.observation_space, schema.action_space], samples, self._rng)

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from irlkit.algorithms.tabular.placing import Placed
 from irlkit.data.demos import Demos
 from irlkit.data.relabelling import recoded
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.data.store import as_demos
-from irlkit.envs.estimate import estimate_mdp
-from irlkit.envs.grid import has_few_states
+from irlkit.envs.mdp import has_few_states
 from irlkit.envs.task import EnvLike, Task, as_task, choose_task
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.candidates import (
@@ -28,14 +26,16 @@ from irlkit.evaluation.candidates import (
 from irlkit.evaluation.judging.episodes import episodes_for
 from irlkit.files import PathLike
 from irlkit.models.features import Features
-from irlkit.models.fitted_model import FittedModel
 from irlkit.models.reward import Reward
-from irlkit.models.state_index import TabularIndex, has_destination
 from irlkit.runs.run import Run, features_of
+from irlkit.tabular.estimate import estimate_mdp
+from irlkit.tabular.fitted_model import FittedModel
+from irlkit.tabular.index import TabularIndex, has_destination
+from irlkit.tabular.indexed import IndexedTransitions
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class EvalContext:
     run: Run | None
     reward: Reward | None
     """None where there is only a policy to judge."""
@@ -68,14 +68,14 @@ class Case:
         return features_of(self.run) if self.run and self.run.model is self.model else None
 
     @cached_property
-    def choices(self) -> Placed | None:
+    def choices(self) -> IndexedTransitions | None:
         """The demonstrated steps in the model, where there is one and they can be placed in it."""
         if self.model is None or self.demos is None:
             return None
         mdp = self.model.mdp
         if not self.demos.has_actions and np.diff(mdp.transitions.indptr).max() > 1:
             return None
-        steps = Placed.of(self.demos.transitions(), mdp, self.model.index)
+        steps = IndexedTransitions.of(self.demos.transitions(), mdp, self.model.index)
         steps = steps[~mdp.is_terminal[steps.state] & mdp.available[steps.state, steps.action]]
         # Where an agent is held for good, whatever it does is a habit and no choice.
         is_held = mdp.is_absorbing[steps.state]
@@ -83,12 +83,14 @@ class Case:
         return steps if len(steps.state) > 1 else None
 
 
-def case_of(subject: Any, demos: Demos | None, env: EnvLike | None) -> Case:
+def case_of(subject: Any, demos: Demos | None, env: EnvLike | None) -> EvalContext:
     """Also of a judgement, which has its own."""
     return subject.case if hasattr(subject, "case") else open_case(subject, demos, env, None, 0)
 
 
-def open_case(subject: Any, demos: Demos | PathLike | None, env: EnvLike | None, mdp: Any, seed: int) -> Case:
+def open_case(
+    subject: Any, demos: Demos | PathLike | None, env: EnvLike | None, mdp: Any, seed: int
+) -> EvalContext:
     source = loaded(subject)
     run = source if isinstance(source, Run) else None
     given = None if demos is None else as_demos(demos)
@@ -115,7 +117,7 @@ def open_case(subject: Any, demos: Demos | PathLike | None, env: EnvLike | None,
     if episodes is not None and not episodes.has_actions and model is None:
         spaces = spaces[0], episodes.action_space
     reward = as_reward(source, *spaces, model) if has_reward else None
-    return Case(run, reward, task, model, episodes, seen, usual_discount([source], task), seed)
+    return EvalContext(run, reward, task, model, episodes, seen, usual_discount([source], task), seed)
 
 
 def _model(
@@ -157,5 +159,5 @@ def _in_spaces(demos: Demos, observations: Any, actions: Any) -> Demos:
         if not isinstance(theirs, Discrete) and (problem := mismatch(ours, theirs)):
             raise IrlkitError(f"The demonstrations do not fit what is to be judged: {problem}.")
     if isinstance(observations, Discrete) and demos.observation_space.shape:
-        return demos  # Whole numbers in a Box, which only `Placed` reads as states.
+        return demos  # Whole numbers in a Box, which only `IndexedTransitions` reads as states.
     return recoded(demos, observations, actions)

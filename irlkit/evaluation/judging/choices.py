@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from irlkit.evaluation.controls import constants, untrained
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier, Standing
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults, CheckScore
 from irlkit.evaluation.judging.refits import refit
 from irlkit.evaluation.judging.situations import Predictor, Situations
 from irlkit.progress import progress_bar
@@ -24,7 +24,7 @@ class Scores:
     agreement: np.ndarray
 
 
-def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
+def check_choices(case: EvalContext, dossier: CheckResults, refits: int) -> None:
     assert case.reward
     assert case.model
     places = Situations(case)
@@ -87,13 +87,13 @@ def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
         leads = getattr(each, measure) - getattr(chance, measure)
         return float(leads.mean()), _luck(leads, episode[tested])
 
-    def standing(measure: str) -> Standing:
+    def standing(measure: str) -> CheckScore:
         """All that can be asked is the best that anything here achieves."""
         gains = np.array([gain(each, measure)[0] for each in (ours, negated, constant, cloning, *controls)])
         span = max(*gains[:4], _LEAST_SPAN[measure])
         score, opposite, fixed, _, *others = gains / span
         noise = gain(ours, measure)[1] / span
-        return Standing(
+        return CheckScore(
             "predicts the expert's choices", score, opposite, fixed, np.array(others), noise, share
         )
 
@@ -111,7 +111,7 @@ def check_choices(case: Case, dossier: Dossier, refits: int) -> None:
     )
 
 
-def _folds(case: Case, episode: np.ndarray, refits: int) -> list[np.ndarray]:
+def _folds(case: EvalContext, episode: np.ndarray, refits: int) -> list[np.ndarray]:
     """Masks of the steps that are held out in turn."""
     if case.seen and (unseen := episode >= case.seen).any() and not unseen.all():
         return [unseen]
@@ -123,7 +123,7 @@ def _folds(case: Case, episode: np.ndarray, refits: int) -> list[np.ndarray]:
 
 
 def _tables_without(
-    case: Case, places: Situations, folds: list[np.ndarray], refits: int
+    case: EvalContext, places: Situations, folds: list[np.ndarray], refits: int
 ) -> list[np.ndarray] | None:
     """For each fold, a reward that has not seen it. Empty if the run's own has seen none; None if there is no such."""
     assert case.demos

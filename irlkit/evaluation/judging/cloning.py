@@ -7,16 +7,16 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from irlkit.algorithms import bc
-from irlkit.algorithms.base import Problem
 from irlkit.data.spaces import Leaves, category_ranges, clipped, leaves, take
 from irlkit.data.transitions import Transitions
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults
 from irlkit.models.encoder import has_images
 from irlkit.models.examples import Examples
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
 from irlkit.progress import progress_bar
+from irlkit.training.algorithm import Problem
 
 _UPDATES, _IMAGE_UPDATES = 2000, 500
 _MOST_EPISODES, _LONGEST = 200, 5000
@@ -31,14 +31,14 @@ class Prediction:
     is_held_out: bool
 
 
-def can_clone(case: Case) -> bool:
+def can_clone(case: EvalContext) -> bool:
     if case.demos is None or not case.demos.has_actions or case.demos.steps < 10:
         return False
     parts = [*leaves(case.demos.observation_space).values(), *leaves(case.demos.action_space).values()]
     return all(isinstance(leaf, Box) or category_ranges(leaf)[1].sum() <= bc.MAX_CATEGORIES for leaf in parts)
 
 
-def clone_of(steps: Transitions, case: Case, updates: int = _UPDATES) -> Policy:
+def clone_of(steps: Transitions, case: EvalContext, updates: int = _UPDATES) -> Policy:
     """A short fit. That of a run of bc has the run's own options."""
     own = case.config if case.run and case.run.algorithm == "bc" else {}
     ceiling = _IMAGE_UPDATES if has_images(steps.demos.observation_space) else updates
@@ -70,14 +70,14 @@ def _likelihoods(policies: list[Policy], training: Transitions, held_out: Transi
     networks = [each.network for each in policies if isinstance(each, NeuralPolicy) and not each.has_memory]
     if not isinstance(space, Discrete) or sum(each.style == "plain" for each in networks) < len(policies):
         return None
-    counts = np.bincount(training.expert_actions[""] - space.start, minlength=int(space.n)) + 0.5
-    taken = np.arange(len(held_out)), held_out.expert_actions[""] - space.start
+    counts = np.bincount(training.expert_acts[""] - space.start, minlength=int(space.n)) + 0.5
+    taken = np.arange(len(held_out)), held_out.expert_acts[""] - space.start
     chances = [np.tile(counts / counts.sum(), (len(held_out), 1))]
     chances += [chances_under(each, held_out, len(training)) for each in policies]
     return [float(np.log(each[taken]).mean()) for each in chances]
 
 
-def check_actions(case: Case, dossier: Dossier) -> Prediction:
+def check_actions(case: EvalContext, dossier: CheckResults) -> Prediction:
     assert case.demos
     steps = case.demos.transitions()
     if is_held_out := 0 < case.seen < len(case.demos):
@@ -90,7 +90,7 @@ def check_actions(case: Case, dossier: Dossier) -> Prediction:
     stands_in = case.run is None or (case.run.algorithm == "bc" and case.seen > 0 and not is_held_out)
     is_held_out |= stands_in or not case.seen
 
-    space, wanted = steps.demos.action_space, clipped(steps.demos.action_space, held_out.expert_actions)
+    space, wanted = steps.demos.action_space, clipped(steps.demos.action_space, held_out.expert_acts)
     usual = _usual_action(training)
     is_discrete = not any(isinstance(leaf, Box) for leaf in leaves(space).values())
 
@@ -138,7 +138,7 @@ def _usual_action(steps: Transitions) -> Leaves:
     """One row: the mean of what is continuous, and the commonest of what is not."""
     usual, space = {}, steps.demos.action_space
     for (path, leaf), values in zip(
-        leaves(space).items(), clipped(space, steps.expert_actions).values(), strict=True
+        leaves(space).items(), clipped(space, steps.expert_acts).values(), strict=True
     ):
         if isinstance(leaf, Box):
             usual[path] = values.mean(0, keepdims=True)
@@ -161,7 +161,7 @@ def _actions_along(policy: Policy, steps: Transitions) -> Leaves:
     _, first, counts = np.unique(steps.episode, return_index=True, return_counts=True)
     state, chosen = None, []
     for time in range(counts.max()):
-        seen = steps[first + np.minimum(time, counts - 1)].observations
+        seen = steps[first + np.minimum(time, counts - 1)].obs
         actions, state = policy.act(seen, state, np.full(len(first), time == 0), True)
         chosen.append(actions)
     by_episode = {path: np.stack([each[path] for each in chosen], 1) for path in chosen[0]}

@@ -10,7 +10,7 @@ COLUMNS = ["value", "low", "high", "constant", "untrained", "cloning", "chance",
 
 
 @dataclass(frozen=True, eq=False)
-class Standing:
+class CheckScore:
     """One check of a reward and its controls, on a scale where 0 is chance and 1 is all that can be asked."""
 
     feat: str
@@ -28,14 +28,14 @@ class Standing:
 
 
 @dataclass(eq=False)
-class Dossier:
+class CheckResults:
     rows: dict[str, dict[str, float | str]] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """What could not be checked, and how to make up for it."""
-    by_demos: Standing | None = None
-    by_truth: Standing | None = None
+    by_demos: CheckScore | None = None
+    by_truth: CheckScore | None = None
     is_constant = False
     is_in_sample = False
     """Whether `by_demos` rests on episodes that the reward was fitted to."""

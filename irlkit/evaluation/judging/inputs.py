@@ -8,22 +8,22 @@ import numpy as np
 import pandas as pd
 from gymnasium.spaces import Space
 
+from irlkit.data.batch import Batch
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, leaves, scalar_count
 from irlkit.data.transitions import Transitions
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults
 from irlkit.models.features import dense
-from irlkit.models.reward import Reward
+from irlkit.models.reward import Reward, relabel
 from irlkit.models.reward_forms import LinearForm
-from irlkit.models.tabular_reward import TabularReward
-from irlkit.solvers.base import Steps
+from irlkit.tabular.reward import TabularReward
 
 _STEPS, _NUMBERS = 2000, 2**22
 _MOST_NUMBERS_APART = 400
 
 
-def check_inputs(case: Case, dossier: Dossier, steps: Transitions) -> None:
+def check_inputs(case: EvalContext, dossier: CheckResults, steps: Transitions) -> None:
     """A reward over a model's discrete states depends on its features; any other, on what it observes."""
     assert case.reward
     rng = case.rng("inputs")
@@ -38,7 +38,7 @@ def check_inputs(case: Case, dossier: Dossier, steps: Transitions) -> None:
     else:
         schema = case.demos.schema if case.demos else steps.demos.schema
         changes = _by_input(
-            case.reward, Steps.of(steps[np.sort(rng.choice(len(steps), count, replace=False))]), schema, rng
+            case.reward, steps[np.sort(rng.choice(len(steps), count, replace=False))].batch(), schema, rng
         )
     if changes.sum() > 0:
         shares = (changes / changes.sum()).sort_values(ascending=False, kind="stable")
@@ -61,18 +61,18 @@ def _by_feature(reward: TabularReward, rows: np.ndarray, rng: np.random.Generato
     )
 
 
-def _by_input(reward: Reward, steps: Steps, schema: Schema, rng: np.random.Generator) -> pd.Series:
-    usual, order = steps.paid(reward, 0), rng.permutation(len(steps))
+def _by_input(reward: Reward, steps: Batch, schema: Schema, rng: np.random.Generator) -> pd.Series:
+    usual, order = relabel(steps, reward, 0), rng.permutation(len(steps))
     variants = {
-        name: replace(
-            steps, observations=mix(steps.observations), next_observations=mix(steps.next_observations)
-        )
+        name: replace(steps, obs=mix(steps.obs), next_obs=mix(steps.next_obs))
         for name, mix in _shuffles(schema.observation_space, schema.observation_columns, order)
     }
     if "a" in reward.reads:
         shuffles = _shuffles(reward.action_space, schema.action_columns if schema.has_actions else [], order)
         variants |= {name: replace(steps, actions=mix(steps.actions)) for name, mix in shuffles}
-    return pd.Series({name: np.mean((each.paid(reward, 0) - usual) ** 2) for name, each in variants.items()})
+    return pd.Series(
+        {name: np.mean((relabel(each, reward, 0) - usual) ** 2) for name, each in variants.items()}
+    )
 
 
 def _shuffles(

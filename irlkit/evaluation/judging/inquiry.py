@@ -7,13 +7,13 @@ import numpy as np
 from irlkit.algorithms import ALGORITHMS
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
-from irlkit.evaluation.behaviours import Imagination, Simulator, Stage
-from irlkit.evaluation.judging.case import Case
+from irlkit.evaluation.behaviours import ModelRollouts, Simulator, Stage
+from irlkit.evaluation.judging.case import EvalContext
 from irlkit.evaluation.judging.choices import check_choices
 from irlkit.evaluation.judging.cloning import Prediction, can_clone, check_actions, clone_of
-from irlkit.evaluation.judging.dossier import Dossier, Standing
+from irlkit.evaluation.judging.dossier import CheckResults, CheckScore
 from irlkit.evaluation.judging.inputs import check_inputs
-from irlkit.evaluation.judging.ranking import Contest, Entrants, check_correlation, check_ranking
+from irlkit.evaluation.judging.ranking import Entrants, RankingTest, check_correlation, check_ranking
 from irlkit.evaluation.judging.refits import can_refit, check_stability, usual_refits
 from irlkit.evaluation.judging.reproduction import check_counts, check_coverage, check_likeness
 from irlkit.evaluation.judging.truth import check_distances, check_regret, regrets, true_table
@@ -21,18 +21,18 @@ from irlkit.evaluation.judging.verdict import GOOD, Verdict, on_policy, on_rewar
 from irlkit.evaluation.returns import Evaluation
 from irlkit.models.linear_reward import LinearReward
 from irlkit.models.policy import Policy
-from irlkit.models.state_index import has_destination
-from irlkit.models.tabular_policy import TabularPolicy, always_best
-from irlkit.solvers.planning import policy_iteration
-from irlkit.solvers.tabulating import table_of
+from irlkit.tabular.index import has_destination
+from irlkit.tabular.planning import policy_iteration
+from irlkit.tabular.policy import TabularPolicy, always_best
+from irlkit.tabular.reward import table_of
 
 _LIKE_RANDOM = 0.35
 """A distance from the demonstrations that two samples of one behaviour can show."""
 
 
 class Inquiry:
-    def __init__(self, case: Case, played: Evaluation | None) -> None:
-        self.case, self.dossier, self._played = case, Dossier(), played
+    def __init__(self, case: EvalContext, played: Evaluation | None) -> None:
+        self.case, self.dossier, self._played = case, CheckResults(), played
         if case.demos is None and case.run and case.run.manifest.demos and case.run.algorithm in ALGORITHMS:
             self.dossier.gaps.append(
                 "Whatever needs the demonstrations, which were not found. Give their file: --demos."
@@ -100,7 +100,7 @@ class Inquiry:
             return None
         return self._stage.play(policy, deterministic=not isinstance(policy, TabularPolicy))
 
-    def _rank(self, truth: bool) -> Standing | None:
+    def _rank(self, truth: bool) -> CheckScore | None:
         """Returns the standing by correlation with the true returns, if there are any."""
         case, dossier, stage = self.case, self.dossier, self._stage
         if stage is None or not self._rivals or case.reward is None:
@@ -108,7 +108,7 @@ class Inquiry:
         if stage.shown and not stage.shown.has_actions and "a" in case.reward.reads:
             dossier.gaps.append("Ranking, since the reward reads actions and the demonstrations have none.")
             return None
-        contest = Contest(case, stage, self._rivals)
+        contest = RankingTest(case, stage, self._rivals)
         entrants = Entrants.of(case, contest)
         dossier.is_constant |= entrants.ours.is_constant
         if case.demos:
@@ -170,7 +170,7 @@ class Inquiry:
             and not case.is_routing
             and shown.observation_space == case.model.index.observation_space
         ):
-            return Imagination(case.model, shown, case.seed)
+            return ModelRollouts(case.model, shown, case.seed)
         return None
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from irlkit.data.demos import Demos
-from irlkit.evaluation.judging.case import Case
+from irlkit.evaluation.judging.case import EvalContext
 from irlkit.evaluation.judging.verdict import Grade
 from irlkit.evaluation.returns import Evaluation
 
@@ -26,7 +26,7 @@ class Judgement:
     """Whichever apply of "feature counts", "visits", "inputs" and "unreached"."""
     evaluation: Evaluation | None
     """The policy's returns, where there is a policy and an environment."""
-    case: Case = field(repr=False)
+    case: EvalContext = field(repr=False)
     reproduced: Demos | None = None
     """The policy's episodes, from the demonstrations' starts where those are known."""
 

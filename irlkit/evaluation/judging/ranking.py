@@ -4,38 +4,36 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from irlkit.data.batch import Batch
 from irlkit.data.demos import Demos
 from irlkit.evaluation.behaviours import AIMLESS, PERTURBED, Stage, in_batches, rewards_on
 from irlkit.evaluation.controls import constants, untrained
 from irlkit.evaluation.distances.sampled import potential
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier, Standing
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults, CheckScore
 from irlkit.models.encoder import has_images
 from irlkit.models.examples import sample_of
 from irlkit.models.reward import Reward
-from irlkit.solvers.base import Steps
 
 _UNTRAINED, _UNTRAINED_ON_IMAGES = 39, 9
 _DRAWS = 8
 
 
-class Contest:
+class RankingTest:
     """Episodes of several kinds, in which the k-th of each kind is set against the k-th demonstration."""
 
-    def __init__(self, case: Case, stage: Stage, played: dict[str, Demos]) -> None:
+    def __init__(self, case: EvalContext, stage: Stage, played: dict[str, Demos]) -> None:
         self._discount, self._horizons = case.discount, stage.horizons
         self.kinds = ({"shown": stage.shown} if stage.shown else {}) | played
         self._batches = {kind: in_batches(demos) for kind, demos in self.kinds.items()}
         pooled = Demos.concatenate(list(played.values())).transitions()
         self.sample = sample_of(pooled, rng := case.rng("contest"))
-        self._draws = Steps.of(pooled[rng.integers(len(pooled), size=_DRAWS)])
+        self._draws = pooled[rng.integers(len(pooled), size=_DRAWS)].batch()
         self.lengths = {kind: np.minimum(demos.lengths, self._horizons) for kind, demos in self.kinds.items()}
 
     def totals(self, reward: Reward) -> "Totals":
         # Sums of a shaped reward are only comparable once the shaping is taken out.
-        level = (
-            potential(reward, self._draws.observations, self._draws).mean() if "s'" in reward.reads else None
-        )
+        level = potential(reward, self._draws.obs, self._draws).mean() if "s'" in reward.reads else None
         running, endings, paid = {}, {}, []
         for kind, demos in self.kinds.items():
             batches, ended = (
@@ -50,7 +48,7 @@ class Contest:
             )
             running[kind], endings[kind] = self._running(demos, paid[-1] + shaping), np.zeros(len(demos))
             if ended.any():
-                last = demos.transitions()[demos.step_offsets[1:][ended] - 1].next_observations
+                last = demos.transitions()[demos.step_offsets[1:][ended] - 1].next_obs
                 # The value of ending is spread over the steps that the episode is spared.
                 endings[kind][ended] = (
                     reward.on_ending(last) * (1 - self._discount) * (self._horizons - demos.lengths)[ended]
@@ -66,11 +64,8 @@ class Contest:
         returns = np.concatenate([self._running(each, each.transitions().rewards)[:, -1] for each in played])
         return returns if np.ptp(returns) > 0 else None
 
-    def _shaping(self, reward: Reward, steps: Steps, level: float) -> np.ndarray:
-        before, after = (
-            potential(reward, each, self._draws) - level
-            for each in (steps.observations, steps.next_observations)
-        )
+    def _shaping(self, reward: Reward, steps: Batch, level: float) -> np.ndarray:
+        before, after = (potential(reward, each, self._draws) - level for each in (steps.obs, steps.next_obs))
         return self._discount * ~steps.terminated * after - before
 
     def _running(self, demos: Demos, paid: np.ndarray) -> np.ndarray:
@@ -126,7 +121,7 @@ class Entrants:
     untrained: list[Totals]
 
     @classmethod
-    def of(cls, case: Case, contest: Contest) -> "Entrants":
+    def of(cls, case: EvalContext, contest: RankingTest) -> "Entrants":
         assert case.reward
         count = _UNTRAINED_ON_IMAGES if has_images(case.reward.observation_space) else _UNTRAINED
         rng = case.rng("controls")
@@ -137,7 +132,7 @@ class Entrants:
         )
 
 
-def check_ranking(contest: Contest, entrants: Entrants, dossier: Dossier, which: str) -> Standing:
+def check_ranking(contest: RankingTest, entrants: Entrants, dossier: CheckResults, which: str) -> CheckScore:
     groups = {
         name: [kind for kind in kinds if kind in contest.kinds]
         for name, kinds in (("perturbed", PERTURBED), ("random", AIMLESS))
@@ -176,12 +171,12 @@ def check_ranking(contest: Contest, entrants: Entrants, dossier: Dossier, which:
     score, merits = 2 * by_episode[0] - 1, by_step + by_episode - 1
     noise = 2 / np.sqrt(len(every) * len(contest.lengths["shown"]))
     feat = "ranks the demonstrations above worse behaviour"
-    return Standing(
+    return CheckScore(
         feat, score, -score, 2 * constant.wins(every) - 1, merits[1:], noise, finer=(merits[0], -merits[0])
     )
 
 
-def check_correlation(truth: np.ndarray, entrants: Entrants, dossier: Dossier) -> Standing:
+def check_correlation(truth: np.ndarray, entrants: Entrants, dossier: CheckResults) -> CheckScore:
     def correlation(totals: Totals) -> float:
         returns = totals.played
         return (
@@ -199,6 +194,6 @@ def check_correlation(truth: np.ndarray, entrants: Entrants, dossier: Dossier) -
     dossier.add(
         "return correlation", meaning, ours, constant=constant, untrained=np.median(np.abs(others)), chance=0
     )
-    return Standing(
+    return CheckScore(
         "ranks episodes as the true reward does", ours, -ours, constant, others, 2 / np.sqrt(len(truth))
     )

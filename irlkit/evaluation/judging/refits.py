@@ -12,8 +12,8 @@ from irlkit.errors import IrlkitError, IrlkitWarning
 from irlkit.evaluation.distances.exact import Exact
 from irlkit.evaluation.distances.geometry import Metric
 from irlkit.evaluation.distances.sampled import Sampled
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults
 from irlkit.models.linear_reward import LinearReward
 from irlkit.models.reward import Reward
 from irlkit.options import is_input
@@ -23,7 +23,7 @@ _QUICK_PAIRS, _BEARABLE_PAIRS = 5_000, 100_000
 _UNSTABLE = 0.4
 
 
-def usual_refits(case: Case) -> int:
+def usual_refits(case: EvalContext) -> int:
     """Four where a fit takes about a second, one for a larger table, and none where it steps a simulator."""
     if (
         case.features is None
@@ -35,7 +35,7 @@ def usual_refits(case: Case) -> int:
     return 4 if pairs <= _QUICK_PAIRS else int(pairs <= _BEARABLE_PAIRS)
 
 
-def can_refit(case: Case) -> bool:
+def can_refit(case: EvalContext) -> bool:
     if case.run is None or not case.seen or case.run.algorithm not in ALGORITHMS:
         return False
     if isinstance(case.reward, LinearReward):
@@ -43,7 +43,7 @@ def can_refit(case: Case) -> bool:
     return case.features is not None or case.run.algorithm == "airl"
 
 
-def refit(case: Case, demos: Demos, seed: int | None = None) -> Reward | None:
+def refit(case: EvalContext, demos: Demos, seed: int | None = None) -> Reward | None:
     """With the run's options, model and features. None if these episodes do not give a reward."""
     assert case.run
     fields = ALGORITHMS[case.run.algorithm].options.model_fields
@@ -63,7 +63,7 @@ def refit(case: Case, demos: Demos, seed: int | None = None) -> Reward | None:
             return None
 
 
-def check_stability(case: Case, dossier: Dossier, refits: int) -> None:
+def check_stability(case: EvalContext, dossier: CheckResults, refits: int) -> None:
     assert case.demos
     demos, rng = case.demos[: case.seen], case.rng("resamples")
     if case.model and case.choices:

@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 from gymnasium.spaces import Box
 
-from irlkit.algorithms.adversarial.likeness import Likeness
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import leaves, scalar_count
 from irlkit.data.transitions import Transitions
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults
 from irlkit.models.features import dense
 from irlkit.models.linear_reward import LinearReward
+from irlkit.training.trajectory_distance import TrajectoryDistance
 
 _MOST_COLUMNS = 1000
 _OFTEN_OUTSIDE = 0.2
@@ -20,15 +20,17 @@ _OFTEN_OUTSIDE = 0.2
 def observed_columns(steps: Transitions, names: list[str]) -> pd.DataFrame:
     """A column for each number of an observation, as stored."""
     return pd.DataFrame(
-        np.hstack([each.reshape(len(steps), -1) for each in steps.observations.values()]), columns=names
+        np.hstack([each.reshape(len(steps), -1) for each in steps.obs.values()]), columns=names
     )
 
 
-def check_likeness(case: Case, dossier: Dossier, horizon: int, played: dict[str, Demos]) -> dict[str, float]:
+def check_likeness(
+    case: EvalContext, dossier: CheckResults, horizon: int, played: dict[str, Demos]
+) -> dict[str, float]:
     """`played` has the episodes of the run ("value"), and perhaps of "cloning" and "chance"."""
     assert case.demos
     steps = case.demos.transitions()
-    likeness = Likeness(steps[steps.time < horizon], horizon)
+    likeness = TrajectoryDistance(steps[steps.time < horizon], horizon)
     distances = {name: likeness.distance(demos) for name, demos in played.items()}
     if "value" in distances:
         meaning = "By where episodes go, how long they last and where they end. Below 0.3 is much alike."
@@ -36,7 +38,9 @@ def check_likeness(case: Case, dossier: Dossier, horizon: int, played: dict[str,
     return distances
 
 
-def check_counts(case: Case, dossier: Dossier, shown: Demos, reproduced: Demos, horizons: np.ndarray) -> None:
+def check_counts(
+    case: EvalContext, dossier: CheckResults, shown: Demos, reproduced: Demos, horizons: np.ndarray
+) -> None:
     sides = {"demonstrated": shown.transitions(), "reproduced": reproduced.transitions()}
     sides = {name: steps[steps.time < horizons[steps.episode]] for name, steps in sides.items()}
     if (counts := [_feature_sums(case, steps) for steps in sides.values()])[0] is not None:
@@ -44,7 +48,7 @@ def check_counts(case: Case, dossier: Dossier, shown: Demos, reproduced: Demos, 
         dossier.tables["feature counts"] = table.rename_axis("feature")
     if case.model and not case.is_routing and case.choices:
         index = case.model.index
-        states = {name: index.states(steps.observations) for name, steps in sides.items()}
+        states = {name: index.states(steps.obs) for name, steps in sides.items()}
         visits = pd.DataFrame(
             {name: np.bincount(each, minlength=index.n_states) / len(each) for name, each in states.items()}
         )
@@ -54,16 +58,16 @@ def check_counts(case: Case, dossier: Dossier, shown: Demos, reproduced: Demos, 
         dossier.add("visit overlap", meaning, visits.min(axis=1).sum())
 
 
-def _feature_sums(case: Case, steps: Transitions) -> pd.Series | None:
+def _feature_sums(case: EvalContext, steps: Transitions) -> pd.Series | None:
     """Of the reward's features or, without any, of the observation's continuous numbers."""
     demos, has_actions = steps.demos, steps.demos.has_actions
     if case.features and case.model and (has_actions or not case.features.per_action):
-        state = case.model.index.states(steps.observations)
-        action = case.model.index.slots(state, steps.actions) if has_actions else state
+        state = case.model.index.states(steps.obs)
+        action = case.model.index.slots(state, steps.acts) if has_actions else state
         return pd.Series(dense(case.features.of_pairs(state, action).sum(0)).ravel(), case.features.names)
     if isinstance(case.reward, LinearReward):
         features = case.reward.features
-        return pd.Series(features(steps.observations, steps.clipped_actions).sum(0), features.names)
+        return pd.Series(features(steps.obs, steps.clipped_acts).sum(0), features.names)
     if case.demos is None or not (continuous := _continuous(demos)).any():
         return None
     return observed_columns(steps, case.demos.schema.observation_columns).loc[:, continuous].sum()
@@ -77,7 +81,7 @@ def _continuous(demos: Demos) -> np.ndarray:
     return np.concatenate([[isinstance(leaf, Box)] * scalar_count(leaf) for leaf in leaves(space).values()])
 
 
-def reached_states(case: Case) -> np.ndarray:
+def reached_states(case: EvalContext) -> np.ndarray:
     """A mask over the model's states that can be observed."""
     assert case.model
     assert case.choices
@@ -86,7 +90,7 @@ def reached_states(case: Case) -> np.ndarray:
     return reached[: case.model.index.n_states]
 
 
-def check_coverage(case: Case, dossier: Dossier, reproduced: Demos | None) -> None:
+def check_coverage(case: EvalContext, dossier: CheckResults, reproduced: Demos | None) -> None:
     assert case.demos
     if case.model and case.choices:
         index, reached = case.model.index, reached_states(case)

@@ -13,15 +13,15 @@ from itertools import product
 import numpy as np
 from scipy.special import log_softmax
 
-from irlkit.algorithms.tabular.placing import states_in
 from irlkit.errors import IrlkitError
-from irlkit.evaluation.judging.case import Case
+from irlkit.evaluation.judging.case import EvalContext
 from irlkit.evaluation.judging.cloning import chances_under, clone_of
 from irlkit.models.reward import Reward
-from irlkit.models.state_index import has_destination
-from irlkit.solvers.planning import backward_induction, policy_iteration
-from irlkit.solvers.routes import RoutePolicy, network_of, successors
-from irlkit.solvers.tabulating import table_of
+from irlkit.tabular.index import has_destination
+from irlkit.tabular.indexed import states_in
+from irlkit.tabular.planning import backward_induction, policy_iteration
+from irlkit.tabular.reward import table_of
+from irlkit.tabular.routes import RoutePolicy, network_of, successors
 
 _GRID_UPDATES = 600
 _SHARPNESS = np.append(0, np.geomspace(1e-2, 1e4, 43))
@@ -33,7 +33,7 @@ Predictor = Callable[[np.ndarray], np.ndarray]
 class Situations:
     """Where choices were made: a state and, where it matters, a time or a destination."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: EvalContext) -> None:
         assert case.model
         assert case.choices
         self._case, self._model, self.steps = case, case.model, case.choices
@@ -140,6 +140,6 @@ class Situations:
         if not self._case.is_routing:
             return view.time.clip(max=(self._case.config.get("horizon") or 1) - 1)
         if has_destination(view.demos.observation_space):
-            return states_in(self._model.index, view, view.observations, "/1")
+            return states_in(self._model.index, view, view.obs, "/1")
         last = np.searchsorted(view.episode, view.episode, "right") - 1
         return self._following[steps.state[last], steps.done[last]]

@@ -12,10 +12,10 @@ from irlkit.evaluation.controls import constants, untrained
 from irlkit.evaluation.distances.exact import Exact
 from irlkit.evaluation.distances.geometry import METRICS
 from irlkit.evaluation.distances.sampled import Sampled
-from irlkit.evaluation.judging.case import Case
-from irlkit.evaluation.judging.dossier import Dossier, Standing
+from irlkit.evaluation.judging.case import EvalContext
+from irlkit.evaluation.judging.dossier import CheckResults, CheckScore
 from irlkit.evaluation.regret import planned, retrained, table_for
-from irlkit.models.fitted_model import FittedModel
+from irlkit.tabular.fitted_model import FittedModel
 
 Table = tuple[FittedModel, np.ndarray]
 
@@ -27,12 +27,12 @@ _MEANINGS = {
 }
 
 
-def true_table(case: Case, task: Task) -> Table | None:
+def true_table(case: EvalContext, task: Task) -> Table | None:
     table = table_for(task, case.reward, case.seed)
     return table if table and table[0].is_small and np.isfinite(table[1]).all() and table[1].any() else None
 
 
-def check_distances(case: Case, dossier: Dossier, world: Table | Demos) -> None:
+def check_distances(case: EvalContext, dossier: CheckResults, world: Table | Demos) -> None:
     assert case.reward
     assert case.task
     ruler: Exact | Sampled
@@ -58,7 +58,7 @@ def check_distances(case: Case, dossier: Dossier, world: Table | Demos) -> None:
             )
 
 
-def regrets(case: Case, task: Task, table: Table | None, steps: int) -> pd.DataFrame | None:
+def regrets(case: EvalContext, task: Task, table: Table | None, steps: int) -> pd.DataFrame | None:
     """None where it would take training, and no steps are allowed for that."""
     assert case.reward
     if table is not None:
@@ -66,7 +66,7 @@ def regrets(case: Case, task: Task, table: Table | None, steps: int) -> pd.DataF
     return retrained(case.reward, task, case.features, "ppo", steps, case.seed) if steps else None
 
 
-def check_regret(dossier: Dossier, table: pd.DataFrame, where: str = "") -> Standing | None:
+def check_regret(dossier: CheckResults, table: pd.DataFrame, where: str = "") -> CheckScore | None:
     score = table["score"]
     if np.isnan(score["reward"]):
         dossier.gaps.append(f"Regret{where}: acting on the true reward did no better than acting at random.")
@@ -83,7 +83,7 @@ def check_regret(dossier: Dossier, table: pd.DataFrame, where: str = "") -> Stan
         untrained=lost["untrained"],
         chance=1,
     )
-    return Standing(
+    return CheckScore(
         "leads to a policy that does well by the true reward",
         score["reward"],
         0,

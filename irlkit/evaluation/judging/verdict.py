@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from irlkit.evaluation.judging.cloning import Prediction
-from irlkit.evaluation.judging.dossier import Dossier, Standing
+from irlkit.evaluation.judging.dossier import CheckResults, CheckScore
 from irlkit.evaluation.returns import Evaluation
 
 Grade = Literal["good", "partial", "length", "no-better", "backwards", "unknown"]
@@ -28,7 +28,7 @@ _BY_LIKENESS = {
 }
 
 
-def on_reward(dossier: Dossier, episodes_can_end: bool, trained_afresh: bool) -> Verdict:
+def on_reward(dossier: CheckResults, episodes_can_end: bool, trained_afresh: bool) -> Verdict:
     if dossier.is_constant:
         if episodes_can_end:
             return "length", "The reward is constant. Episode length alone explains whatever it achieves."
@@ -64,7 +64,7 @@ def on_reward(dossier: Dossier, episodes_can_end: bool, trained_afresh: bool) ->
     return grade, sentence
 
 
-def _on_standing(standing: Standing) -> Verdict:
+def _on_standing(standing: CheckScore) -> Verdict:
     score, feat = standing.score, standing.feat
     merit, negated_merit = standing.finer or (score, standing.negated)
     bar = float(np.quantile(standing.untrained, standing.share_to_beat))

@@ -20,9 +20,9 @@ from irlkit.data.spaces import Categories, category_ranges, leaves, scalar_count
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Encoder, Standardise, has_images, is_image
 from irlkit.models.heads import GaussianHead
-from irlkit.models.networks import ACTIVATIONS, copy_weights, linear_layers, reproducibly
+from irlkit.models.networks import ACTIVATIONS, copy_weights, linear_layers, seeded
 from irlkit.models.neural_policy import PolicyNetwork
-from irlkit.solvers.sb3.model import SpacesOnly
+from irlkit.rl.sb3 import SpacesOnly
 
 _BY_SOLVER: dict[str, Any] = {"a2c": A2C, "td3": TD3, "ddpg": DDPG}
 _BY_STYLE: dict[str, Any] = {"plain": PPO, "squashed": SAC, "greedy": DQN}
@@ -50,7 +50,7 @@ def write_sb3(network: PolicyNetwork, solver: str | None, path: Path) -> str:
     if has_images(network.observation_space):
         form |= {"features_extractor_class": PixelExtractor, "normalize_images": False}
     name = "MultiInputPolicy" if isinstance(network.observation_space, Dict) else "MlpPolicy"
-    with reproducibly(0), torch.no_grad():
+    with seeded(0), torch.no_grad():
         env = SpacesOnly(network.observation_space, network.action_space)
         small = (
             {}

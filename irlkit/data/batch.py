@@ -1,0 +1,42 @@
+"""Batch: the one format in which demonstrations, rollouts and replayed steps reach a learner or a reward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from irlkit.data.spaces import Leaves, concatenate
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Transitions in the environment's own units, with one array for each leaf of a space."""
+
+    obs: Leaves
+    actions: Leaves
+    """Exactly as the environment received them."""
+    next_obs: Leaves
+    """At the end of an episode, its final observation."""
+    rewards: np.ndarray
+    """The environment's own, or NaN where there are none."""
+    terminated: np.ndarray
+    dones: np.ndarray
+    """Terminated or truncated."""
+    extras: Leaves = field(default_factory=dict)
+    """Whatever the acting learner wants back in its update, such as its samples before they were clipped."""
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    @classmethod
+    def concatenate(cls, batches: Sequence[Self]) -> Self:
+        return cls(
+            concatenate([batch.obs for batch in batches]),
+            concatenate([batch.actions for batch in batches]),
+            concatenate([batch.next_obs for batch in batches]),
+            np.concatenate([batch.rewards for batch in batches]),
+            np.concatenate([batch.terminated for batch in batches]),
+            np.concatenate([batch.dones for batch in batches]),
+            concatenate([batch.extras for batch in batches]),
+        )

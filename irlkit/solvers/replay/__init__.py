@@ -1,1 +1,0 @@
-"""Past steps, kept for learning from again."""

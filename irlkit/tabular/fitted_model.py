@@ -1,0 +1,70 @@
+"""The dynamics and features that a reward was fitted in, kept so that it can be judged and fitted again."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from scipy import sparse
+
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import discrete_values, unflatten
+from irlkit.envs.mdp import TabularMDP
+from irlkit.models.features import Features
+from irlkit.models.stored import Arrays, Spec, nested, part
+from irlkit.tabular.index import TabularIndex
+
+MOST_ENTRIES = 2_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    kind: ClassVar[str] = "mdp"
+
+    mdp: TabularMDP
+    index: TabularIndex
+    features: Features | None = None
+    """None where the run's options name them."""
+
+    @property
+    def is_small(self) -> bool:
+        return self.mdp.transitions.nnz + (self.features.matrix.size if self.features else 0) <= MOST_ENTRIES
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        mdp, features = self.mdp, self.features
+        given = {name: getattr(mdp, name) for name in ("initial", "coordinates", "available", "is_terminal")}
+        arrays = {name: array for name, array in given.items() if array is not None}
+        arrays |= nested("transitions", _entries(mdp.transitions)) | self.index.describe()
+        if features is None:
+            return {}, arrays
+        spec = {"names": features.names, "per_action": features.per_action}
+        matrix = features.matrix
+        return spec, arrays | (
+            nested("features", _entries(matrix)) if sparse.issparse(matrix) else {"features": matrix}
+        )
+
+    @classmethod
+    def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
+        index, (states, actions) = TabularIndex.restore(schema, arrays), arrays["available"].shape
+        mdp = TabularMDP(
+            _matrix(part("transitions", arrays), (states * actions, states)),
+            arrays.get("initial"),
+            arrays["is_terminal"],
+            available=arrays["available"],
+            states=None if index.grid else discrete_values(index.state_space),
+            actions=unflatten(index.action_space, {"": index.action_codes}),
+            coordinates=arrays.get("coordinates"),
+            grid=index.grid,
+        )
+        if "names" not in spec:
+            return cls(mdp, index)
+        shape = states * (actions if spec["per_action"] else 1), len(spec["names"])
+        matrix = arrays["features"] if "features" in arrays else _matrix(part("features", arrays), shape)
+        return cls(mdp, index, Features(matrix.reshape(shape), spec["names"], actions, spec["per_action"]))
+
+
+def _entries(matrix: Any) -> Arrays:
+    entries = matrix.tocoo()
+    return {"value": entries.data, "row": entries.row, "column": entries.col}
+
+
+def _matrix(entries: Arrays, shape: tuple[int, int]) -> sparse.csr_array:
+    return sparse.csr_array((entries["value"], (entries["row"], entries["column"])), shape)

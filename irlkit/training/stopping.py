@@ -1,0 +1,62 @@
+"""When to stop supervised training."""
+
+import copy
+import math
+
+import numpy as np
+from torch import nn
+
+from irlkit.stateful import Resumable
+
+PATIENCE = 5
+"""Checks without a gain that make a plateau."""
+GAIN = 0.01
+"""The share by which the held-out loss must fall to count as a gain."""
+NEGLIGIBLE = 2e-4
+"""A smaller fall never counts, or a loss that tends to zero would gain for ever."""
+STANDARD_ERRORS = 3
+"""How clear a rise in the held-out loss must be to count as overfitting."""
+
+
+class StoppingRule(Resumable):
+    """Stops on a plateau of the held-out loss, or goes back to its lowest point once it has clearly risen.
+
+    Plain early stopping fails at control. One unusual held-out episode halts it long before the network
+    is precise enough to stay on the expert's path. Fitting a demonstrator's noise, in contrast, raises the
+    loss on every stretch of the held-out steps, and only that is taken as a reason to go back.
+    """
+
+    remembered = "_best_losses _best_updates _best_weights _last_gain _checks_since_gain updates stopped"
+
+    def __init__(self, network: nn.Module, min_updates: int) -> None:
+        self._network, self._min_updates = network, min_updates
+        self._best_losses, self._best_updates, self._best_weights = (
+            np.array([math.inf]),
+            0,
+            network.state_dict(),
+        )
+        self._last_gain, self._checks_since_gain = math.inf, 0
+        self.updates = 0
+        """How many went into the network's present weights."""
+        self.stopped: str | None = None
+
+    def observe(self, new_updates: int, losses: np.ndarray) -> None:
+        """Take in the held-out loss of each stretch."""
+        self.updates += new_updates
+        self._checks_since_gain += 1
+        if losses.mean() < min(self._last_gain * (1 - GAIN), self._last_gain - NEGLIGIBLE):
+            self._last_gain, self._checks_since_gain = losses.mean(), 0
+        if losses.mean() < self._best_losses.mean():
+            self._best_losses, self._best_updates = losses, self.updates
+            self._best_weights = copy.deepcopy(self._network.state_dict())
+        if self._checks_since_gain < PATIENCE:
+            return
+        if _clearly_positive(losses - self._best_losses):
+            self._network.load_state_dict(self._best_weights)
+            self.updates, self.stopped = self._best_updates, "overfitting"
+        elif self.updates >= self._min_updates:
+            self.stopped = "plateau"
+
+
+def _clearly_positive(rises: np.ndarray) -> bool:
+    return len(rises) > 2 and rises.mean() > STANDARD_ERRORS * rises.std(ddof=1) / math.sqrt(len(rises))
