@@ -29,6 +29,8 @@ def untrained(
     sample: Transitions | None = None,
 ) -> Reward:
     """Of the same form, with random weights. For a function, a network standardised by `sample` stands in."""
+    if own := like.untrained(rng):
+        return own
     if isinstance(like, TabularReward):
         return _untrained_table(like, rng, features)
     if isinstance(like, LinearReward):

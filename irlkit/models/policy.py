@@ -50,6 +50,10 @@ class Policy(ABC):
     ) -> tuple[Leaves, Any]:
         """`predict` on a flattened batch."""
 
+    def log_prob(self, obs: Leaves, actions: Leaves) -> np.ndarray | None:
+        """Return log π(action | obs) for each row, or None if a row alone does not give it a probability."""
+        return None
+
     def take_in(self, episode: Episode) -> None:  # noqa: B027
         """An expert is shown each episode that it had a part in, as it really went."""
 

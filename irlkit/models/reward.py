@@ -46,6 +46,10 @@ class Reward(ABC):
         """The value of the state where an episode terminates."""
         return np.zeros(row_count(final_observations))
 
+    def untrained(self, rng: np.random.Generator) -> "Reward | None":
+        """Return a reward of the same form with random weights, as a control. None if it has no weights."""
+        return None
+
     def of_step(self, obs: Any, action: Any, next_obs: Any, terminated: bool, discount: float) -> float:
         """What a learner gets for one step: its reward and, at a termination, the value of ending there."""
         ending = self.on_ending(as_batch(self.observation_space, next_obs)[0])[0] if terminated else 0.0

@@ -1,22 +1,20 @@
 """How well a policy predicts held-out actions, beside a clone and beside chance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box, Discrete
 
-from irlkit.algorithms import bc
-from irlkit.data.spaces import Leaves, category_ranges, clipped, leaves, take
+from irlkit.api.fit import check_fit, fit
+from irlkit.data.demos import Demos
+from irlkit.data.editing import stretches
+from irlkit.data.spaces import Leaves, clipped, leaves, take
 from irlkit.data.transitions import Transitions
+from irlkit.errors import IrlkitError
 from irlkit.evaluation.judging.case import EvalContext
 from irlkit.evaluation.judging.dossier import CheckResults
 from irlkit.models.encoder import has_images
-from irlkit.models.examples import Examples
-from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
-from irlkit.progress import progress_bar
-from irlkit.training.algorithm import Problem
 
 _UPDATES, _IMAGE_UPDATES = 2000, 500
 _MOST_EPISODES, _LONGEST = 200, 5000
@@ -32,10 +30,17 @@ class Prediction:
 
 
 def can_clone(case: EvalContext) -> bool:
-    if case.demos is None or not case.demos.has_actions or case.demos.steps < 10:
+    if case.demos is None or case.demos.steps < 10:
         return False
-    parts = [*leaves(case.demos.observation_space).values(), *leaves(case.demos.action_space).values()]
-    return all(isinstance(leaf, Box) or category_ranges(leaf)[1].sum() <= bc.MAX_CATEGORIES for leaf in parts)
+    try:
+        check_fit("bc", _offline(case.demos), None, {})
+    except IrlkitError:
+        return False
+    return True
+
+
+def _offline(demos: Demos) -> Demos:
+    return replace(demos, schema=replace(demos.schema, task=None))
 
 
 def clone_of(steps: Transitions, case: EvalContext, updates: int = _UPDATES) -> Policy:
@@ -47,33 +52,35 @@ def clone_of(steps: Transitions, case: EvalContext, updates: int = _UPDATES) -> 
         "seed": case.seed,
         "device": "auto",
     }
-    with progress_bar("Cloning, for comparison", None):
-        cloner = bc.fit(
-            Problem(steps.demos, steps, None, case.rng("clone")), bc.Options.checked(own | settings)
-        )
-        cloner.finish()
-    return cloner.result().policy
+    demos = steps.demos[np.unique(steps.episode)]
+    if len(demos) == 1:
+        demos = stretches(demos, np.isin(np.arange(demos.steps), steps.time))
+    return fit("bc", _offline(demos), **own | settings).policy
 
 
-@torch.no_grad()
-def chances_under(policy: Policy, steps: Transitions, trained_on: int) -> np.ndarray:
-    """(steps, actions), of a network for one discrete action. None is rarer than its training could have shown."""
-    assert isinstance(policy, NeuralPolicy)
-    outputs = Examples(policy.network, steps, torch.device("cpu")).predictions()[""][0]
+def chances_under(policy: Policy, steps: Transitions, trained_on: int) -> np.ndarray | None:
+    """(steps, actions), for one discrete action. None is rarer than its training could have shown."""
+    space, obs = steps.demos.action_space, steps.obs
+    if not isinstance(space, Discrete):
+        return None
+    columns = [policy.log_prob(obs, {"": np.full(len(steps), space.start + a)}) for a in range(space.n)]
+    if columns[0] is None:
+        return None
     slip = 1 / (trained_on + 2)
-    return (1 - slip) * outputs.double().softmax(1).numpy() + slip / outputs.shape[1]
+    return (1 - slip) * np.exp(np.array(columns).T) + slip / space.n
 
 
 def _likelihoods(policies: list[Policy], training: Transitions, held_out: Transitions) -> list[float] | None:
     """Of a held-out choice, by chance and then by each policy. None unless they all give it a probability."""
     space = training.demos.action_space
-    networks = [each.network for each in policies if isinstance(each, NeuralPolicy) and not each.has_memory]
-    if not isinstance(space, Discrete) or sum(each.style == "plain" for each in networks) < len(policies):
+    chances = [
+        each for policy in policies if (each := chances_under(policy, held_out, len(training))) is not None
+    ]
+    if not isinstance(space, Discrete) or len(chances) < len(policies):
         return None
     counts = np.bincount(training.expert_acts[""] - space.start, minlength=int(space.n)) + 0.5
     taken = np.arange(len(held_out)), held_out.expert_acts[""] - space.start
-    chances = [np.tile(counts / counts.sum(), (len(held_out), 1))]
-    chances += [chances_under(each, held_out, len(training)) for each in policies]
+    chances.insert(0, np.tile(counts / counts.sum(), (len(held_out), 1)))
     return [float(np.log(each[taken]).mean()) for each in chances]
 
 

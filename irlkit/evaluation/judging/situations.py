@@ -87,7 +87,10 @@ class Situations:
     def by_network(self, training: np.ndarray) -> np.ndarray:
         """Cloning on a grid, where few cells are visited twice."""
         clone = clone_of(self.steps.view[training], self._case, _GRID_UPDATES)
-        chances = chances_under(clone, self.steps.view, training.sum()) * self.available[self.of_step]
+        chances = chances_under(clone, self.steps.view, training.sum())
+        if chances is None:
+            return self.by_counting(training)
+        chances *= self.available[self.of_step]
         return chances / chances.sum(1, keepdims=True)
 
     def _softened(self, logits: np.ndarray, counts: np.ndarray) -> np.ndarray:
