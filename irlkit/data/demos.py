@@ -1,66 +1,35 @@
-"""Demonstrations in memory: episodes over flat columns."""
+"""Demos: demonstrations as users make, filter, split and save them."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from gymnasium.spaces import Box, Space
 
-from irlkit.data.episode import Episode, episode_table
-from irlkit.data.frames import Column, concatenate_rows, select_rows
+from irlkit.data.columns import Episodes
+from irlkit.data.episode import Episode
+from irlkit.data.journal import save_demos
 from irlkit.data.relabelling import with_common_labels
-from irlkit.data.schema import Schema
-from irlkit.data.spaces import check_values, flatten, leaves, row_count, take, unflatten
 from irlkit.data.transitions import Transitions
-from irlkit.errors import IrlkitError
+from irlkit.errors import IrlkitError, unknown
 from irlkit.files import PathLike
-from irlkit.versions import installed_versions
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Demos:
+class Demos(Episodes):
     """A sequence of episodes. An integer gives an `Episode`; a slice, list or mask gives `Demos`."""
 
-    schema: Schema
-    table: np.ndarray
-    """One row an episode; see `EPISODE_TABLE`."""
-    columns: dict[str, Column]
-    """All episodes end to end: "observations", "actions", and optionally "expert_actions" (each followed
-    by a leaf's path) and "rewards" (NaN in episodes that have none)."""
-    versions: dict[str, str] = field(default_factory=installed_versions)
-    file: Path | None = None
-    """The one that they were last read from or saved to, which a run notes so that it can be judged."""
-
     @classmethod
-    def from_episodes(cls, episodes: Iterable[Episode], schema: Schema) -> "Demos":
-        parts = [_one_episode(episode, schema) for episode in episodes]
-        return cls.concatenate(parts)
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Demos"]) -> "Demos":
-        if not parts:
-            raise IrlkitError("There are no episodes.")
-        parts = with_common_labels(parts)
-        schema = next((part.schema for part in parts if part.schema.task), parts[0].schema)
-        for part in parts:
-            if part.schema is not schema and (difference := schema.difference(part.schema)):
-                raise IrlkitError(f"These demonstrations cannot be joined: {difference}.")
-        names = dict.fromkeys(name for part in parts for name in part.columns)
-        columns = {name: concatenate_rows([part._column_or_filler(name) for part in parts]) for name in names}
-        return cls(schema, np.concatenate([part.table for part in parts]), columns, parts[0].versions)
+    def concatenate(cls, parts: Sequence["Demos"]) -> Self:
+        """Join demonstrations of one task. Logs without an environment may show different labels."""
+        return cls.join(with_common_labels(parts))
 
     @classmethod
     def from_dataframe(cls, frame: "pd.DataFrame", **options: Any) -> "Demos":
-        """A row a step. The options are those of `irlkit.import_demos`."""
+        """Import a table with a row a step. The options are those of `irlkit.import_demos`."""
         return resolve_name("irlkit:import_demos")(frame, **options)
 
     @classmethod
@@ -74,7 +43,7 @@ class Demos:
         episode: Any = None,
         **options: Any,
     ) -> "Demos":
-        """Arrays with a row a step. For several episodes, give ids or flags, or a list with an array for each."""
+        """Import arrays with a row a step. For several episodes, give ids, flags, or a list of arrays."""
         arrays = {"obs": observations, "action": actions, "reward": rewards, "episode": episode}
         arrays |= {"terminated": terminated, "truncated": truncated}
         source: Any = {name: array for name, array in arrays.items() if array is not None}
@@ -85,22 +54,63 @@ class Demos:
         return resolve_name("irlkit:import_demos")(source, no_actions=actions is None, **options)
 
     def to_dataframe(self) -> "pd.DataFrame":
-        """A row a step, in the user's own column names and labels."""
-        from irlkit.data.tables.exporting import to_dataframe
+        """Make a table with a row a step, in the user's own column names and labels."""
+        from irlkit.data.dataframe import to_dataframe
 
         return to_dataframe(self)
 
-    def filter(self, predicate: Callable[[Episode], bool] | None = None, **conditions: Any) -> "Demos":
-        """The episodes that pass `predicate` and the conditions, which are the flags of `irlkit filter`."""
-        from irlkit.data.filtering import passing
+    def filter(
+        self,
+        predicate: Callable[[Episode], bool] | None = None,
+        *,
+        keep: Iterable[int] | None = None,
+        drop: Iterable[int] = (),
+        min_return: float | None = None,
+        max_return: float | None = None,
+        min_length: int | None = None,
+        max_length: int | None = None,
+        ending: str | None = None,
+        success: bool | None = None,
+        whole: bool = False,
+        unique: bool = False,
+    ) -> Self:
+        """Keep the episodes that pass `predicate` and every condition. These are the flags of `irlkit filter`."""
+        from irlkit.data.review import duplicates
 
-        return self[passing(self, predicate, **conditions)]
+        if (min_return, max_return) != (None, None) and not self.table["has_rewards"].any():
+            raise IrlkitError("These demonstrations have no rewards, so they cannot be filtered by return.")
+        if success is not None and self.success_rate is None:
+            raise IrlkitError("These demonstrations do not say which episodes succeeded.")
+        if ending not in (None, "terminated", "truncated"):
+            raise unknown("ending", ending, ["terminated", "truncated"])
+        kept = (
+            np.ones(len(self), bool) if keep is None else np.isin(np.arange(len(self)), self.positions(keep))
+        )
+        kept[self.positions(drop)] = False
+        for values, least, most in (
+            (self.returns, min_return, max_return),
+            (self.lengths, min_length, max_length),
+        ):
+            kept &= (least is None or values >= least) & (most is None or values <= most)
+        if ending:
+            kept &= self.table[ending]
+        if success is not None:
+            kept &= self.table["has_success"] & (self.table["success"] == success)
+        if whole:
+            kept &= ~self.table["partial"]
+        if predicate:
+            kept &= [bool(predicate(episode)) for episode in self]
+        if unique:
+            kept[kept] = ~duplicates(self[kept])
+        if not kept.any():
+            raise IrlkitError(f"None of the {len(self):,} episodes meets these conditions.")
+        return self[kept]
 
-    def drop(self, episodes: Iterable[int]) -> "Demos":
+    def drop(self, episodes: Iterable[int]) -> Self:
         return self.filter(drop=episodes)
 
     def split(self, share: float = 0.2, *, seed: int = 0) -> tuple[Self, Self]:
-        """Two sets of whole episodes, the second a random `share` of them."""
+        """Make two sets of whole episodes, the second a random `share` of them."""
         if len(self) < 2 or not 0 < share < 1:
             raise IrlkitError(
                 f"Splitting needs two episodes and a share between 0 and 1, not {len(self)} and {share}."
@@ -111,140 +121,11 @@ class Demos:
         return self[~second], self[second]
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
-        from irlkit.data.store import save_demos
-
         save_demos(self, path, force=force)
-        object.__setattr__(self, "file", Path(path).resolve())
+        self.file = Path(path).resolve()
 
-    @property
-    def observation_space(self) -> Space:
-        return self.schema.observation_space
-
-    @property
-    def action_space(self) -> Space:
-        return self.schema.action_space
-
-    @property
-    def env(self) -> str | None:
-        return self.schema.env
-
-    @property
-    def has_actions(self) -> bool:
-        return self.schema.has_actions
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.table["length"]
-
-    @property
-    def steps(self) -> int:
-        return int(self.step_offsets[-1])
-
-    @cached_property
-    def step_offsets(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self.lengths)])
-
-    @cached_property
-    def observation_offsets(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self.lengths + self.table["has_final_observation"])])
-
-    @property
-    def returns(self) -> np.ndarray:
-        """Each episode's undiscounted return; NaN where it has no rewards."""
-        if "rewards" not in self.columns or not len(self):
-            return np.full(len(self), np.nan)
-        return np.add.reduceat(self.columns["rewards"][:], self.step_offsets[:-1], dtype=np.float64)
-
-    @property
-    def mean_return(self) -> float | None:
-        """Over the whole episodes; over the partial ones only if there are no others."""
-        rewarded = self.table["has_rewards"]
-        whole = rewarded & ~self.table["partial"]
-        return float(self.returns[whole if whole.any() else rewarded].mean()) if rewarded.any() else None
-
-    def leaves(self, group: str) -> dict[str, Column]:
-        """The columns of "observations", "actions" or "expert_actions", by leaf path."""
-        return {
-            name.removeprefix(group): column
-            for name, column in self.columns.items()
-            if name.startswith(group)
-        }
-
-    def rows(self, steps: np.ndarray, observations: np.ndarray) -> dict[str, Column]:
-        return {
-            name: select_rows(column, observations if name.startswith("observations") else steps)
-            for name, column in self.columns.items()
-        }
-
-    def positions(self, episodes: Iterable[int]) -> np.ndarray:
-        positions = np.array(list(episodes), np.int64)
-        if (absent := positions[(positions >= len(self)) | (positions < -len(self))]).size:
-            raise IrlkitError(
-                f"There is no episode {absent[0]}: they are numbered from 0 to {len(self) - 1}."
-            )
-        return positions % max(len(self), 1)
-
-    def transitions(self) -> Transitions:
-        return Transitions(self, np.arange(self.steps), np.repeat(np.arange(len(self)), self.lengths))
-
-    def content_hash(self) -> str:
-        """SHA-256 of what a learner can see. It ignores ids, names and how the data is stored."""
-        schema = self.schema.to_json()
-        digest = hashlib.sha256(json.dumps([schema["observation_space"], schema["action_space"]]).encode())
-        for name in ("length", "terminated", "truncated", "partial", "has_final_observation"):
-            digest.update(self.table[name].tobytes())
-        for name, column in sorted(self.columns.items()):
-            digest.update(name.encode())
-            block = max(1, 2**22 // max(1, int(np.prod(column.shape[1:]))))
-            for start in range(0, len(column), block):
-                digest.update(column[start : start + block].tobytes())
-        return digest.hexdigest()
-
-    def validated(self, *, scan_floats: bool = True) -> Self:
-        """Check that the table, the columns and the spaces agree. A stored file's floats were scanned on writing."""
-        if (self.lengths < 1).any():
-            raise IrlkitError(f"Episode {np.argmax(self.lengths < 1)} has no steps.")
-        groups = {"observations": self.observation_space, "actions": self.action_space}
-        if self.leaves("expert_actions"):
-            groups["expert_actions"] = self.action_space
-        for group, space in groups.items():
-            rows = int(self.observation_offsets[-1]) if group == "observations" else self.steps
-            for path, leaf in leaves(space).items():
-                column = self.columns[group + path]
-                if len(column) != rows:
-                    raise IrlkitError(f"There are {len(column)} {group + path} where {rows} are expected.")
-                if column.dtype != leaf.dtype:
-                    raise IrlkitError(f"The {group + path} are {column.dtype}, but their space is {leaf}.")
-                scanned = isinstance(column, np.ndarray) and (scan_floats or not isinstance(leaf, Box))
-                check_values(leaf, column[:] if scanned else column[:0], group + path)
-        if self.table["has_rewards"].any():
-            if self.columns["rewards"].shape != (self.steps,):
-                raise IrlkitError(
-                    f"The rewards have shape {self.columns['rewards'].shape}, not ({self.steps},)."
-                )
-            if scan_floats and (bad := self.table["has_rewards"] & ~np.isfinite(self.returns)).any():
-                raise IrlkitError(f"Episode {np.argmax(bad)} has a reward that is not a finite number.")
-        return self
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def __iter__(self) -> Iterator[Episode]:
-        return (self[index] for index in range(len(self)))
-
-    @overload
-    def __getitem__(self, index: int | np.integer) -> Episode: ...
-    @overload
-    def __getitem__(self, index: slice | list[int] | np.ndarray) -> Self: ...
-    def __getitem__(self, index: Any) -> "Episode | Self":
-        if isinstance(index, int | np.integer):
-            return self._episode(range(len(self))[index])
-        chosen = np.arange(len(self))[index]
-        steps, observations = (
-            rows_of(offsets[chosen], offsets[chosen + 1] - offsets[chosen])
-            for offsets in (self.step_offsets, self.observation_offsets)
-        )
-        return replace(self, table=self.table[chosen], columns=self.rows(steps, observations))
+    def transitions(self) -> Transitions[Self]:
+        return Transitions.of(self)
 
     def __add__(self, other: "Demos") -> "Demos":
         return self.concatenate([self, other])
@@ -257,35 +138,6 @@ class Demos:
     def __repr__(self) -> str:
         return f"<Demos: {len(self):,} episodes, {self.steps:,} steps, {self.env or 'no environment'}>"
 
-    def _episode(self, index: int) -> Episode:
-        row, steps = self.table[index], slice(*self.step_offsets[index : index + 2])
-        observations = take(self.leaves("observations"), slice(*self.observation_offsets[index : index + 2]))
-        expert_actions = take(self.leaves("expert_actions"), steps)
-        return Episode(
-            observations=unflatten(self.observation_space, observations),
-            actions=unflatten(self.action_space, take(self.leaves("actions"), steps)),
-            rewards=self.columns["rewards"][steps] if row["has_rewards"] else None,
-            terminated=bool(row["terminated"]),
-            truncated=bool(row["truncated"]),
-            partial=bool(row["partial"]),
-            seed=int(row["seed"]) if row["has_seed"] else None,
-            expert=row["expert"],
-            name=row["name"],
-            expert_actions=unflatten(self.action_space, expert_actions) if expert_actions else None,
-        )
-
-    def _column_or_filler(self, name: str) -> Column:
-        if name in self.columns:
-            return self.columns[name]
-        if name == "rewards":
-            return np.full(self.steps, np.nan, np.float32)  # The narrower type promotes to the others'.
-        return self.columns[name.removeprefix("expert_")]
-
-
-def rows_of(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Ranges of rows, end to end."""
-    return np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
-
 
 def _is_episode_list(observations: list[Any], actions: list[Any] | None) -> bool:
     """Whether each item is an episode, as against one step's vector."""
@@ -295,34 +147,5 @@ def _is_episode_list(observations: list[Any], actions: list[Any] | None) -> bool
         return np.ndim(observations[0]) in (2, 4) or len(set(map(len, observations))) > 1
     if np.ndim(actions[0]) == 0:
         return False
-    paired = all(len(seen) - len(done) in (0, 1) for seen, done in zip(observations, actions, strict=False))
+    paired = all(len(obs) - len(acts) in (0, 1) for obs, acts in zip(observations, actions, strict=False))
     return paired and (np.ndim(observations[0]) > 1 or np.asarray(observations[0]).dtype.kind != "f")
-
-
-def _one_episode(episode: Episode, schema: Schema) -> Demos:
-    groups = {
-        "observations": flatten(schema.observation_space, episode.observations),
-        "actions": flatten(schema.action_space, episode.actions),
-    }
-    if episode.expert_actions is not None:
-        groups["expert_actions"] = flatten(schema.action_space, episode.expert_actions)
-    columns: dict[str, Column] = {
-        group + path: array for group, arrays in groups.items() for path, array in arrays.items()
-    }
-    if episode.rewards is not None:
-        rewards = np.asarray(episode.rewards)
-        columns["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
-    length = row_count(groups["actions"])
-    table = episode_table(
-        [length],
-        terminated=episode.terminated,
-        truncated=episode.truncated,
-        partial=episode.partial,
-        has_final_observation=row_count(groups["observations"]) > length,
-        has_rewards=episode.rewards is not None,
-        has_seed=episode.seed is not None,
-        seed=episode.seed or 0,
-        expert=episode.expert,
-        name=episode.name,
-    )
-    return Demos(schema, table, columns).validated()

@@ -1,16 +1,18 @@
-"""Changes within episodes."""
+"""Edits within episodes: shifting actions, cutting, and splitting."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from irlkit.data.demos import Demos, rows_of
+from irlkit.data.columns import E, rows_of
 from irlkit.data.episode import episode_table
 from irlkit.errors import IrlkitError, warn
 
+_OF_THE_ENDING = ("terminated", "truncated", "partial", "has_final_observation", "has_success", "success")
 
-def pair_actions_with_earlier_states(demos: Demos) -> Demos:
-    """For logs whose rows hold the state *after* their action. The first action has no state, and goes."""
+
+def pair_actions_with_earlier_states(demos: E) -> E:
+    """Pair each action with the row before, in logs that hold the state *after* it. The first action is dropped."""
     if demos.table["has_final_observation"].any():
         raise IrlkitError(
             "These episodes have T + 1 observations, so their rows cannot hold the state after the action."
@@ -28,7 +30,7 @@ def pair_actions_with_earlier_states(demos: Demos) -> Demos:
     return _keeping(demos, table, first_step=1)
 
 
-def end_early(demos: Demos, lengths: np.ndarray) -> Demos:
+def end_early(demos: E, lengths: np.ndarray) -> E:
     """Cut episodes to the given lengths. Those that get shorter are marked as terminated."""
     table, cut = demos.table.copy(), lengths < demos.lengths
     table["length"] = lengths
@@ -42,14 +44,12 @@ def end_early(demos: Demos, lengths: np.ndarray) -> Demos:
     return _keeping(demos, table, first_step=0)
 
 
-def split_episodes(demos: Demos, steps: np.ndarray) -> Demos:
+def split_episodes(demos: E, steps: np.ndarray) -> E:
     """Start new episodes at the given steps. An ending stays with the last piece, and a seed with the first."""
     starts = np.union1d(demos.step_offsets[:-1], steps)
     origin = np.searchsorted(demos.step_offsets, starts, "right") - 1
     old, is_last = demos.table[origin], np.diff(origin, append=len(demos)) > 0
-    marks = {
-        name: old[name] & is_last for name in ("terminated", "truncated", "partial", "has_final_observation")
-    }
+    marks = {name: old[name] & is_last for name in _OF_THE_ENDING}
     marks |= {name: old[name] for name in ("has_rewards", "seed", "expert", "name")}
     has_seed = old["has_seed"] & (starts == demos.step_offsets[origin])
     return replace(
@@ -57,8 +57,8 @@ def split_episodes(demos: Demos, steps: np.ndarray) -> Demos:
     )
 
 
-def stretches(episode: Demos, kept: np.ndarray) -> Demos:
-    """Each run of kept steps of one episode, as a partial episode of its own."""
+def stretches(episode: E, kept: np.ndarray) -> E:
+    """Make each run of kept steps of one episode a partial episode of its own."""
     if kept.all():
         return episode
     edges = np.diff(kept.astype(int), prepend=0, append=0)
@@ -78,7 +78,7 @@ def stretches(episode: Demos, kept: np.ndarray) -> Demos:
     )
 
 
-def _keeping(demos: Demos, table: np.ndarray, first_step: int) -> Demos:
+def _keeping(demos: E, table: np.ndarray, first_step: int) -> E:
     steps = rows_of(demos.step_offsets[:-1] + first_step, table["length"])
     observations = rows_of(demos.observation_offsets[:-1], table["length"] + table["has_final_observation"])
     return replace(demos, table=table, columns=demos.rows(steps, observations))

@@ -1,10 +1,12 @@
 """One episode as users see it, and the table that describes many."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 EPISODE_TABLE = np.dtype(
     [
@@ -17,19 +19,32 @@ EPISODE_TABLE = np.dtype(
         ("has_rewards", bool),
         ("has_seed", bool),
         ("seed", np.uint64),
+        ("has_success", bool),
+        ("success", bool),
         ("expert", object),
         ("name", object),
     ]
 )
 
 
-def episode_table(length: Any, **fields: Any) -> np.ndarray:
-    """A table of new episodes. Fields that are not given are false or empty."""
+def episode_table(length: Sequence[int] | np.ndarray, **fields: ArrayLike) -> np.ndarray:
+    """Make the table of new episodes. Fields that are not given are false or empty."""
     table = np.zeros(len(length), EPISODE_TABLE)
     table["id"] = np.frombuffer(os.urandom(16 * len(table)).hex().encode(), "S32")
     for field, values in {"length": length, "expert": "", "name": "", **fields}.items():
         table[field] = values
     return table
+
+
+SUCCESS_KEYS = ("is_success", "success")
+
+
+def success_after(success: bool | None, info: Mapping[str, Any]) -> bool | None:
+    """Update an episode's success with one step's `info`. Success at any step counts."""
+    for key in SUCCESS_KEYS:
+        if key in info and (flag := np.asarray(info[key])).dtype.kind in "biuf":
+            return bool(success or (flag > 0).all())
+    return success
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +69,8 @@ class Episode:
     """The episode's id in the table or file that it came from."""
     expert_actions: Any = None
     """What the expert chose, where that is not always what was done (under action noise)."""
+    success: bool | None = None
+    """Whether the task reported success at any step; None where that is unknown."""
 
     @property
     def total_reward(self) -> float:

@@ -1,4 +1,4 @@
-"""The folder beside a file where finished episodes wait to be merged into it.
+"""Replacing a demonstrations file safely, and the journal where finished episodes wait to be merged into it.
 
 Each entry is a demonstrations file of its own, so one that has lost its file is still usable.
 """
@@ -11,12 +11,14 @@ from functools import lru_cache
 from pathlib import Path
 from uuid import uuid4
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from irlkit.data.demos import Demos
+from irlkit.data.columns import Episodes
 from irlkit.data.frames import Frames, Source
-from irlkit.data.layout import read_file, write_file
-from irlkit.files import replacing
+from irlkit.data.layout import read_file, read_header, verify_file, write_file
+from irlkit.errors import IrlkitError, warn
+from irlkit.files import PathLike, refuse_overwrite, replacing
 
 
 @dataclass(frozen=True)
@@ -29,25 +31,25 @@ class Journal:
 
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
-        """Be the only one who may replace the file or remove entries."""
+        """Hold the lock that is needed to replace the file or remove entries."""
         self.file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.file.with_name(f".{self.file.name}.lock"), blocking=wait):
             yield
 
-    def add(self, demos: Demos, file_id: str) -> None:
+    def add(self, demos: Episodes, file_id: str) -> None:
         with replacing(self.folder / f"{file_id}-{time.time_ns():020d}-{uuid4().hex[:8]}.h5") as draft:
             write_file(draft, demos, file_id)
 
     def entries(self, file_id: str = "") -> list[Path]:
-        """Oldest first. The id keeps out entries of an earlier file that had the same name."""
+        """List the entries, oldest first. The id keeps out entries of an earlier file that had the same name."""
         try:
             names = sorted(path.name for path in self.folder.iterdir())
         except FileNotFoundError:
             return []
         return [self.folder / name for name in names if name.startswith(file_id) and name.endswith(".h5")]
 
-    def read(self, entry: Path) -> Demos:
-        """An entry whose frames hold no file open, since there may be thousands of entries."""
+    def read(self, entry: Path) -> Episodes:
+        """Read an entry. Its frames hold no file open, since there may be thousands of entries."""
         demos, _ = read_file(entry)
         ids = tuple(demos.table["id"].tolist())
 
@@ -65,7 +67,7 @@ class Journal:
         return replace(demos, columns=columns)
 
     def announce_writer(self) -> FileLock:
-        """A lock that tells readers, for as long as it is held, that merging is someone's job."""
+        """Take a lock that tells readers, for as long as it is held, to leave merging to this writer."""
         self.folder.mkdir(exist_ok=True)
         presence = FileLock(self.folder / f"{uuid4().hex}.writer", thread_local=False)
         presence.acquire()
@@ -89,8 +91,68 @@ class Journal:
                 self.folder.rmdir()
 
 
+def save_demos(demos: Episodes, path: PathLike, *, force: bool = False) -> None:
+    path = Path(path)
+    refuse_overwrite(path, force)
+    journal = Journal(path.resolve())
+    if not journal.folder.is_dir():
+        _write(journal.file, demos, uuid4().hex)
+        return
+    with journal.locked():
+        start_afresh(journal, demos)
+
+
+def read_with_journal(journal: Journal) -> tuple[Episodes, str, list[Path]]:
+    # The journal is listed first: whatever a merge takes from it afterwards is in the file by then.
+    listed = journal.entries()
+    demos, file_id = read_file(journal.file)
+    entries = [entry for entry in listed if entry.name.startswith(file_id)]
+    if not entries:
+        return demos, file_id, entries
+    try:
+        waiting = Episodes.join([journal.read(entry) for entry in entries])
+    except FileNotFoundError:
+        return read_with_journal(journal)
+    unmerged = ~np.isin(waiting.table["id"], demos.table["id"])
+    return Episodes.join([demos, waiting[unmerged]]), file_id, entries
+
+
+def merge(journal: Journal) -> None:
+    if journal.entries(read_header(journal.file)[1]):
+        demos, file_id, entries = read_with_journal(journal)
+        _write(journal.file, demos, file_id, drafts=journal.folder)
+        for entry in entries:
+            entry.unlink()
+    journal.sweep()
+
+
+def start_afresh(journal: Journal, demos: Episodes) -> str:
+    """Write a new file, and drop the journal entries of the one that it replaces."""
+    if journal.has_writer():
+        raise IrlkitError(f"A recording into {journal.file} is going on. Use another name, or wait for it.")
+    replaced = []
+    with suppress(IrlkitError, FileNotFoundError):
+        replaced = journal.entries(read_header(journal.file)[1])
+    file_id = uuid4().hex
+    _write(journal.file, demos, file_id)
+    for entry in replaced:
+        entry.unlink()
+    journal.sweep()
+    if journal.entries():
+        warn(
+            f"{journal.folder} holds episodes of an earlier file of this name. `irlkit merge` can join them."
+        )
+    return file_id
+
+
+def _write(path: Path, demos: Episodes, file_id: str, drafts: Path | None = None) -> None:
+    with replacing(path, drafts=drafts) as draft:
+        write_file(draft, demos, file_id)
+        verify_file(draft, demos)
+
+
 @lru_cache(maxsize=8)
-def _reopen(entry: Path, file: Path, ids: tuple[bytes, ...]) -> Demos:
+def _reopen(entry: Path, file: Path, ids: tuple[bytes, ...]) -> Episodes:
     try:
         return read_file(entry)[0]
     except FileNotFoundError:  # It has been merged since it was listed.

@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from irlkit.data.demos import Demos
+from irlkit.data.columns import Episodes
 from irlkit.data.episode import EPISODE_TABLE
 from irlkit.data.frames import GZIP_LEVEL, Column, Frames, holds_frames
 from irlkit.data.hdf5 import member, new_hdf5, open_hdf5, reporting_damage
@@ -20,13 +20,13 @@ FORMAT = "irlkit-demos"
 VERSION = 1
 
 
-def write_file(path: Path, demos: Demos, file_id: str) -> None:
+def write_file(path: Path, demos: Episodes, file_id: str) -> None:
     with new_hdf5(path) as file:
         file.attrs.update(format=FORMAT, version=VERSION, file_id=file_id)
         # Datasets, because the bounds of a large space overflow an attribute.
         file["schema"] = np.bytes_(json.dumps(demos.schema.to_json(), allow_nan=False))
         file["versions"] = np.bytes_(json.dumps(demos.versions))
-        for name in EPISODE_TABLE.names or ():
+        for name in _fields(with_success=demos.success_rate is not None):
             values = demos.table[name]
             if values.dtype == object:
                 values = np.array([text.encode() for text in values], bytes)
@@ -38,7 +38,7 @@ def write_file(path: Path, demos: Demos, file_id: str) -> None:
                 file[name] = column[:]
 
 
-def read_file(path: Path) -> tuple[Demos, str]:
+def read_file(path: Path) -> tuple[Episodes, str]:
     """The episodes in the file itself, and its id. Frames keep the file open and are read on demand."""
     with reporting_damage(path):
         file = _open_ours(path)
@@ -48,7 +48,7 @@ def read_file(path: Path) -> tuple[Demos, str]:
             names += [group + leaf for leaf in leaves(schema.action_space)]
         names += ["rewards"] if "rewards" in file else []
         columns = {name: _read_column(member(file, name)) for name in names}
-        demos = Demos(schema, _read_table(file), columns, json.loads(member(file, "versions")[()]))
+        demos = Episodes(schema, _read_table(file), columns, json.loads(member(file, "versions")[()]))
         try:
             return demos.validated(scan_floats=False), str(file.attrs["file_id"])
         except IrlkitError as error:
@@ -60,7 +60,7 @@ def read_header(path: Path) -> tuple[Schema, str]:
         return _read_schema(file), str(file.attrs["file_id"])
 
 
-def verify_file(path: Path, demos: Demos) -> None:
+def verify_file(path: Path, demos: Episodes) -> None:
     """Read a file back, before it replaces anything."""
     with _open_ours(path) as file:
         same = _read_schema(file).difference(demos.schema) is None and np.array_equal(
@@ -109,9 +109,14 @@ def _read_schema(file: h5py.File) -> Schema:
     return Schema.from_json(json.loads(member(file, "schema")[()]))
 
 
+def _fields(with_success: bool) -> list[str]:
+    """The datasets under `episodes`. Those about success are there only where it is known."""
+    return [name for name in EPISODE_TABLE.names or () if with_success or "success" not in name]
+
+
 def _read_table(file: h5py.File) -> np.ndarray:
     group = member(file, "episodes")
-    fields = {name: member(group, name)[()] for name in EPISODE_TABLE.names or ()}
+    fields = {name: member(group, name)[()] for name in _fields(with_success="success" in group)}
     table = np.zeros(len(fields["id"]), EPISODE_TABLE)
     for name, values in fields.items():
         if table[name].dtype == object:

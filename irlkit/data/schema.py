@@ -1,14 +1,16 @@
-"""What demonstrations and the runs fitted to them know about their task."""
+"""Schema: the spaces, column names and task of demonstrations and runs, and their JSON form."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import unquote
 
-from gymnasium.spaces import Space
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from irlkit.data.space_json import space_from_json, space_to_json
-from irlkit.data.spaces import NO_ACTIONS, leaves, scalar_count, shape_of
+from irlkit.data.limits import check_nesting, check_value_size
+from irlkit.data.spaces import NO_ACTIONS, Categories, leaves, scalar_count, shape_of
+from irlkit.errors import IrlkitError
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Schema:
         return list(self.action_names or _numbered("action", self.action_space))
 
     def with_spaces(self, observation_space: Space, action_space: Space) -> Self:
-        """For a policy over a whole model, which has more states and actions than were demonstrated."""
+        """Replace the spaces, as for a model with more states and actions than were demonstrated."""
         return replace(
             self,
             observation_space=observation_space,
@@ -54,12 +56,12 @@ class Schema:
     def difference(self, other: Self) -> str | None:
         """Why episodes of the two cannot share a file; None if they can."""
         for kind in ("observation", "action"):
-            ours, theirs = getattr(self, f"{kind}_space"), getattr(other, f"{kind}_space")
-            if space_to_json(ours) != space_to_json(theirs):
-                return f"the {kind} space is {_space_difference(ours, theirs)}"
-            our_names, their_names = getattr(self, f"{kind}_names"), getattr(other, f"{kind}_names")
-            if our_names and their_names and our_names != their_names:
-                return f"the {kind} columns are {list(our_names)} in one and {list(their_names)} in the other"
+            space, other_space = getattr(self, f"{kind}_space"), getattr(other, f"{kind}_space")
+            if space_to_json(space) != space_to_json(other_space):
+                return f"the {kind} space is {_space_difference(space, other_space)}"
+            names, other_names = getattr(self, f"{kind}_names"), getattr(other, f"{kind}_names")
+            if names and other_names and names != other_names:
+                return f"the {kind} columns are {list(names)} in one and {list(other_names)} in the other"
         if self.task and other.task and self.task != other.task:
             key = next(key for key in self.task | other.task if self.task.get(key) != other.task.get(key))
             return f"the environment's {key} is {self.task.get(key)} in one and {other.task.get(key)} in the other"
@@ -99,10 +101,68 @@ def _numbered(prefix: str, space: Space) -> list[str]:
     return [name for path, leaf in leaves(space).items() for name in numbered(prefix, path, leaf)]
 
 
-def _space_difference(ours: Space, theirs: Space) -> str:
-    our_leaves, their_leaves = leaves(ours), leaves(theirs)
-    if our_leaves.keys() == their_leaves.keys():
-        for path, leaf in our_leaves.items():
-            if path and space_to_json(leaf) != space_to_json(their_leaves[path]):
-                return f"{leaf} at {path} in one and {their_leaves[path]} in the other"
-    return f"{ours} in one and {theirs} in the other"
+def _space_difference(space: Space, other_space: Space) -> str:
+    parts, other_parts = leaves(space), leaves(other_space)
+    if parts.keys() == other_parts.keys():
+        for path, leaf in parts.items():
+            if path and space_to_json(leaf) != space_to_json(other_parts[path]):
+                return f"{leaf} at {path} in one and {other_parts[path]} in the other"
+    return f"{space} in one and {other_space} in the other"
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    leaves(space)  # Refuses the kinds of space that are not handled below.
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": {key: space_to_json(part) for key, part in space.spaces.items()}}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+    if isinstance(space, Categories):
+        return {"type": "Categories", "labels": space.labels.tolist()}
+    dtype = np.dtype(space.dtype).name
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    if isinstance(space, MultiDiscrete):
+        nvec, start = space.nvec.tolist(), space.start.tolist()
+        return {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    assert isinstance(space, Box)
+    low, high = _bound_to_json(space.low), _bound_to_json(space.high)
+    return {"type": "Box", "shape": list(space.shape), "dtype": dtype, "low": low, "high": high}
+
+
+def space_from_json(spec: dict[str, Any], depth: int = 0) -> Space:
+    check_nesting("A space", depth)
+    match spec["type"]:
+        case "Dict":  # Given pairs, Gymnasium keeps their order.
+            return Dict([(key, space_from_json(part, depth + 1)) for key, part in spec["spaces"].items()])
+        case "Tuple":
+            return Tuple([space_from_json(part, depth + 1) for part in spec["spaces"]])
+        case "Categories":
+            return Categories(spec["labels"])
+        case "Discrete":
+            return Discrete(spec["n"], start=spec["start"], dtype=np.dtype(spec["dtype"]).type)
+        case "MultiDiscrete":
+            return MultiDiscrete(spec["nvec"], start=spec["start"], dtype=np.dtype(spec["dtype"]).type)
+        case "MultiBinary":
+            check_value_size(np.atleast_1d(spec["n"]).tolist())
+            return MultiBinary(spec["n"])
+        case "Box":
+            shape, dtype = tuple(spec["shape"]), np.dtype(spec["dtype"])
+            check_value_size(shape)
+            low, high = (_bound_from_json(spec[side], shape, dtype) for side in ("low", "high"))
+            return Box(low, high, shape, dtype.type)
+    raise IrlkitError(f"irlkit cannot work with spaces of the type {spec['type']!r}.")
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    """One number where all are alike, as for images. JSON has no infinity, so that is text."""
+    uniform = bound.size > 0 and (bound == bound.flat[0]).all()
+    values = (bound.ravel()[:1] if uniform else bound.ravel()).tolist()
+    values = [value if math.isfinite(value) else str(value) for value in values]
+    return values[0] if uniform else values
+
+
+def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    values = np.array(bound, dtype)
+    return values.reshape(shape) if values.ndim else np.full(shape, values)

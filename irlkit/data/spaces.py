@@ -37,8 +37,8 @@ class Categories(Discrete):
             values = values.astype(str)
         positions = np.searchsorted(self.labels, values, sorter=self._order)
         codes = self._order[np.minimum(positions, self.n - 1)]
-        if (strangers := values[self.labels[codes] != values]).size:
-            raise IrlkitError(f"{strangers[0].item()!r} is not one of the labels {listing(self.labels)}.")
+        if (unknown := values[self.labels[codes] != values]).size:
+            raise IrlkitError(f"{unknown[0].item()!r} is not one of the labels {listing(self.labels)}.")
         return np.asarray(codes)
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ class Categories(Discrete):
 
 
 def discrete_space(labels: np.ndarray) -> Discrete:
-    """Consecutive integers need no label map."""
+    """Make the space of these labels: `Discrete` for consecutive integers, and otherwise `Categories`."""
     if labels.dtype.kind in "iu" and (np.diff(labels) == 1).all():
         return Discrete(len(labels), start=int(labels[0]))
     return Categories(labels)
@@ -145,7 +145,7 @@ def take(arrays: Mapping[str, Any], rows: Any) -> Leaves:
 
 
 def clipped(space: Space, arrays: Leaves) -> Leaves:
-    """What a simulator makes of actions beyond its bounds."""
+    """Clip actions to their bounds, as a simulator does."""
     return {
         path: arrays[path].clip(leaf.low, leaf.high) if isinstance(leaf, Box) else arrays[path]
         for path, leaf in leaves(space).items()
@@ -175,26 +175,26 @@ def check_values(leaf: Space, array: np.ndarray, what: str) -> None:
         raise IrlkitError(f"The {what} hold {array[where]} in row {where[0]}, which is not in {leaf}.")
 
 
-def mismatch(ours: Space, theirs: Space) -> str | None:
-    """Why values of `ours` cannot stand in `theirs`; None if they can. Bounds and dtypes may differ."""
-    our_leaves, their_leaves = leaves(ours), leaves(theirs)
-    if our_leaves.keys() != their_leaves.keys():
-        return f"{ours} against {theirs}"
-    for path, leaf in our_leaves.items():
-        if not _fits(leaf, their_leaves[path]):
-            return f"{leaf} against {their_leaves[path]}" + (f" at {path}" if path else "")
+def mismatch(space: Space, other_space: Space) -> str | None:
+    """Why values of `space` cannot stand in `other_space`; None if they can. Bounds and dtypes may differ."""
+    parts, other_parts = leaves(space), leaves(other_space)
+    if parts.keys() != other_parts.keys():
+        return f"{space} against {other_space}"
+    for path, leaf in parts.items():
+        if not _fits(leaf, other_parts[path]):
+            return f"{leaf} against {other_parts[path]}" + (f" at {path}" if path else "")
     return None
 
 
-def _fits(ours: Space, theirs: Space) -> bool:
-    if ours.shape != theirs.shape:
+def _fits(space: Space, other_space: Space) -> bool:
+    if space.shape != other_space.shape:
         return False
-    if isinstance(ours, Box) or isinstance(theirs, Box):
-        return isinstance(ours, Box) and isinstance(theirs, Box)
-    if isinstance(ours, Discrete) and isinstance(theirs, Discrete):
-        return set(discrete_values(ours).tolist()) <= set(discrete_values(theirs).tolist())
-    (start, count), (their_start, their_count) = category_ranges(ours), category_ranges(theirs)
-    return bool(np.all(start >= their_start) and np.all(start + count <= their_start + their_count))
+    if isinstance(space, Box) or isinstance(other_space, Box):
+        return isinstance(space, Box) and isinstance(other_space, Box)
+    if isinstance(space, Discrete) and isinstance(other_space, Discrete):
+        return set(discrete_values(space).tolist()) <= set(discrete_values(other_space).tolist())
+    (start, count), (other_start, other_count) = category_ranges(space), category_ranges(other_space)
+    return bool(np.all(start >= other_start) and np.all(start + count <= other_start + other_count))
 
 
 def _parts(space: Dict | Tuple) -> Iterator[tuple[Any, str, Space]]:

@@ -5,25 +5,23 @@ journal is merged into a copy that is read back, synced and renamed over the fil
 """
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Self
-from uuid import uuid4
 
-import numpy as np
 from filelock import FileLock
 
 from irlkit.data.demos import Demos
-from irlkit.data.journal import Journal
-from irlkit.data.layout import read_file, read_header, verify_file, write_file
+from irlkit.data.journal import Journal, merge, read_with_journal, start_afresh
+from irlkit.data.journal import save_demos as save_demos
+from irlkit.data.layout import read_header
 from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError, warn
-from irlkit.files import PathLike, refuse_overwrite, refuse_unwritable, replacing, uninterrupted
+from irlkit.files import PathLike, refuse_overwrite, refuse_unwritable, uninterrupted
 
 
 def load_demos(path: PathLike) -> Demos:
-    """Every finished episode, including those of a recording that is going on or that crashed."""
+    """Load every finished episode, including those of a recording that is going on or that crashed."""
     path = Path(path)
     if not path.is_file():
         problem = "is a folder, not a demonstrations file" if path.is_dir() else "does not exist"
@@ -33,23 +31,13 @@ def load_demos(path: PathLike) -> Demos:
         # Readers see the journal anyway, so read-only media, a full disk or a busy lock is no obstacle.
         with suppress(OSError), journal.locked(wait=False):
             if not journal.has_writer():
-                _merge(journal)
-    return replace(_read_with_journal(journal)[0], file=journal.file)
+                merge(journal)
+    stored = read_with_journal(journal)[0]
+    return Demos(stored.schema, stored.table, stored.columns, stored.versions, journal.file)
 
 
 def as_demos(demos: Demos | PathLike) -> Demos:
     return demos if isinstance(demos, Demos) else load_demos(demos)
-
-
-def save_demos(demos: Demos, path: PathLike, *, force: bool = False) -> None:
-    path = Path(path)
-    refuse_overwrite(path, force)
-    journal = Journal(path.resolve())
-    if not journal.folder.is_dir():
-        _write(journal.file, demos, uuid4().hex)
-        return
-    with journal.locked():
-        _start_afresh(journal, demos)
 
 
 class Writer:
@@ -80,7 +68,7 @@ class Writer:
         if self._presence is None:
             with journal.locked():
                 creating = self._force or not journal.file.exists()
-                self._file_id = _start_afresh(journal, demos) if creating else self._join()
+                self._file_id = start_afresh(journal, demos) if creating else self._join()
                 self._presence = journal.announce_writer()
             if creating:
                 return
@@ -94,7 +82,7 @@ class Writer:
         try:
             with journal.locked():
                 presence.release()
-                _merge(journal)
+                merge(journal)
         except OSError as error:
             warn(
                 f"Could not merge {journal.folder} into {journal.file.name} ({error}). No episode is lost: "
@@ -120,52 +108,3 @@ class Writer:
         if difference := schema.difference(self._schema):
             raise IrlkitError(f"Cannot append to {self._journal.file}: {difference}. Record to a new file.")
         return file_id
-
-
-def _read_with_journal(journal: Journal) -> tuple[Demos, str, list[Path]]:
-    # The journal is listed first: whatever a merge takes from it afterwards is in the file by then.
-    listed = journal.entries()
-    demos, file_id = read_file(journal.file)
-    entries = [entry for entry in listed if entry.name.startswith(file_id)]
-    if not entries:
-        return demos, file_id, entries
-    try:
-        waiting = Demos.concatenate([journal.read(entry) for entry in entries])
-    except FileNotFoundError:
-        return _read_with_journal(journal)
-    unmerged = ~np.isin(waiting.table["id"], demos.table["id"])
-    return Demos.concatenate([demos, waiting[unmerged]]), file_id, entries
-
-
-def _merge(journal: Journal) -> None:
-    if journal.entries(read_header(journal.file)[1]):
-        demos, file_id, entries = _read_with_journal(journal)
-        _write(journal.file, demos, file_id, drafts=journal.folder)
-        for entry in entries:
-            entry.unlink()
-    journal.sweep()
-
-
-def _start_afresh(journal: Journal, demos: Demos) -> str:
-    """Write a new file, and drop the journal entries of the one that it replaces."""
-    if journal.has_writer():
-        raise IrlkitError(f"A recording into {journal.file} is going on. Use another name, or wait for it.")
-    replaced = []
-    with suppress(IrlkitError, FileNotFoundError):
-        replaced = journal.entries(read_header(journal.file)[1])
-    file_id = uuid4().hex
-    _write(journal.file, demos, file_id)
-    for entry in replaced:
-        entry.unlink()
-    journal.sweep()
-    if journal.entries():
-        warn(
-            f"{journal.folder} holds episodes of an earlier file of this name. `irlkit merge` can join them."
-        )
-    return file_id
-
-
-def _write(path: Path, demos: Demos, file_id: str, drafts: Path | None = None) -> None:
-    with replacing(path, drafts=drafts) as draft:
-        write_file(draft, demos, file_id)
-        verify_file(draft, demos)

@@ -1,36 +1,39 @@
 """Transitions: a view of some steps of demonstrations, read on demand."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Generic, Self
 
 import numpy as np
 from gymnasium.spaces import Space
 
 from irlkit.data.batch import Batch
+from irlkit.data.columns import E
 from irlkit.data.spaces import Leaves, clipped, leaves, take, unflatten
-
-if TYPE_CHECKING:
-    from irlkit.data.demos import Demos
 
 
 @dataclass(frozen=True, eq=False)
-class Transitions:
+class Transitions(Generic[E]):
     """A view of some steps. Indexing narrows the view; only the properties copy data.
 
     Values come as one array for each leaf of a space. `observations`, `actions` and their like hold the user's own
     labels. `obs`, `acts` and their like hold what is stored, in which a label is its position.
     """
 
-    demos: "Demos"
+    demos: E
     steps: np.ndarray
     """Rows of the demonstrations' per-step columns."""
     episode: np.ndarray
     """The episode of each step."""
 
+    @classmethod
+    def of(cls, demos: E) -> Self:
+        """View every step."""
+        return cls(demos, np.arange(demos.steps), np.repeat(np.arange(len(demos)), demos.lengths))
+
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __getitem__(self, rows: Any) -> Self:
+    def __getitem__(self, rows: slice | list[int] | np.ndarray) -> Self:
         return replace(self, steps=self.steps[rows], episode=self.episode[rows])
 
     @property
@@ -72,7 +75,7 @@ class Transitions:
 
     @property
     def next_obs(self) -> Leaves:
-        """Where `has_next` is false, the step's own observation stands in."""
+        """The next observations. Where `has_next` is false, the step's own observation stands in."""
         return take(self.demos.leaves("observations"), self.observation_rows[1])
 
     @property
@@ -90,7 +93,7 @@ class Transitions:
 
     @property
     def rewards(self) -> np.ndarray:
-        """NaN where there are none."""
+        """The rewards, with NaN where there are none."""
         column = self.demos.columns.get("rewards")
         return np.full(len(self), np.nan) if column is None else column[self.steps]
 
@@ -113,7 +116,7 @@ class Transitions:
         return self[self.has_next | self.terminated]
 
     def subsample(self, every: int, rng: np.random.Generator) -> Self:
-        """One step in `every`, from a random first one in each episode. No episode is left empty."""
+        """Keep one step in `every`, from a random first one in each episode. No episode is left empty."""
         if every == 1:
             return self
         first = rng.integers(np.minimum(self.demos.lengths, every))
@@ -135,7 +138,7 @@ class Transitions:
 
 
 def held_out_count(share: float, units: int) -> int:
-    """About that share of them, leaving neither side empty."""
+    """How many of `units` to hold out: about `share` of them, leaving neither side empty."""
     return min(max(round(share * units), 1), units - 1)
 
 

@@ -47,6 +47,7 @@ episode_fields = st.fixed_dictionaries(
     },
     optional={
         "rewards": st.none(),
+        "success": st.booleans(),
         "seed": st.sampled_from([0, 2**64 - 1]),
         "expert": st.sampled_from(["ä b"]),
     },
@@ -162,6 +163,19 @@ def test_a_bad_file_is_explained_and_left_alone(spoil, message):
 
 def test_the_hash_follows_the_data():
     assert random_demos([0]).content_hash() != random_demos([1]).content_hash()
+
+
+def test_success_is_counted_and_filtered_where_it_is_known():
+    outcomes = [True, None, False, True]
+    episodes = [random_episode(VECTORS, seed=seed, success=each) for seed, each in enumerate(outcomes)]
+    demos = Demos.from_episodes(episodes, VECTORS)
+    assert demos.success_rate == pytest.approx(2 / 3)
+    assert [episode.seed for episode in demos.filter(success=True)] == [0, 3]
+    assert [episode.seed for episode in demos.filter(success=False)] == [2]
+    unknown = random_demos(range(4))
+    assert (unknown.success_rate, unknown.content_hash()) == (None, demos.content_hash())
+    with pytest.raises(IrlkitError, match="which episodes succeeded"):
+        unknown.filter(success=True)
 
 
 def test_transitions_pair_each_step_with_its_successor():

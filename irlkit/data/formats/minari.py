@@ -19,8 +19,7 @@ from irlkit.data.formats.pictures import decode_images
 from irlkit.data.frames import Frames, compacted, concatenate_rows
 from irlkit.data.hdf5 import member, open_hdf5
 from irlkit.data.limits import check_nesting
-from irlkit.data.schema import Schema
-from irlkit.data.space_json import space_from_json
+from irlkit.data.schema import Schema, space_from_json
 from irlkit.data.spaces import leaves, shape_of
 from irlkit.data.tables.conventions import natural_order
 from irlkit.data.tables.files import read_parquet

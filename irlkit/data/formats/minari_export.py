@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Space, Tuple
 from irlkit.data.demos import Demos
 from irlkit.data.formats.minari import HDF5_FILE, hdf5_name, key_paths
 from irlkit.data.hdf5 import new_hdf5
-from irlkit.data.space_json import space_to_json
+from irlkit.data.schema import space_to_json
 from irlkit.data.spaces import Categories, leaves
 from irlkit.errors import IrlkitError, warn
 
