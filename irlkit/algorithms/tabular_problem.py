@@ -1,37 +1,160 @@
-"""Everything that a planning method starts from: the model, its features, and the expert's choices in it."""
+"""What a planning method starts from: a model, its features, and the demonstrated choices in it."""
 
-from dataclasses import dataclass, replace
+import copy
+import os
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+import pandas as pd
+from gymnasium.spaces import Discrete
+from pydantic import Field, PositiveInt
 
-from irlkit.algorithms.find_model import Model, ModelOptions, find_model
-from irlkit.envs.mdp import TabularMDP
-from irlkit.errors import IrlkitError
-from irlkit.models.feature_sources import build_features, is_named
+from irlkit.data.demos import Demos
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import Categories, discrete_values
+from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table
+from irlkit.envs.mdp import MAX_GRID_AXES, TabularMDP, has_few_states
+from irlkit.envs.task import Task
+from irlkit.errors import IrlkitError, listing
+from irlkit.models.feature_sources import build_features, check_source, is_named
 from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.reward_forms import LinearForm
+from irlkit.options import Input
+from irlkit.tabular.discretise import can_discretise, discretise_within
+from irlkit.tabular.estimate import estimate_mdp
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.index import TabularIndex, has_destination, state_space_of
-from irlkit.tabular.indexed import IndexedTransitions, check_dynamics
+from irlkit.tabular.indexed import IndexedTransitions, check_dynamics, last_choices
+from irlkit.tabular.mdp_sources import read_mdp
 from irlkit.tabular.policy import TabularPolicy
 from irlkit.tabular.reward import TabularReward
-from irlkit.training.algorithm import Problem, Result
+from irlkit.training.algorithm import FitOptions, Problem, Result
+
+PAIRS_NEED_PATHS = (
+    "These observations are pairs. If they are a state and a destination, use maxent with --model paths."
+)
+
+
+class ModelOptions(FitOptions):
+    mdp: Input = None
+    """The model: a table of transitions or of a graph's edges, an .npz of arrays, or "logs" to estimate it.
+    By default the environment's table, else a discretised simulator, else the logs."""
+    terminal: tuple[str | int, ...] = ()
+    """States where episodes end, for a model given as a file."""
+    features: Input = None
+    """one-hot, step, action, grid:N, rbf:N or polynomial:N, alone or joined by +; a table; or file.py:function.
+    By default the model's own, else one-hot for discrete states and rbf for continuous ones."""
+    per_action: bool = False
+    """Give each action its own weight for each feature."""
+    bins: PositiveInt | None = None
+    """Cells along each axis of a continuous observation."""
+    discount: float | None = Field(default=None, ge=0, le=1)
+    """By default the environment's `discount` attribute if it has one, else 0.99."""
+
+    def check(self, demos: Demos, task: Task | None) -> None:
+        if isinstance(self.mdp, str | os.PathLike) and self.mdp != "logs" and not Path(self.mdp).is_file():
+            raise IrlkitError(f"The model's file {self.mdp} does not exist.")
+        if self.terminal and (self.mdp is None or (isinstance(self.mdp, str) and self.mdp == "logs")):
+            raise IrlkitError("--terminal goes with a model that is given as a file.")
+        if isinstance(self.features, str | os.PathLike):
+            check_source(os.fspath(self.features))
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    mdp: TabularMDP
+    source: str
+    discount: float = DEFAULT_DISCOUNT
+    env_steps: int = 0
+    coverage: dict[str, Any] = field(default_factory=dict)
+
+
+def find_model(problem: Problem, options: ModelOptions, *, only_shape: bool = False) -> FoundModel:
+    """Find the model: the user's, the environment's table, a discretised simulator, or one from the logs.
+
+    `only_shape` is for solvers that step the simulator, and need the states but not the dynamics.
+    """
+    from_logs = isinstance(options.mdp, str) and options.mdp == "logs"
+    model = None
+    if options.mdp is not None and not from_logs:
+        model = FoundModel(with_labels(as_mdp(options.mdp, options.terminal), problem.demos.schema), "given")
+    elif problem.task and not from_logs:
+        with problem.task.make() as env:
+            model = _of_environment(env, options, only_shape)
+    model = model or _from_logs(problem, options)
+    return model if options.discount is None else replace(model, discount=options.discount)
+
+
+def as_mdp(source: Any, terminal: tuple[Any, ...] = ()) -> TabularMDP:
+    if isinstance(source, str | os.PathLike | pd.DataFrame):
+        return read_mdp(source, terminal)
+    if isinstance(source, TabularMDP):
+        if terminal:
+            raise IrlkitError("Give the terminal states to the TabularMDP itself.")
+        return source
+    return TabularMDP(source, terminal=list(map(int, terminal)))
+
+
+def with_labels(mdp: TabularMDP, schema: Schema) -> TabularMDP:
+    """Give a model that has no labels the demonstrations' text labels, in their order."""
+    mdp = copy.copy(mdp)
+    for name, space, count in (
+        ("states", state_space_of(schema.observation_space), mdp.n_states),
+        ("actions", schema.action_space, mdp.n_actions),
+    ):
+        if getattr(mdp, name) is not None or not isinstance(space, Discrete):
+            continue
+        if isinstance(space, Categories) and space.labels.dtype.kind == "U":
+            if space.n != count:
+                raise IrlkitError(
+                    f"The model has {count} {name} and the demonstrations {space.n} ({listing(space.labels)}), so "
+                    f"they cannot be matched. Name the model's with `{name}`."
+                )
+            setattr(mdp, name, space.labels)
+        elif space.n == count and not isinstance(
+            space, Categories
+        ):  # They fill the model, from whatever start.
+            setattr(mdp, name, discrete_values(space))
+    return mdp
+
+
+def _of_environment(env: gym.Env, options: ModelOptions, only_shape: bool) -> FoundModel | None:
+    discount = discount_of(env)
+    if has_table(env):
+        return FoundModel(read_table(env)[0], "environment", discount)
+    if only_shape or not can_discretise(env):
+        return None
+    mdp, _, steps = discretise_within(env, options.bins, options.steps, options.seed)
+    return FoundModel(mdp, "discretised", discount, steps)
+
+
+def _from_logs(problem: Problem, options: ModelOptions) -> FoundModel:
+    demos = problem.demos
+    if not (has_few_states(demos.observation_space) and isinstance(demos.action_space, Discrete)):
+        raise IrlkitError(
+            f"A model can be estimated only for one discrete action, and discrete states or at most {MAX_GRID_AXES} "
+            f"numbers. These demonstrations have {demos.observation_space} and {demos.action_space}. Give --mdp."
+        )
+    estimate = estimate_mdp(problem.transitions, options.bins)
+    return FoundModel(estimate.mdp, "logs", coverage=estimate.coverage)
 
 
 @dataclass(frozen=True, eq=False)
 class TabularProblem:
-    model: Model
+    model: FoundModel
     index: TabularIndex
     features: Features
     steps: IndexedTransitions
-    """Those that are a choice in the model."""
+    """The demonstrated steps that are choices in the model."""
     notes: list[str]
     has_named_features: bool
-    """Whether their names are enough to build them again."""
+    """Whether the features can be built again from their names."""
 
     @property
     def mdp(self) -> TabularMDP:
@@ -43,7 +166,7 @@ class TabularProblem:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """(S, A): how often the expert chose each action."""
+        """How often the expert chose each action in each state."""
         pairs = self.steps.state * self.mdp.n_actions + self.steps.action
         return np.bincount(pairs, minlength=self.mdp.available.size).reshape(self.mdp.available.shape)
 
@@ -57,13 +180,11 @@ class TabularProblem:
     @cached_property
     def last_steps(self) -> IndexedTransitions:
         """Each episode's last choice, whether or not subsampling kept it."""
-        every = IndexedTransitions.of(self.steps.view.demos.transitions(), self.mdp, self.index)
-        choices = every[~self.mdp.is_terminal[every.state]]
-        return choices[np.diff(choices.view.episode, append=-1) != 0]
+        return last_choices(self.steps.view.demos, self.mdp, self.index)
 
     @cached_property
     def units(self) -> np.ndarray:
-        """What to divide each feature by, so that their discounted sums over an episode are comparable.
+        """The scale of each feature that makes their discounted sums over an episode comparable.
 
         A feature of terminal states is collected only once, so it is made to count for a whole episode's
         steps. Otherwise how episodes end would hardly matter beside where they linger.
@@ -120,31 +241,31 @@ class TabularProblem:
         )
 
 
-def place(
+def tabular_problem(
     problem: Problem, options: ModelOptions, *, trips: bool = False, only_shape: bool = False
 ) -> TabularProblem:
-    """`trips` is for the path model, whose observations may carry a destination."""
+    """Find the model and index the demonstrations in it. `trips` allows observations with a destination."""
     demos = problem.demos
     if has_destination(demos.observation_space) and not trips:
-        raise IrlkitError(
-            "These observations are pairs. If they are a state and a destination, use maxent with --model paths."
-        )
+        raise IrlkitError(PAIRS_NEED_PATHS)
     model = find_model(problem, options, only_shape=only_shape)
     mdp = model.mdp
     index = TabularIndex.of(mdp, state_space_of(demos.observation_space))
     index = index.with_destinations() if trips else index
     steps, notes = IndexedTransitions.of(problem.transitions, mdp, index), []
-    after_end, closed = mdp.is_terminal[steps.state], ~mdp.available[steps.state, steps.action]
+    after_end, unavailable = mdp.is_terminal[steps.state], ~mdp.available[steps.state, steps.action]
     if after_end.any():
         notes.append(
             f"{np.count_nonzero(after_end):,} step(s) are taken in terminal states, and were not used."
         )
-    if closed.any():
+    if unavailable.any():
         if model.source != "logs":
-            pair = mdp.pair_name(steps.state[closed][0], steps.action[closed][0])
+            pair = mdp.pair_name(steps.state[unavailable][0], steps.action[unavailable][0])
             raise IrlkitError(f"{pair} is demonstrated, but is not available.")
-        notes.append(f"{np.count_nonzero(closed):,} step(s) whose outcome the logs never show were not used.")
-    steps = steps[~after_end & ~closed]
+        notes.append(
+            f"{np.count_nonzero(unavailable):,} step(s) whose outcome the logs never show were not used."
+        )
+    steps = steps[~after_end & ~unavailable]
     if not len(steps.state):
         raise IrlkitError(
             "None of the demonstrated steps is a choice in the model. Are its terminal states right?"
@@ -169,7 +290,10 @@ def place(
     return TabularProblem(model, index, features, steps, notes, named)
 
 
-def require_discounting(setting: TabularProblem) -> TabularProblem:
-    if setting.discount == 1:
+def require_discounting(tabular: TabularProblem) -> TabularProblem:
+    if tabular.discount == 1:
         raise IrlkitError("This method needs a discount below 1.")
-    return setting
+    return tabular
+
+
+place = tabular_problem  # TEMPORARY

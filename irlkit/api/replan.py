@@ -1,4 +1,4 @@
-"""What the expert would do in a changed world."""
+"""Plan for a recovered reward in a changed world."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from irlkit.algorithms.find_model import as_mdp, labelled
+from irlkit.algorithms.tabular_problem import as_mdp, with_labels
 from irlkit.envs.env_table import has_table, read_table
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError, listing
-from irlkit.models.feature_sources import build_features, is_named
+from irlkit.models.feature_sources import build_features
 from irlkit.models.policy import Policy
-from irlkit.runs.run import Run
+from irlkit.runs.run import Run, features_of
 from irlkit.tabular.discretise import discretise
 from irlkit.tabular.index import TabularIndex, state_space_of
 from irlkit.tabular.planning import backward_induction, policy_iteration
@@ -32,7 +32,7 @@ def replan(
     terminal: Sequence[Any] | None = None,
     discount: float | None = None,
 ) -> Run:
-    """A run with the same reward, and the policy that it gives under other dynamics.
+    """Return a run with the same reward, and the policy that it gives under other dynamics.
 
     Args:
         run: A run of lp, apprenticeship or maxent.
@@ -53,25 +53,22 @@ def replan(
     task = None if env is None else choose_task(env, run.schema)
     if task is None:
         stored = () if isinstance(mdp, TabularMDP) else config["terminal"]
-        model = labelled(as_mdp(mdp, tuple(stored if terminal is None else terminal)), run.schema)
+        model = with_labels(as_mdp(mdp, tuple(stored if terminal is None else terminal)), run.schema)
     else:
         model = _model_of(task, old)
     index = TabularIndex.of(model, state_space_of(run.schema.observation_space))
     reward = _carried_over(run, old, model, index, features)
 
-    discount, soft, converged = (
-        config["discount"] if discount is None else discount,
-        run.algorithm == "maxent",
-        True,
-    )
-    if config.get("model") == "paths":
+    discount = config["discount"] if discount is None else discount
+    soft, converged = getattr(run.policy, "is_soft", False), True
+    if isinstance(run.policy, RoutePolicy):
         policy: Policy = RoutePolicy(index, network_of(successors(model), reward.table))
     else:
         if config.get("horizon"):
             plan = backward_induction(model, reward.table, config["horizon"], discount, soft=soft)
         else:
             plan = policy_iteration(model, reward.table, discount, soft=soft)
-        policy, converged = TabularPolicy(index, plan.policy), plan.converged
+        policy, converged = TabularPolicy(index, plan.policy, is_soft=soft), plan.converged
     schema = run.schema.with_spaces(policy.observation_space, policy.action_space)
     schema = replace(schema, task=task.to_json() if task else None)
     # What the expert earned in the old world is no yardstick in the new one.
@@ -87,13 +84,14 @@ def replan(
 def _carried_over(
     run: Run, old: TabularReward, model: TabularMDP, index: TabularIndex, features: Any
 ) -> TabularReward:
-    """The same weights on the new model's features or, where those cannot be built again, the same table."""
-    fitted_with = "one-hot" if run.config.get("method") == "finite" else run.config["features"]
-    if features is not None or fitted_with is None or is_named(fitted_with):
-        axes = tuple(run.schema.observation_columns)
+    """Apply the old weights to the new model's features or, if those cannot be built, keep the old table."""
+    if features is None:
+        built = features_of(run, model)
+    else:
         built = build_features(
-            fitted_with if features is None else features, model, axes, run.config["per_action"]
+            features, model, tuple(run.schema.observation_columns), run.config["per_action"]
         )
+    if built is not None:
         if set(old.form.names) <= set(built.names):
             columns = pd.Index(built.names).get_indexer(old.form.names)
             return TabularReward.over(

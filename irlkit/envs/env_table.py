@@ -1,4 +1,4 @@
-"""The model of an environment that publishes one."""
+"""Read the TabularMDP of an environment that publishes its transition table."""
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +15,7 @@ DEFAULT_DISCOUNT = 0.99
 
 
 def discount_of(env: gym.Env) -> float:
-    """The one that the built-in expert plans with, and so the one that a fit assumes."""
+    """Return the environment's discount, which the built-in expert plans with and a fit assumes."""
     return getattr(env.unwrapped, "discount", DEFAULT_DISCOUNT)
 
 
@@ -27,7 +27,7 @@ def has_table(env: gym.Env) -> bool:
 
 
 def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
-    """The dynamics and, apart from them so that learners need never see it, the true (S, A) reward."""
+    """Return the environment's dynamics and, separately so that learners never see it, its (S, A) reward."""
     if not has_table(env):
         raise IrlkitError(f"{env.unwrapped} has no transition table, or a wrapper has changed its spaces.")
     core = env.unwrapped
@@ -39,26 +39,26 @@ def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
     assert isinstance(core.action_space, Discrete)
     states, actions = discrete_values(core.observation_space), discrete_values(core.action_space)
     rows = [
-        (s, a, next_value - states[0], probability, reward, done)
+        (s, a, next_value - states[0], probability, reward, terminated)
         for s, state_value in enumerate(states.tolist())
         for a, action_value in enumerate(actions.tolist())
-        for probability, next_value, reward, done in core.P[state_value][action_value]  # type: ignore[attr-defined]
+        for probability, next_value, reward, terminated in core.P[state_value][action_value]  # type: ignore[attr-defined]
         if probability > 0
     ]
-    state, action, next_state, probability, reward, done = (
+    state, action, next_state, probability, reward, terminated = (
         np.array(column) for column in zip(*rows, strict=True)
     )
-    done = done.astype(bool)
+    terminated = terminated.astype(bool)
     initial = getattr(core, "initial_state_distrib", None)
     if initial is None:  # Any state that no episode ends in may be a start, and so is whatever `reset` gives.
         resets = [int(core.reset(seed=seed)[0]) - states[0] for seed in range(20)]
-        starts = np.union1d(np.setdiff1d(np.arange(len(states)), next_state[done]), resets)
+        starts = np.union1d(np.setdiff1d(np.arange(len(states)), next_state[terminated]), resets)
     else:
         starts = np.flatnonzero(initial)
-    terminal = _states_that_always_end(state, next_state, done, starts, len(states))
+    terminal = _states_that_always_end(state, next_state, terminated, starts, len(states))
 
     # An edge that ends the episode in a state that is otherwise lived in goes to an added sink.
-    to_sink = done & ~terminal[next_state] & ~terminal[state]
+    to_sink = terminated & ~terminal[next_state] & ~terminal[state]
     if to_sink.any():
         next_state, terminal = np.where(to_sink, len(states), next_state), np.append(terminal, True)
         initial = None if initial is None else np.append(initial, 0)
@@ -78,33 +78,35 @@ def read_table(env: gym.Env) -> tuple[TabularMDP, np.ndarray]:
 
 
 def rewards_on_arrival(env: gym.Env) -> dict[int, float] | None:
-    """By state, where a table `P` pays for the state that is reached and for nothing else, as FrozenLake's does."""
-    table, paid = getattr(env.unwrapped, "P", {}), dict[int, float]()
+    """Return each state's reward if the table `P` rewards only the state that is reached, as FrozenLake's does."""
+    table, rewards = getattr(env.unwrapped, "P", {}), dict[int, float]()
     for state, actions in table.items():
-        for probability, reached, reward, done in (
+        for probability, reached, reward, terminated in (
             each for outcomes in actions.values() for each in outcomes
         ):
             if (
                 probability > 0
-                and not (done and reached == state)
-                and paid.setdefault(reached, reward) != reward
+                and not (terminated and reached == state)
+                and rewards.setdefault(reached, reward) != reward
             ):
                 return None
-    return paid or None
+    return rewards or None
 
 
 def _states_that_always_end(
-    state: np.ndarray, next_state: np.ndarray, done: np.ndarray, starts: np.ndarray, count: int
+    state: np.ndarray, next_state: np.ndarray, terminated: np.ndarray, starts: np.ndarray, count: int
 ) -> np.ndarray:
-    """States that an episode enters only to end. Tables also hold edges that no episode can take."""
-    going_on = sparse.csr_array((np.ones((~done).sum()), (state[~done], next_state[~done])), (count, count))
-    entered_to_end = np.isin(np.arange(count), next_state[done])
+    """Find the states that an episode enters only to end, ignoring edges that no episode can take."""
+    going_on = sparse.csr_array(
+        (np.ones((~terminated).sum()), (state[~terminated], next_state[~terminated])), (count, count)
+    )
+    entered_to_end = np.isin(np.arange(count), next_state[terminated])
     lived_in = np.isfinite(dijkstra(going_on, indices=starts, min_only=True))
     return entered_to_end & ~lived_in
 
 
 def _map_positions(core: gym.Env, count: int, total: int) -> np.ndarray | None:
-    """Rows and columns, where the states are the cells of a map."""
+    """Return each state's row and column, if the states are the cells of a map."""
     shape = np.shape(getattr(core, "desc", ())) if hasattr(core, "desc") else getattr(core, "shape", ())
     if len(shape) != 2 or np.prod(shape) != count:
         return None

@@ -42,7 +42,7 @@ class Grid:
         return self.low + (np.indices(self.bins).reshape(len(self.bins), -1).T + 0.5) * self.widths
 
     def cell_of(self, points: np.ndarray) -> np.ndarray:
-        """Points outside the box count for the nearest cell."""
+        """Return the cell of each point. Points outside the box count for the nearest cell."""
         position = (points.reshape(-1, len(self.bins)) - self.low) / self.widths
         return np.ravel_multi_index(
             tuple(np.clip(position, 0, np.subtract(self.bins, 1)).astype(int).T), self.bins
@@ -104,7 +104,7 @@ class TabularMDP:
                 f"State {self.state_name(stuck[0])} has no action. Give it one, or make it terminal."
             )
         self.transitions = self._normalised(matrix)
-        """(S·A, S). The rows of terminal states and unavailable actions are empty."""
+        """The (S·A, S) transition matrix. The rows of terminal states and unavailable actions are empty."""
 
     @property
     def terminal(self) -> np.ndarray:
@@ -117,7 +117,7 @@ class TabularMDP:
 
     @property
     def action_labels(self) -> np.ndarray:
-        """(A,), or (S, A) where they differ by state. Actions without a label go by their index."""
+        """The actions' labels: (A,), or (S, A) where they differ by state. By default, their indices."""
         return np.arange(self.n_actions) if self.actions is None else self.actions
 
     def outcomes(self, states: np.ndarray, actions: np.ndarray) -> sparse.csr_array:
@@ -147,7 +147,7 @@ class TabularMDP:
 
     @cached_property
     def has_narrow_cuts(self) -> bool:
-        """Whether the states lie like a map's, in which case sparse LU factors stay small."""
+        """Whether the transition graph has a small bandwidth, as a map's does, so that LU factors stay sparse."""
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
         graph = self.under(self.uniform_policy)
@@ -245,6 +245,6 @@ def interleaved(by_action: Sequence[Any]) -> sparse.csr_array:
 
 
 def averaging_over_actions(policy: np.ndarray) -> sparse.csr_array:
-    """(S, S·A): takes a row for each state-action pair to each state's mean under the policy."""
+    """Return the (S, S·A) matrix that averages a value for each (s, a) over the policy's actions."""
     pairs, actions = policy.size, policy.shape[1]
     return sparse.csr_array((policy.ravel(), np.arange(pairs), np.arange(0, pairs + 1, actions)))

@@ -1,4 +1,4 @@
-"""Features for a model, from whatever the user gives: a name, an array, a table or a function."""
+"""Build a model's features from a name, an array, a table or a function."""
 
 import inspect
 import os
@@ -17,8 +17,7 @@ from irlkit.data.tables.plain import PlainTable
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, unknown, user_code_errors
-from irlkit.models.feature_maps import KINDS, FeatureMap
-from irlkit.models.features import Features, dense
+from irlkit.models.features import KINDS, FeatureMap, Features, dense
 
 _NAMED = ("one-hot", "step", "action", *KINDS)
 
@@ -26,7 +25,7 @@ _NAMED = ("one-hot", "step", "action", *KINDS)
 def build_features(
     source: Any, mdp: TabularMDP, axes: tuple[str, ...] = (), per_action: bool = False
 ) -> Features:
-    """`axes` names the model's coordinates. With `per_action`, each action gets weights of its own."""
+    """Build the features. `axes` names the coordinates, and `per_action` gives each action its own weights."""
     if source is None:
         source = mdp.features
     if source is None:
@@ -103,7 +102,7 @@ def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
 
 
 def _coordinates(mdp: TabularMDP) -> np.ndarray:
-    """Of the states that users can name. An added sink has none."""
+    """Return the coordinates of the observable states."""
     if mdp.grid is not None:
         return mdp.grid.centres
     if mdp.coordinates is not None:
@@ -152,7 +151,7 @@ def _padded(matrix: Any, rows: int) -> Any:
 
 
 def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
-    """`function(state)` or `function(state, action)` gives a dict of named numbers, or a vector."""
+    """Call `function(state)` or `function(state, action)`, which gives a dict of named numbers or a vector."""
     per_action = takes_an_action(function)
     states = _state_values(mdp)
     named = list(states) if states.ndim > 1 else states.tolist()
@@ -160,9 +159,9 @@ def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
         if not per_action:
             rows = [function(state) for state in named]
         else:
-            labels, open_ = _action_labels(mdp).tolist(), mdp.available
+            labels, available = _action_labels(mdp).tolist(), mdp.available
             rows = [
-                function(state, a) if open_[s, i] else None
+                function(state, a) if available[s, i] else None
                 for s, state in enumerate(named)
                 for i, a in enumerate(labels[s])
             ]
@@ -177,7 +176,7 @@ def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
 
 
 def _from_table(source: Any, mdp: TabularMDP) -> Features:
-    """A `state` column, perhaps an `action` column, and a column for each feature. Without them, a row a state."""
+    """Read a table with a `state` column, perhaps an `action` column, and a column for each feature."""
     table = PlainTable(source)
     state, action = table.find("state|node"), table.find("action|decision|choice")
     columns = table.remaining_numbers()
@@ -187,21 +186,21 @@ def _from_table(source: Any, mdp: TabularMDP) -> Features:
     if state is None:
         return _from_array(values, mdp, list(columns))
     states = _state_values(mdp).astype(str)
-    given, wanted = [table.labels(state).astype(str)], [np.repeat(states, mdp.n_actions if action else 1)]
+    given, required = [table.labels(state).astype(str)], [np.repeat(states, mdp.n_actions if action else 1)]
     needed = ~mdp.is_terminal[: len(states)]
     if action:
         given.append(table.labels(action).astype(str))
-        wanted.append(_action_labels(mdp)[: len(states)].astype(str).ravel())
+        required.append(_action_labels(mdp)[: len(states)].astype(str).ravel())
         needed = (mdp.available[: len(states)] & needed[:, None]).ravel()
     index = pd.MultiIndex.from_arrays(
-        [respelled(ours, np.unique(known)) for ours, known in zip(given, wanted, strict=True)]
+        [respelled(labels, np.unique(known)) for labels, known in zip(given, required, strict=True)]
     )
     if index.has_duplicates:
         raise IrlkitError(f"The table of features lists {', '.join(index[index.duplicated()][0])} twice.")
-    rows = index.get_indexer(pd.MultiIndex.from_arrays(wanted))
+    rows = index.get_indexer(pd.MultiIndex.from_arrays(required))
     if (absent := np.flatnonzero((rows < 0) & needed)).size:
         raise IrlkitError(
-            f"The table of features has no row for {', '.join(each[absent[0]] for each in wanted)}."
+            f"The table of features has no row for {', '.join(each[absent[0]] for each in required)}."
         )
     values = values[rows] * (rows >= 0)[:, None]
     return _from_array(
@@ -222,11 +221,11 @@ def _for_each_action(features: Features, mdp: TabularMDP) -> Features:
 
 
 def _without_actions_at_the_end(features: Features, mdp: TabularMDP) -> Features:
-    """No action is taken in a terminal state, so a feature that depends on the action is 0 there."""
+    """Zero the features that depend on the action in terminal states, where no action is taken."""
     if not (features.per_action and mdp.is_terminal.any()):
         return features
-    there = features.of_states(mdp.terminal)
-    surplus = (there * (np.ptp(there, axis=1, keepdims=True) > 0)).reshape(-1, len(features))
+    at_terminal = features.of_states(mdp.terminal)
+    surplus = (at_terminal * (np.ptp(at_terminal, axis=1, keepdims=True) > 0)).reshape(-1, len(features))
     rows = (mdp.terminal[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
     placed = sparse.eye_array(features.matrix.shape[0], format="csc")[:, rows] @ sparse.csr_array(surplus)
     matrix = (

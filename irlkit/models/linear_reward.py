@@ -15,40 +15,39 @@ from irlkit.data.transitions import Transitions
 from irlkit.envs.mdp import MAX_GRID_AXES
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, user_code_errors
-from irlkit.models.feature_maps import KINDS, MAX_FEATURES, FeatureMap
 from irlkit.models.feature_sources import is_named, takes_an_action
-from irlkit.models.features import dense
+from irlkit.models.features import KINDS, MAX_FEATURES, FeatureMap, dense
 from irlkit.models.reward import Reward
 from irlkit.models.reward_forms import LinearForm
 from irlkit.models.stored import Arrays, Spec
 
-_MOST_AXES_FOR_PRODUCTS, _MOST_AXES = 30, 1000
+_MAX_AXES_FOR_PRODUCTS, _MAX_AXES = 30, 1000
 _SAMPLE = 5000
 
 
 def check_named_fit(source: Any, space: Space) -> None:
     count = sum(leaf.low.size for leaf in leaves(space).values() if isinstance(leaf, Box))
-    if count > _MOST_AXES and (source is None or (isinstance(source, str) and is_named(source))):
+    if count > _MAX_AXES and (source is None or (isinstance(source, str) and is_named(source))):
         raise IrlkitError(
-            f"An observation has {count:,} numbers, and named features take {_MOST_AXES:,}. "
+            f"An observation has {count:,} numbers, and named features take {_MAX_AXES:,}. "
             "Give --features file.py:function."
         )
 
 
 @dataclass(frozen=True, eq=False)
 class ObservationFeatures:
-    """Named maps read the continuous numbers, and one-hot the discrete ones. Or the user's function reads all."""
+    """Features of raw observations: named maps, or the user's function."""
 
     observation_space: Space
     action_space: Space
     names: list[str]
     units: np.ndarray
-    """What to divide each by, to make them comparable."""
+    """The scale of each feature, for making them comparable."""
     named: str | None = None
     axes: tuple[str, ...] = ()
     """A name for each number of an observation."""
     box: np.ndarray | None = None
-    """(2, continuous numbers): where the maps lie. Points outside count as on its edge."""
+    """The lower and upper corners of the box that the maps cover. Points outside count as on its edge."""
     function: Callable[..., Any] | None = None
     reads_action: bool = False
 
@@ -66,8 +65,8 @@ class ObservationFeatures:
         rows = features._called(sample.obs, sample.clipped_acts)
         names = list(dict.fromkeys(name for row in rows for name in row))
         values = replace(features, names=names)._tabulated(rows)
-        reach = np.where(np.ptp(values, axis=0) > 0, np.ptp(values, axis=0), np.abs(values).max(0))
-        return replace(features, names=names, units=np.where(reach > 0, reach, 1.0))
+        scale = np.where(np.ptp(values, axis=0) > 0, np.ptp(values, axis=0), np.abs(values).max(0))
+        return replace(features, names=names, units=np.where(scale > 0, scale, 1.0))
 
     def with_function(self, source: Any) -> Self:
         function = import_object(source) if isinstance(source, str) and ":" in source else source
@@ -79,7 +78,7 @@ class ObservationFeatures:
         return replace(self, function=function, reads_action=takes_an_action(function))
 
     def __call__(self, observations: Leaves, actions: Leaves) -> np.ndarray:
-        """(N, K)."""
+        """Return the (N, K) features of a batch."""
         if self.named is None:
             return self._tabulated(self._called(observations, actions))
         return np.hstack([dense(compute(observations)) for _, compute in self._parts])
@@ -97,7 +96,7 @@ class ObservationFeatures:
                 "rbf"
                 if count <= MAX_GRID_AXES
                 else "polynomial:2"
-                if count <= _MOST_AXES_FOR_PRODUCTS
+                if count <= _MAX_AXES_FOR_PRODUCTS
                 else "polynomial:1"
             )
             text = "+".join(
@@ -129,10 +128,10 @@ class ObservationFeatures:
             [[isinstance(leaf, Box)] * scalar_count(leaf) for leaf in spaces.values()]
         )
         if text == "step":
-            return ["step"], lambda seen: np.ones((row_count(seen), 1))
+            return ["step"], lambda obs: np.ones((row_count(obs), 1))
         if text.partition(":")[0] in KINDS and is_continuous.any():
             smooth = FeatureMap.parse(text, low, high, tuple(np.array(self.axes)[is_continuous].tolist()))
-            return smooth.names, lambda seen: smooth(self._points(seen).clip(low, high))
+            return smooth.names, lambda obs: smooth(self._points(obs).clip(low, high))
         if text != "one-hot" or is_continuous.all():
             raise IrlkitError(
                 f"The features {text!r} do not apply to {self.observation_space} without a table."
@@ -147,11 +146,11 @@ class ObservationFeatures:
             f"{axis}={each}"
             for axis, each in zip(np.array(self.axes)[~is_continuous][column], value, strict=True)
         ]
-        return names, lambda seen: 1.0 * (_side_by_side(seen, paths)[:, column] == value)
+        return names, lambda obs: 1.0 * (_concatenated(obs, paths)[:, column] == value)
 
     def _points(self, observations: Leaves) -> np.ndarray:
         paths = [path for path, leaf in leaves(self.observation_space).items() if isinstance(leaf, Box)]
-        return _side_by_side(observations, paths).astype(float)
+        return _concatenated(observations, paths).astype(float)
 
     def _called(self, observations: Leaves, actions: Leaves) -> list[Mapping[str, float]]:
         if self.function is None:
@@ -173,10 +172,10 @@ class ObservationFeatures:
         ]
 
     def _tabulated(self, rows: list[Mapping[str, float]]) -> np.ndarray:
-        """A name that is left out counts as 0."""
-        if strangers := {name for row in rows for name in row} - set(self.names):
+        """Arrange the function's results as (N, K). A name that is left out counts as 0."""
+        if unknown := {name for row in rows for name in row} - set(self.names):
             raise IrlkitError(
-                f"The feature function gave {min(strangers)!r}, which it never gave on the demonstrations. "
+                f"The feature function gave {min(unknown)!r}, which it never gave on the demonstrations. "
                 "Have it always give every name."
             )
         values = np.array([[row.get(name, 0.0) for name in self.names] for row in rows], float)
@@ -185,7 +184,7 @@ class ObservationFeatures:
         return values
 
 
-def _side_by_side(batch: Leaves, paths: list[str]) -> np.ndarray:
+def _concatenated(batch: Leaves, paths: list[str]) -> np.ndarray:
     return np.hstack([batch[path].reshape(len(batch[path]), -1) for path in paths])
 
 
@@ -206,8 +205,11 @@ class LinearReward(Reward):
         return self.form.summary(errors)
 
     def with_features(self, function: Any) -> Self:
-        """For a loaded reward over the user's own function, which a run does not store."""
+        """Return this reward with the user's feature function, which a run does not store."""
         return type(self)(self.features.with_function(function), self.form)
+
+    def untrained(self, rng: np.random.Generator) -> Self:
+        return type(self)(self.features, self.form.untrained(rng, self.features.units))
 
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
         return self.form(self.features(observations, actions))

@@ -1,15 +1,17 @@
 """A reward as a function of features: linear, or a small network."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
 from irlkit.errors import unknown
-from irlkit.models.features import dense
+from irlkit.models.features import Matrix, dense
 from irlkit.models.stored import Arrays, Spec, nested, part
 
 ERRORS = ("sandwich", "hessian", "opg")
@@ -20,23 +22,27 @@ class LinearForm:
     names: list[str]
     weights: np.ndarray
     std_errors: Arrays = field(default_factory=dict)
-    """By kind, where the method gives them. NaN for a weight that the data cannot identify."""
+    """Standard errors by kind, if the method gives them. They are NaN for weights that are not identified."""
     clusters: int = 0
-    """The independent units behind the sandwich errors."""
+    """The number of independent units behind the sandwich errors."""
 
-    def __call__(self, features: Any) -> np.ndarray:
+    def __call__(self, features: Matrix) -> np.ndarray:
         return features @ self.weights
+
+    def untrained(self, rng: np.random.Generator, scale: np.ndarray) -> "LinearForm":
+        """Return random weights, for features whose sizes are `scale`."""
+        return LinearForm(self.names, rng.standard_normal(len(self.names)) / scale)
 
     def summary(self, errors: str) -> pd.DataFrame:
         if errors not in ERRORS:
             raise unknown("kind of standard error", errors, ERRORS)
         error = self.std_errors.get(errors, np.full(len(self.names), np.nan))
-        reach = error * stdtrit(self.clusters - 1 if errors == "sandwich" else np.inf, 0.975)
+        half_width = error * stdtrit(self.clusters - 1 if errors == "sandwich" else np.inf, 0.975)
         columns = {
             "weight": self.weights,
             "std_error": error,
-            "low": self.weights - reach,
-            "high": self.weights + reach,
+            "low": self.weights - half_width,
+            "high": self.weights + half_width,
         }
         table = pd.DataFrame(columns, pd.Index(self.names, name="feature"))
         return table.assign(identified=~np.isnan(error)) if self.std_errors else table
@@ -70,35 +76,31 @@ class NetworkForm:
         ]
         return np.concatenate([np.ones(inputs), *layers[:-1], 0.1 * layers[-1]])
 
-    def __call__(self, features: Any) -> np.ndarray:
-        return self._activations(features)[-1][:, 0]
+    def __call__(self, features: Matrix) -> np.ndarray:
+        return self.with_vjp(features)[0]
 
-    def gradient(self, features: Any, row_weights: np.ndarray) -> np.ndarray:
-        """Σ row_weights · ∂reward / ∂parameters, by backpropagation."""
-        (standardised, *inputs, _), gradients, signal = self._activations(features), [], row_weights[:, None]
-        for depth, layer in reversed(list(enumerate(self._layers()))):
-            gradients.append(np.vstack([inputs[depth].T @ signal, signal.sum(0)]).ravel())
-            signal = (signal @ layer[:-1].T) * (inputs[depth] > 0 if depth else standardised)
-        return np.concatenate([signal.sum(0), *gradients[::-1]])
+    def with_vjp(self, features: Matrix) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """Return the rewards, and the map from a gradient with respect to them to one for the parameters."""
+        import torch
+
+        parameters = torch.tensor(self.parameters, requires_grad=True)
+        shapes = [(before + 1, after) for before, after in pairwise([len(self.names), *self.hidden, 1])]
+        gates, *layers = parameters.split([len(self.names), *map(math.prod, shapes)])
+        x = torch.tensor((dense(features) - self.centre) / self.scale) * gates
+        for depth, layer in enumerate(map(torch.reshape, layers, shapes)):
+            x = torch.addmm(layer[-1], x.relu() if depth else x, layer[:-1])  # The last row is the bias.
+
+        def vjp(gradient: np.ndarray) -> np.ndarray:
+            return torch.autograd.grad(x[:, 0], parameters, torch.tensor(gradient))[0].numpy()
+
+        return x[:, 0].detach().numpy(), vjp
+
+    def untrained(self, rng: np.random.Generator, scale: np.ndarray) -> Self:
+        return replace(self, parameters=self.random_parameters(len(self.names), self.hidden, rng))
 
     def describe(self) -> tuple[Spec, Arrays]:
         arrays = {"centre": self.centre, "scale": self.scale, "parameters": self.parameters}
         return {"names": self.names, "hidden": self.hidden}, arrays
-
-    def _layers(self) -> list[np.ndarray]:
-        """Each is weights with the biases as a last row."""
-        shapes = [(before + 1, after) for before, after in pairwise([len(self.names), *self.hidden, 1])]
-        pieces = np.split(
-            self.parameters[len(self.names) :], np.cumsum([rows * size for rows, size in shapes])[:-1]
-        )
-        return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-
-    def _activations(self, features: Any) -> list[np.ndarray]:
-        standardised, (*inner, last) = (dense(features) - self.centre) / self.scale, self._layers()
-        values = [standardised, standardised * self.parameters[: len(self.names)]]
-        for layer in inner:
-            values.append(np.maximum(values[-1] @ layer[:-1] + layer[-1], 0))
-        return [*values, values[-1] @ last[:-1] + last[-1]]
 
 
 Form = LinearForm | NetworkForm

@@ -73,7 +73,10 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} was written by a newer irlkit (format version {content['version']}; this one "
                 f"reads up to {VERSION}). Upgrade irlkit to open it."
             )
-        return Manifest.model_validate(content)
+        manifest = Manifest.model_validate(content)
+        if manifest.models.get("policy", {}).get("kind") == "table":  # The first files did not store this.
+            manifest.models["policy"].setdefault("is_soft", manifest.algorithm == "maxent")
+        return manifest
     except (
         json.JSONDecodeError,
         UnicodeError,

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import row_count
 from irlkit.data.store import load_demos, save_demos
+from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
 from irlkit.models.feature_sources import build_features, is_named
@@ -26,6 +28,7 @@ from irlkit.runs import checkpoint
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
 from irlkit.stateful import State
 from irlkit.tabular.fitted_model import FittedModel
+from irlkit.tabular.reward import TabularReward
 
 if TYPE_CHECKING:
     from irlkit.data.tables.table import Table
@@ -63,6 +66,8 @@ class Run:
 
     def __post_init__(self) -> None:
         self.policy.observation_names = self.schema.observation_names
+        if self.model and isinstance(self.reward, TabularReward):
+            self.reward.find_features = cache(partial(features_of, self))
 
     @property
     def algorithm(self) -> str:
@@ -186,13 +191,13 @@ def as_run(run: Run | PathLike) -> Run:
     return run if isinstance(run, Run) else load_run(run)
 
 
-def features_of(run: Run) -> Features | None:
-    """Those of a reward that was fitted in a model."""
-    if run.model is None or run.model.features is not None:
-        return run.model.features if run.model else None
+def features_of(run: Run, mdp: TabularMDP | None = None) -> Features | None:
+    """Return the features of a run's tabular reward, in its own model or in another, if they can be had."""
+    if mdp is None:
+        if run.model is None or run.model.features is not None:
+            return run.model.features if run.model else None
+        mdp = run.model.mdp
     named = "one-hot" if run.config.get("method") == "finite" else run.config["features"]
     if named is not None and not is_named(named):
         return None
-    return build_features(
-        named, run.model.mdp, tuple(run.schema.observation_columns), run.config["per_action"]
-    )
+    return build_features(named, mdp, tuple(run.schema.observation_columns), run.config["per_action"])

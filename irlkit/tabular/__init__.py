@@ -1,1 +1,1 @@
-"""Finite models: where they come from, exact planning in them, and policies and rewards over their states."""
+"""Finite MDPs: reading and estimating them, planning in them, and tabular policies and rewards."""

@@ -1,4 +1,4 @@
-"""A TabularMDP of a small continuous simulator, by trying each action from points in each cell."""
+"""Build a TabularMDP from a small continuous simulator, by trying each action from points in each cell."""
 
 import gymnasium as gym
 import numpy as np
@@ -34,7 +34,7 @@ def grid_over(space: Box, bins: int | None) -> Grid:
 def discretise(
     env: gym.Env, bins: int | None = None, *, samples: int = DEFAULT_SAMPLES, seed: int = 0
 ) -> tuple[TabularMDP, np.ndarray]:
-    """The model and its mean (S, A) reward, from cells × actions × `samples` steps. Endings go to an added sink."""
+    """Return the model and its mean (S, A) reward. Terminations lead to an added terminal state."""
     (grid, actions), probe = _cells_and_actions(env, bins), Probe(env)
     env.reset(seed=seed)
     rng = np.random.default_rng(seed)
@@ -48,11 +48,11 @@ def discretise(
         for cell in points:
             outcomes += [probe.step(point, action) for action in actions.tolist() for point in cell]
             advance()
-    following, reward, ended = (np.array(column) for column in zip(*outcomes, strict=True))
+    next_obs, reward, terminated = (np.array(column) for column in zip(*outcomes, strict=True))
     state, action, _ = np.indices((grid.size, len(actions), samples)).reshape(3, -1)
     sink, shape = grid.size, (grid.size + 1, len(actions))
     matrix = transition_matrix(
-        state, action, np.where(ended, sink, grid.cell_of(following)), 1 / samples, shape
+        state, action, np.where(terminated, sink, grid.cell_of(next_obs)), 1 / samples, shape
     )
     rewards = np.vstack([reward.reshape(grid.size, -1, samples).mean(2), np.zeros(len(actions))])
     return TabularMDP(matrix, terminal=[sink], actions=actions, grid=grid), rewards
@@ -61,7 +61,7 @@ def discretise(
 def discretise_within(
     env: gym.Env, bins: int | None, steps: int | None, seed: int
 ) -> tuple[TabularMDP, np.ndarray, int]:
-    """With as many samples as `steps` allow. Also returns the steps that it took."""
+    """Discretise with as many samples as `steps` allow, and also return the steps taken."""
     grid, actions = _cells_and_actions(env, bins)
     pairs = grid.size * len(actions)
     samples = DEFAULT_SAMPLES if steps is None else min(DEFAULT_SAMPLES, steps // pairs)

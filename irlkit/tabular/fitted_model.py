@@ -1,7 +1,7 @@
-"""The dynamics and features that a reward was fitted in, kept so that it can be judged and fitted again."""
+"""The dynamics and features that a reward was fitted with, which a run keeps for evaluation and refits."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from scipy import sparse
 
@@ -12,7 +12,7 @@ from irlkit.models.features import Features
 from irlkit.models.stored import Arrays, Spec, nested, part
 from irlkit.tabular.index import TabularIndex
 
-MOST_ENTRIES = 2_000_000
+MAX_ENTRIES = 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +22,11 @@ class FittedModel:
     mdp: TabularMDP
     index: TabularIndex
     features: Features | None = None
-    """None where the run's options name them."""
+    """None if the run's options name the features, so that they can be built again."""
 
     @property
     def is_small(self) -> bool:
-        return self.mdp.transitions.nnz + (self.features.matrix.size if self.features else 0) <= MOST_ENTRIES
+        return self.mdp.transitions.nnz + (self.features.matrix.size if self.features else 0) <= MAX_ENTRIES
 
     def describe(self) -> tuple[Spec, Arrays]:
         mdp, features = self.mdp, self.features
@@ -61,7 +61,7 @@ class FittedModel:
         return cls(mdp, index, Features(matrix.reshape(shape), spec["names"], actions, spec["per_action"]))
 
 
-def _entries(matrix: Any) -> Arrays:
+def _entries(matrix: sparse.sparray) -> Arrays:
     entries = matrix.tocoo()
     return {"value": entries.data, "row": entries.row, "column": entries.col}
 

@@ -1,4 +1,4 @@
-"""The crossing between users' observations and actions and a TabularMDP's indices."""
+"""Conversion between users' observations and actions and the indices of a TabularMDP."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,7 +16,7 @@ from irlkit.models.stored import Arrays
 @dataclass(frozen=True, eq=False)
 class TabularIndex:
     observation_space: Space
-    """Discrete, with the states in order; a pair of those, the second a destination; or what `grid` divides."""
+    """A Discrete space of states, a pair of them (state and destination), or the space that `grid` divides."""
     action_space: Discrete
     action_codes: np.ndarray
     """The stored value of each action: (A,), or (S, A) where it differs by state."""
@@ -24,7 +24,7 @@ class TabularIndex:
 
     @classmethod
     def of(cls, mdp: TabularMDP, divided: Space | None = None) -> Self:
-        """Spaces that cover the whole model, in its own labels. `divided` is the space that its grid divides."""
+        """Index every state and action of a model by its labels. `divided` is the space that its grid divides."""
         labels = mdp.action_labels
         action_space = discrete_space(labels if labels.ndim == 1 else np.unique(labels))
         if mdp.grid is None:
@@ -39,7 +39,7 @@ class TabularIndex:
 
     @property
     def n_states(self) -> int:
-        """Those that can be observed; a model may add a sink after them."""
+        """The number of observable states. A model may add a terminal state after them."""
         return self.grid.size if self.grid else int(self.state_space.n)
 
     def with_destinations(self) -> Self:
@@ -51,12 +51,12 @@ class TabularIndex:
         return self.grid.cell_of(values) if self.grid else values.astype(np.int64) - self.state_space.start
 
     def observations(self, states: np.ndarray) -> Leaves:
-        """Undoes `states`. A cell is seen at its centre."""
+        """Return the observation of each state. That of a grid cell is its centre."""
         space = self.state_space
         return {"": self.grid.centres[states].astype(space.dtype) if self.grid else states + space.start}
 
-    def slots(self, states: np.ndarray, actions: Leaves) -> np.ndarray:
-        """Each action's column in the model's tables."""
+    def action_indices(self, states: np.ndarray, actions: Leaves) -> np.ndarray:
+        """Return each action's column in the model's (S, A) tables."""
         check_values(self.action_space, actions[""], "actions")
         if self.action_codes.ndim == 1:
             return actions[""].astype(np.int64) - self.action_space.start
@@ -69,9 +69,11 @@ class TabularIndex:
             )
         return matches.argmax(1)
 
-    def actions(self, states: np.ndarray, slots: np.ndarray) -> Leaves:
+    slots = action_indices  # TEMPORARY
+
+    def actions(self, states: np.ndarray, indices: np.ndarray) -> Leaves:
         codes = self.action_codes
-        return {"": codes[slots] if codes.ndim == 1 else codes[states, slots]}
+        return {"": codes[indices] if codes.ndim == 1 else codes[states, indices]}
 
     def state_label(self, state: int) -> object:
         space = self.state_space

@@ -16,7 +16,7 @@ _GUESS_WEIGHT = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Comparisons:
-    """One row for each state that has counts, and each action that was passed over there."""
+    """The expert's action against each other action: a row for each state with counts and each rival action."""
 
     state: np.ndarray
     chosen: np.ndarray
@@ -25,39 +25,44 @@ class Comparisons:
     """P(· | s, chosen) − P(· | s, other)."""
     confidence: np.ndarray
     """For each distinct state: how far the expert's commonest action leads the next, from 0 to 1."""
-    seen: np.ndarray
+    visited: np.ndarray
 
     @classmethod
     def of(
         cls, mdp: TabularMDP, counts: np.ndarray, per_action: bool, guess: np.ndarray | None = None
     ) -> "Comparisons":
-        """In unvisited states the action of `guess` is to be optimal too, but earns nothing by its margin."""
-        seen = counts.sum(1) > 0
+        """Build the rows. In unvisited states the action of `guess` must be optimal, but its margin earns nothing."""
+        visited = counts.sum(1) > 0
         if guess is not None:
-            counts = np.where((seen | mdp.is_terminal)[:, None], counts, guess)
+            counts = np.where((visited | mdp.is_terminal)[:, None], counts, guess)
         most = counts.max(1, keepdims=True)
         state, other = np.nonzero(mdp.available & (counts < most))
         chosen = counts.argmax(1)[state]
         outcomes = mdp.outcomes(state, chosen) - mdp.outcomes(state, other)
         # No reward on states can part two actions with the same outcomes.
-        telling = (abs(outcomes).sum(1) > 1e-12) | per_action
-        if not (telling & seen[state]).any():
+        informative = (abs(outcomes).sum(1) > 1e-12) | per_action
+        if not (informative & visited[state]).any():
             raise IrlkitError(
                 "The demonstrations never favour an action over one with other outcomes, so no reward follows."
             )
-        states = np.unique(state[telling])
+        states = np.unique(state[informative])
         runner_up = np.where(counts < most, counts, 0).max(1)
         confidence = (most[states, 0] - runner_up[states]) / counts.sum(1)[states]
         return cls(
-            state[telling], chosen[telling], other[telling], outcomes[telling], confidence, seen[states]
+            state[informative],
+            chosen[informative],
+            other[informative],
+            outcomes[informative],
+            confidence,
+            visited[states],
         )
 
-    def objective(self, margins: Any, strict: bool) -> tuple[Any, list[Any]]:
-        """Σ_s p(min_a margin), where p doubles what is negative. If `strict`, nothing may be."""
+    def objective(self, margins: cp.Expression, strict: bool) -> tuple[cp.Expression, list[cp.Constraint]]:
+        """Return Σ_s p(min_a margin), where p doubles negative margins, and its constraints. `strict` forbids them."""
         least = cp.Variable(len(self.confidence), nonneg=strict)
         spread = least[np.unique(self.state, return_inverse=True)[1]]
-        gain = (self.confidence * self.seen) @ least
-        loss = 0 if strict else (self.confidence * np.where(self.seen, 1, _GUESS_WEIGHT)) @ cp.neg(least)
+        gain = (self.confidence * self.visited) @ least
+        loss = 0 if strict else (self.confidence * np.where(self.visited, 1, _GUESS_WEIGHT)) @ cp.neg(least)
         return gain - loss, [spread <= margins]
 
 
@@ -101,7 +106,7 @@ def separating_weights(gaps: np.ndarray) -> tuple[np.ndarray, float]:
     return _cleaned(weights.value) * (best > NEGLIGIBLE), best
 
 
-def _maximise(objective: Any, constraints: list[Any]) -> float:
+def _maximise(objective: cp.Expression, constraints: list[cp.Constraint]) -> float:
     program = cp.Problem(cp.Maximize(objective), constraints)
     try:
         program.solve(cp.CLARABEL)
@@ -115,5 +120,5 @@ def _maximise(objective: Any, constraints: list[Any]) -> float:
 
 
 def _cleaned(solution: Any) -> np.ndarray:
-    """An interior-point solver leaves dust where the answer is 0."""
+    """Round to zero the tiny values that an interior-point solver leaves."""
     return np.where(np.abs(solution) > NEGLIGIBLE, solution, 0.0)

@@ -1,4 +1,4 @@
-"""A TabularMDP from the user's files: a table of transitions, a graph's edge table, or arrays."""
+"""Read a TabularMDP from a table of transitions, a graph's edge table, or arrays."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ _TERMINAL = r"terminal|terminated|done"
 
 
 def read_mdp(source: Any, terminal: Sequence[Any] = ()) -> TabularMDP:
-    """From a DataFrame or a file. With probabilities, a table lists transitions; without, a graph's edges.
+    """Read a model from a DataFrame or a file. A table with no probabilities lists a graph's edges.
 
     `terminal` names further states where episodes end.
     """
@@ -66,7 +66,7 @@ def _from_transitions(
 def _from_graph(
     table: PlainTable, states: np.ndarray, state: np.ndarray, next_state: np.ndarray, ends: np.ndarray
 ) -> TabularMDP:
-    """A state's actions are its outgoing edges, named after the node that they lead to unless they have names."""
+    """Read a graph. A state's actions are its edges, named by their target unless they have names."""
     named = table.find(_ACTION)
     label = table.labels(named) if named else states[next_state]
     if (repeated := np.flatnonzero(pd.DataFrame({"state": state, "label": label}).duplicated())).size:
@@ -74,16 +74,17 @@ def _from_graph(
             f"At {table.place(repeated[0])}, state {states[state[repeated[0]]]} has the action {label[repeated[0]]} a "
             "second time. For random outcomes add a probability column; for parallel edges, an edge column."
         )
-    slot = pd.Series(state).groupby(state).cumcount().to_numpy()
-    shape = len(states), int(slot.max()) + 1
+    action = pd.Series(state).groupby(state).cumcount().to_numpy()
+    shape = len(states), int(action.max()) + 1
     available, actions = np.zeros(shape, bool), np.full(shape, label[0], label.dtype)
-    actions[state[slot == 0]] = label[slot == 0, None]  # Unused slots repeat the first.
-    available[state, slot], actions[state, slot] = True, label
+    actions[state[action == 0]] = label[action == 0, None]  # Unused columns repeat the first.
+    available[state, action], actions[state, action] = True, label
     features = {"step": np.ones(len(state))} | table.remaining_numbers()
     tables = {
-        name: sparse.coo_array((values, (state, slot)), shape).toarray() for name, values in features.items()
+        name: sparse.coo_array((values, (state, action)), shape).toarray()
+        for name, values in features.items()
     }
-    matrix = transition_matrix(state, slot, next_state, 1.0, shape)
+    matrix = transition_matrix(state, action, next_state, 1.0, shape)
     return TabularMDP(
         matrix, terminal=ends, available=available, states=states, actions=actions, features=tables
     )

@@ -11,23 +11,76 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import SuperLU, bicgstab, splu
 
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
-from irlkit.tabular.resolvent import Resolvent
 
-_WORTH_REUSING = 500
+_ALWAYS_FACTORISE = 1_000
+_SOLVE_TOLERANCE = 1e-11
+_MAX_SWEEPS = 100_000
+
+
+def factorise(system: sparse.sparray) -> SuperLU:
+    """LU factors of an M-matrix. It needs no pivoting, so the ordering can serve sparsity alone."""
+    return splu(
+        sparse.csc_array(system), "MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True}
+    )
+
+
+class Resolvent:
+    """The operator (I − γ P_π)⁻¹, which gives a policy's values and discounted visits.
+
+    It is factorised where the factors stay sparse. Elsewhere the states mix fast, so iteration is quick.
+    """
+
+    def __init__(self, mdp: TabularMDP, policy: np.ndarray, discount: float) -> None:
+        self._system = sparse.eye_array(mdp.n_states, format="csr") - discount * mdp.under(policy)
+        direct = mdp.n_states <= _ALWAYS_FACTORISE or mdp.has_narrow_cuts
+        self._factors = factorise(self._system) if direct else None
+
+    def values(self, rewards: np.ndarray) -> np.ndarray:
+        """The discounted sum of per-state rewards of shape (S,) or (S, K)."""
+        return self._factors.solve(rewards) if self._factors else _iterate(self._system, rewards)
+
+    def visits(self, initial: np.ndarray) -> np.ndarray:
+        """The discounted visits to each state, from mass `initial`."""
+        return self._factors.solve(initial, "T") if self._factors else _iterate(self._system.T, initial)
+
+
+def _iterate(system: sparse.sparray, right: np.ndarray) -> np.ndarray:
+    if right.ndim == 2:
+        return np.stack([_iterate(system, column) for column in right.T], 1)
+    size = np.linalg.norm(right)
+    if size == 0:
+        return np.zeros_like(right)
+    right = right / size  # SciPy's test for a breakdown is absolute.
+    with np.errstate(all="ignore"):
+        solution, _ = bicgstab(system, right, rtol=_SOLVE_TOLERANCE, maxiter=500)
+        if not np.linalg.norm(right - system @ solution) < 1:
+            solution = right.copy()
+    # BiCGSTAB can stall on a nearly deterministic policy. Plain sweeps cannot.
+    for _ in range(_MAX_SWEEPS):
+        residual = right - system @ solution
+        if np.linalg.norm(residual) <= 10 * _SOLVE_TOLERANCE:
+            break
+        solution += residual
+    return solution * size
+
+
+_MIN_STATES_TO_REUSE = 500
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Over a finite horizon each array has a leading axis of time."""
+    """The values and policy that a planner found. Over a finite horizon, each array has a leading time axis."""
 
     values: np.ndarray
     q: np.ndarray
-    """−inf for unavailable actions."""
+    """Action values, which are −inf for unavailable actions."""
     policy: np.ndarray
-    """Probabilities. A hard plan shares them among equally good actions."""
+    """Action probabilities. A hard plan shares them among equally good actions."""
     converged: bool
     iterations: int
 
@@ -47,7 +100,7 @@ def action_rewards(mdp: TabularMDP, reward: np.ndarray) -> np.ndarray:
 def backup(
     mdp: TabularMDP, rewards: np.ndarray, values: np.ndarray, discount: float, soft: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One Bellman sweep, from `action_rewards`: the new values, and Q."""
+    """Apply one Bellman backup to `values`, and return the new V and Q."""
     q = rewards + mdp.expected_next(discount * values)
     best = _over_actions(np.maximum, q)
     if not soft:
@@ -78,7 +131,7 @@ def value_iteration(
     values = np.zeros(mdp.n_states) if start is None else start
     for iteration in range(1, max_iterations + 1):  # noqa: B007
         previous, (values, q) = values, backup(mdp, rewards, values, discount, soft)
-        if converged := _settled(values, previous, tolerance, soft):
+        if converged := _has_converged(values, previous, tolerance, soft):
             break
     return Plan(values, q, policy_of(q, soft), converged, iteration)
 
@@ -103,9 +156,9 @@ def policy_iteration(
     rewards = action_rewards(mdp, reward)
     values = np.zeros(mdp.n_states) if start is None else start
     improved, q = backup(mdp, rewards, values, discount, soft)
-    resolvent, reuse = nearby, soft and mdp.n_states > _WORTH_REUSING
+    resolvent, reuse = nearby, soft and mdp.n_states > _MIN_STATES_TO_REUSE
     for iteration in range(1, max_iterations + 1):  # noqa: B007
-        if converged := _settled(improved, values, tolerance, soft):
+        if converged := _has_converged(improved, values, tolerance, soft):
             break
         if reuse and resolvent:
             trial = values + resolvent.values(improved - values)
@@ -124,14 +177,14 @@ def policy_iteration(
 def backward_induction(
     mdp: TabularMDP, reward: np.ndarray, horizon: int, discount: float = 1.0, *, soft: bool = False
 ) -> Plan:
-    """The plan for episodes of `horizon` actions. A terminal state that the last one reaches still pays."""
+    """Plan for episodes of `horizon` actions. A terminal state that the last one reaches still gives its reward."""
     _check_discount(discount, one_allowed=True)
     rewards = action_rewards(mdp, reward)
     values, q = np.empty((horizon, mdp.n_states)), np.empty((horizon, *rewards.shape))
-    later = np.where(mdp.is_terminal, rewards[:, 0], 0.0)
+    next_values = np.where(mdp.is_terminal, rewards[:, 0], 0.0)
     for t in reversed(range(horizon)):
-        values[t], q[t] = backup(mdp, rewards, later, discount, soft)
-        later = values[t]
+        values[t], q[t] = backup(mdp, rewards, next_values, discount, soft)
+        next_values = values[t]
     return Plan(values, q, policy_of(q.reshape(-1, mdp.n_actions), soft).reshape(q.shape), True, horizon)
 
 
@@ -167,7 +220,7 @@ def _over_actions(operation: np.ufunc, table: np.ndarray) -> np.ndarray:
     return reduce(operation, table.T) if table.shape[1] <= 8 else operation.reduce(table, axis=1)
 
 
-def _settled(values: np.ndarray, previous: np.ndarray, tolerance: float, soft: bool) -> bool:
+def _has_converged(values: np.ndarray, previous: np.ndarray, tolerance: float, soft: bool) -> bool:
     # Hard values scale with the reward. Soft ones have a natural unit, the nat.
     return bool(np.abs(values - previous).max() <= tolerance * max(np.abs(values).max(), float(soft)))
 

@@ -12,15 +12,22 @@ from irlkit.tabular.index import TabularIndex
 
 
 class TabularPolicy(Policy):
-    """`probabilities` is (S, A), or (T, S, A) over a finite horizon, when the state counts the steps."""
+    """A table of action probabilities: (S, A), or (T, S, A) over a finite horizon."""
 
     kind: ClassVar[str] = "table"
 
     def __init__(
-        self, index: TabularIndex, probabilities: np.ndarray, greedy: np.ndarray | None = None
+        self,
+        index: TabularIndex,
+        probabilities: np.ndarray,
+        greedy: np.ndarray | None = None,
+        *,
+        is_soft: bool = False,
     ) -> None:
         super().__init__(index.observation_space, index.action_space)
         self.index, self.probabilities = index, probabilities
+        self.is_soft = is_soft
+        """Whether it is soft-optimal for the reward of its run."""
         self.greedy = probabilities.argmax(-1) if greedy is None else greedy
         """The deterministic action; by default the likeliest."""
 
@@ -28,23 +35,32 @@ class TabularPolicy(Policy):
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
         states = self.index.states(observations)
-        place: Any = states
+        rows: Any = states
         if self.probabilities.ndim == 3:
             time = np.where(starts, 0, 0 if state is None else state)
-            place, state = (np.minimum(time, len(self.probabilities) - 1), states), time + 1
-        slots = self.greedy[place] if deterministic else choose(self.probabilities[place], self.rng)
-        return self.index.actions(states, slots), state
+            rows, state = (np.minimum(time, len(self.probabilities) - 1), states), time + 1
+        indices = self.greedy[rows] if deterministic else choose(self.probabilities[rows], self.rng)
+        return self.index.actions(states, indices), state
 
     def describe(self) -> tuple[Spec, Arrays]:
-        return {}, {"probabilities": self.probabilities, "greedy": self.greedy, **self.index.describe()}
+        return {"is_soft": self.is_soft}, {
+            "probabilities": self.probabilities,
+            "greedy": self.greedy,
+            **self.index.describe(),
+        }
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
-        return cls(TabularIndex.restore(schema, arrays), arrays["probabilities"], arrays["greedy"])
+        return cls(
+            TabularIndex.restore(schema, arrays),
+            arrays["probabilities"],
+            arrays["greedy"],
+            is_soft=spec["is_soft"],
+        )
 
 
 def choose(probabilities: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    """For each row the likeliest column or, given `rng`, a sampled one."""
+    """Pick the likeliest column of each row or, given `rng`, sample one."""
     if rng is None:
         return probabilities.argmax(1)
     totals = probabilities.cumsum(1)

@@ -1,5 +1,6 @@
-"""A reward that was fitted on a model's states."""
+"""A reward over a model's states, and the conversion of any reward to such a table."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -26,10 +27,19 @@ class TabularReward(Reward):
         self.index, self.form = index, form
         self.table = table
         """(S,) or (S, A), over the model's states."""
+        self.find_features: Callable[[], Features | None] = lambda: None
+        """Gives the features that `form` reads, if they are known. A run builds them on demand."""
 
     @classmethod
     def over(cls, features: Features, index: TabularIndex, form: Form) -> Self:
-        return cls(index, form, features.table(form(features.matrix)))
+        reward = cls(index, form, features.table(form(features.matrix)))
+        reward.find_features = lambda: features
+        return reward
+
+    def untrained(self, rng: np.random.Generator) -> "TabularReward":
+        if (features := self.find_features()) is None:
+            return TabularReward(self.index, self.form, rng.standard_normal(self.table.shape))
+        return self.over(features, self.index, self.form.untrained(rng, features.scale))
 
     @property
     def weights(self) -> pd.Series:
@@ -45,11 +55,11 @@ class TabularReward(Reward):
         return (
             self.table[states]
             if self.table.ndim == 1
-            else self.table[states, self.index.slots(states, actions)]
+            else self.table[states, self.index.action_indices(states, actions)]
         )
 
     def on_ending(self, final_observations: Leaves) -> np.ndarray:
-        # A grid's endings go to its sink, which is the state after its cells.
+        # A grid's endings go to its sink, which is the state next_obs its cells.
         states = self.index.states(final_observations)
         if self.index.grid is not None and len(self.table) > self.index.grid.size:
             states = np.full(len(states), self.index.grid.size)
@@ -84,28 +94,30 @@ class Edges:
         shape = mdp.n_states, mdp.n_actions
         return cls(state, action, entries.col, entries.data, mdp.is_terminal[entries.col], shape)
 
-    def paid(self, reward: Reward, index: TabularIndex, discount: float) -> np.ndarray:
+    def rewards(self, reward: Reward, index: TabularIndex, discount: float) -> np.ndarray:
         # An added sink has no observation.
-        seen = np.where(self.next_state < index.n_states, self.next_state, self.state)
-        before, after = seen_by(reward, index, self.state), seen_by(reward, index, seen)
-        done, unknown = done_for(reward, index, self.state, self.action), np.zeros(len(seen))
-        return relabel(Batch(before, done, after, unknown, self.ends, self.ends), reward, discount)
+        next_state = np.where(self.next_state < index.n_states, self.next_state, self.state)
+        obs, next_obs = obs_for(reward, index, self.state), obs_for(reward, index, next_state)
+        actions = actions_for(reward, index, self.state, self.action)
+        unknown = np.zeros(len(next_state))
+        return relabel(Batch(obs, actions, next_obs, unknown, self.ends, self.ends), reward, discount)
+
+    paid = rewards  # TEMPORARY
 
     def expected(self, values: np.ndarray) -> np.ndarray:
-        """(S, A): the mean of a value for each edge, over outcomes."""
+        """Average a value for each edge over the outcomes of each (s, a)."""
         pairs = self.state * self.shape[1] + self.action
         return np.bincount(pairs, self.probability * values, np.prod(self.shape)).reshape(self.shape)
 
 
 def own_table(reward: object, mdp: TabularMDP) -> np.ndarray | None:
-    """That of a reward which was fitted over these very states."""
+    """Return the reward's stored table if it was fitted over this model's states and actions."""
     if not isinstance(reward, TabularReward) or len(reward.table) != mdp.n_states:
         return None
-    index, theirs = reward.index, mdp.grid
-    if index.grid and theirs:
+    index, grid = reward.index, mdp.grid
+    if index.grid and grid:
         same = all(
-            np.array_equal(getattr(index.grid, name), getattr(theirs, name))
-            for name in ("low", "high", "bins")
+            np.array_equal(getattr(index.grid, name), getattr(grid, name)) for name in ("low", "high", "bins")
         )
     else:
         same = (
@@ -118,15 +130,15 @@ def own_table(reward: object, mdp: TabularMDP) -> np.ndarray | None:
     return reward.table if same else None
 
 
-def seen_by(reward: Reward, index: TabularIndex, states: np.ndarray) -> Leaves:
-    """Their observations, stored as the reward's own space stores them."""
+def obs_for(reward: Reward, index: TabularIndex, states: np.ndarray) -> Leaves:
+    """Return the observations of these states, coded for the reward's observation space."""
     return flatten(
         state_space_of(reward.observation_space), unflatten(index.state_space, index.observations(states))
     )
 
 
-def done_for(reward: Reward, index: TabularIndex, states: np.ndarray, slots: np.ndarray) -> Leaves:
-    actions = index.actions(states, slots)
+def actions_for(reward: Reward, index: TabularIndex, states: np.ndarray, indices: np.ndarray) -> Leaves:
+    actions = index.actions(states, indices)
     return (
         flatten(reward.action_space, unflatten(index.action_space, actions))
         if "a" in reward.reads
@@ -134,9 +146,12 @@ def done_for(reward: Reward, index: TabularIndex, states: np.ndarray, slots: np.
     )
 
 
-def table_of(reward: Reward, mdp: TabularMDP, index: TabularIndex, discount: float) -> np.ndarray:
-    """(S,) or (S, A), as the planners take it."""
+def reward_table(reward: Reward, mdp: TabularMDP, index: TabularIndex, discount: float) -> np.ndarray:
+    """Return any reward as the (S,) or (S, A) array that planners take."""
     if (table := own_table(reward, mdp)) is not None:
         return table
     edges = Edges.of(mdp)
-    return edges.expected(edges.paid(reward, index, discount))
+    return edges.expected(edges.rewards(reward, index, discount))
+
+
+table_of, seen_by, done_for = reward_table, obs_for, actions_for  # TEMPORARY

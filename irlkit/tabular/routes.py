@@ -20,30 +20,30 @@ from irlkit.errors import IrlkitError
 from irlkit.models.policy import Policy
 from irlkit.models.stored import Arrays, Spec
 from irlkit.tabular.index import TabularIndex
+from irlkit.tabular.planning import factorise
 from irlkit.tabular.policy import choose
-from irlkit.tabular.resolvent import factorise
 
 _UNDERFLOW = 1e-200
 _NUMBERS_AT_ONCE = 2**19
 
 
 def successors(mdp: TabularMDP) -> np.ndarray:
-    """(S, A): where each action leads; −1 where there is none."""
+    """Return the (S, A) next state of each action in a deterministic model, or −1 where there is none."""
     outcomes = np.diff(mdp.transitions.indptr)
     if outcomes.max() > 1:
         raise IrlkitError(
             "This needs deterministic dynamics, and an action here has several outcomes. Use --model causal."
         )
-    following = np.full(len(outcomes), -1)
-    following[outcomes == 1] = mdp.transitions.indices
-    return following.reshape(mdp.available.shape)
+    next_states = np.full(len(outcomes), -1)
+    next_states[outcomes == 1] = mdp.transitions.indices
+    return next_states.reshape(mdp.available.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Edges with their log-weights, −inf where there is none."""
+    """A graph whose edges have log-weights, which are −inf where there is no edge."""
 
-    following: np.ndarray
+    next_states: np.ndarray
     log_weights: np.ndarray
 
     @cached_property
@@ -52,15 +52,17 @@ class Network:
             return np.exp(self.log_weights)
 
     def matrix(self, values: np.ndarray) -> sparse.csr_array:
-        """(S, S), from a value for each (s, a)."""
+        """Arrange a value for each (s, a) as an (S, S) matrix."""
         state, action = np.nonzero(np.isfinite(self.log_weights))
-        size = len(self.following)
-        return sparse.csr_array((values[state, action], (state, self.following[state, action])), (size, size))
+        size = len(self.next_states)
+        return sparse.csr_array(
+            (values[state, action], (state, self.next_states[state, action])), (size, size)
+        )
 
     @cached_property
     def factors(self) -> Any:
-        """Of I − M; None if loops pay so well that the sum over paths is infinite."""
-        size = len(self.following)
+        """The LU factors of I − M, or None if the sum over paths is infinite."""
+        size = len(self.next_states)
         try:
             factors = factorise(sparse.eye_array(size) - self.matrix(self.weights))
         except RuntimeError:
@@ -69,27 +71,27 @@ class Network:
         return factors if (sums > 0.5).all() and np.isfinite(sums).all() else None
 
     def path_sums(self, destinations: np.ndarray) -> np.ndarray:
-        ends = np.zeros((len(self.following), len(destinations)), order="F")
+        ends = np.zeros((len(self.next_states), len(destinations)), order="F")
         ends[destinations, np.arange(len(destinations))] = 1
         return self.factors.solve(ends)
 
     def towards(self, destination: int) -> "Network":
-        """The same model for one destination, shaped by the cheapest route so that its sums cannot underflow."""
+        """Shape the weights by the cheapest route to one destination, so that path sums cannot underflow."""
         costs = self.matrix(np.maximum(-self.log_weights, 0) + 1e-9)
         distance = dijkstra(costs.T, indices=destination)
-        usable = np.isfinite(distance)[self.following] & np.isfinite(self.log_weights)
+        usable = np.isfinite(distance)[self.next_states] & np.isfinite(self.log_weights)
         distance[np.isinf(distance)] = 0
         return Network(
-            self.following,
-            np.where(usable, self.log_weights + distance[:, None] - distance[self.following], -np.inf),
+            self.next_states,
+            np.where(usable, self.log_weights + distance[:, None] - distance[self.next_states], -np.inf),
         )
 
     def solved(
         self, destinations: np.ndarray, states: np.ndarray
     ) -> Iterator[tuple["Network", np.ndarray, np.ndarray, np.ndarray]]:
-        """For pairs of a destination and a state: a network, the pairs that it serves, Z, and their columns in it."""
+        """Solve for Z in batches of destinations. Yields a network, the rows that it serves, Z, and their columns."""
         distinct, position = np.unique(destinations, return_inverse=True)
-        size = max(1, _NUMBERS_AT_ONCE // len(self.following))
+        size = max(1, _NUMBERS_AT_ONCE // len(self.next_states))
         for start in range(0, len(distinct), size):
             sums = self.path_sums(distinct[start : start + size])
             pairs = np.flatnonzero((position >= start) & (position < start + size))
@@ -102,34 +104,35 @@ class Network:
                 yield shaped, served, shaped.path_sums(distinct[[start + column]]), np.zeros(len(served), int)
 
 
-def network_of(following: np.ndarray, reward: np.ndarray) -> Network:
-    return Network(following, np.where(following >= 0, reward.reshape(len(following), -1), -np.inf))
+def network_of(next_states: np.ndarray, reward: np.ndarray) -> Network:
+    return Network(next_states, np.where(next_states >= 0, reward.reshape(len(next_states), -1), -np.inf))
 
 
 class RoutePolicy(Policy):
-    """Observes a pair: the state, and the destination."""
+    """The path model's policy. It observes a pair: the state and the destination."""
 
     kind: ClassVar[str] = "routes"
+    is_soft = True
 
     def __init__(self, index: TabularIndex, network: Network) -> None:
         super().__init__(index.with_destinations().observation_space, index.action_space)
         if network.factors is None:
             raise IrlkitError("Under this reward some loop pays so well that trips would never end.")
         self.index, self._network = index, network
-        self._latest: dict[int, np.ndarray] = {}
+        self._cache: dict[int, np.ndarray] = {}
 
     def probabilities(self, destination: int) -> np.ndarray:
-        """(S, A), for a destination's index in the model. Zeros where it cannot be reached."""
-        if destination not in self._latest:
+        """Return the (S, A) probabilities towards a destination, with zeros where it cannot be reached."""
+        if destination not in self._cache:
             network = self._network
             sums = network.path_sums(np.array([destination]))[:, 0]
             if sums.min() < _UNDERFLOW:
                 network = network.towards(destination)
                 sums = network.path_sums(np.array([destination]))[:, 0]
-            odds = network.weights * sums[network.following]
-            self._latest = dict(list(self._latest.items())[-31:])
-            self._latest[destination] = odds / np.maximum(odds.sum(1, keepdims=True), np.finfo(float).tiny)
-        return self._latest[destination]
+            odds = network.weights * sums[network.next_states]
+            self._cache = dict(list(self._cache.items())[-31:])
+            self._cache[destination] = odds / np.maximum(odds.sum(1, keepdims=True), np.finfo(float).tiny)
+        return self._cache[destination]
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
@@ -144,7 +147,7 @@ class RoutePolicy(Policy):
     def describe(self) -> tuple[Spec, Arrays]:
         network = self._network
         return {}, {
-            "following": network.following,
+            "following": network.next_states,
             "log_weights": network.log_weights,
             **self.index.describe(),
         }

@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 from irlkit import TabularMDP
-from irlkit.algorithms.likelihood.causal import Discounted, FiniteHorizon
-from irlkit.algorithms.likelihood.choices import Choices
-from irlkit.algorithms.likelihood.optimise import log_likelihood
+from irlkit.algorithms.likelihood.causal import Choices, Discounted, FiniteHorizon, log_likelihood
 from irlkit.algorithms.likelihood.paths import Paths
 from irlkit.models.feature_sources import build_features
 from irlkit.models.reward_forms import NetworkForm
@@ -118,4 +116,4 @@ def test_the_networks_gradient(seed):
         return NetworkForm(["a", "b"], (4, 3), np.ones(2), np.full(2, 2.0), parameters)
 
     expected = differences(lambda parameters: row_weights @ network(parameters)(features), start)
-    np.testing.assert_allclose(network(start).gradient(features, row_weights), expected, atol=1e-6)
+    np.testing.assert_allclose(network(start).with_vjp(features)[1](row_weights), expected, atol=1e-6)

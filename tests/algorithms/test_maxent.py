@@ -1,5 +1,6 @@
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import irlkit
 from experiments import bus_engines
 from experiments.worlds import sample, true_model
 from irlkit import Demos, IrlkitError, IrlkitWarning
+from irlkit.api.fit import check_fit
 from irlkit.envs.worlds.roads import WEIGHTS
 from irlkit.planning import backward_induction, policy_iteration
 
@@ -249,3 +251,27 @@ def test_replanning_in_the_same_world_changes_nothing():
     run = fit(Demos.from_arrays([1, 2, 1, 2, 3], [1, -1, 1, 1]), mdp=table, terminal=[3], features="step")
     np.testing.assert_allclose(irlkit.replan(run, table).policy.probabilities, run.policy.probabilities)
     assert (irlkit.replan(run, table, terminal=[0]).reward.table != 0).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    "options", [{"model": "paths", "horizon": 3}, {"discount": 1}, {"terminal": [3]}], ids=str
+)
+def test_options_that_do_not_go_together_are_refused_before_any_work(options):
+    with pytest.raises(IrlkitError):
+        check_fit("maxent", sample(MDP, EXPERT, 3, 5, 0), None, options)
+
+
+def test_stored_runs_say_whether_they_are_soft_and_keep_their_network():
+    folder = Path(__file__).parents[1] / "fixtures" / "version-1"
+    runs = [irlkit.load_run(folder / name) for name in ("network-form", "table")]
+    assert [run.policy.is_soft for run in runs] == [run.algorithm == "maxent" for run in runs]
+    reward = runs[0].reward
+    np.testing.assert_allclose(reward.form(reward.find_features().matrix), reward.table, atol=1e-12)
+
+
+def test_an_untrained_copy_of_a_loaded_reward_keeps_its_features():
+    fit(sample(MDP, EXPERT, 50, 30, 0), out="run")
+    reward = irlkit.load_run("run").reward
+    control = reward.untrained(np.random.default_rng(0))
+    assert len(np.unique(control.table)) == 3
+    assert not np.allclose(control.table, reward.table)

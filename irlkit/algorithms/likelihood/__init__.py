@@ -1,1 +1,1 @@
-"""The likelihood of demonstrated choices under a soft-optimal policy, its derivatives, and its maximum."""
+"""The likelihoods that maxent maximises, their optimiser, and standard errors."""

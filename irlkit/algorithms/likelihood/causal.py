@@ -12,13 +12,17 @@ visits of the policy when it is set down wherever the demonstrations arrive unex
 The Hessian is −Σ d(s) π(a | s) ψ ψᵀ. None of this asks how or when episodes end.
 """
 
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol, Self
 
 import numpy as np
+from scipy import sparse
 
-from irlkit.algorithms.likelihood.choices import ChoiceModel, Choices, Derivatives
+from irlkit.data.transitions import held_out_count
 from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features, dense
+from irlkit.models.policy import Policy
 from irlkit.tabular.index import TabularIndex
 from irlkit.tabular.planning import Plan, backward_induction, policy_iteration
 from irlkit.tabular.policy import TabularPolicy
@@ -27,8 +31,80 @@ from irlkit.tabular.resolvent import Resolvent
 _NUMBERS_AT_ONCE = 2**20
 
 
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """Counts of each distinct (context, state, action), so that the cost does not grow with the steps."""
+
+    context: np.ndarray
+    """What else the policy depends on: the time, the destination, or nothing."""
+    state: np.ndarray
+    action: np.ndarray
+    by_episode: sparse.csr_array
+    """How often each episode made each choice."""
+
+    @classmethod
+    def tally(cls, context: np.ndarray, state: np.ndarray, action: np.ndarray, episode: np.ndarray) -> Self:
+        shape = tuple(int(each.max()) + 1 for each in (context, state, action))
+        keys, column = np.unique(np.ravel_multi_index((context, state, action), shape), return_inverse=True)
+        context, state, action = np.unravel_index(keys, shape)
+        row = np.unique(episode, return_inverse=True)[1]
+        return cls(context, state, action, sparse.csr_array((np.ones(len(row)), (row, column))))
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.by_episode.sum(0)
+
+    @property
+    def episodes(self) -> int:
+        return self.by_episode.shape[0]
+
+    def split(self, share: float, rng: np.random.Generator) -> tuple[Self, Self]:
+        """Split by episode into a training set, and a held-out set with about `share` of them."""
+        held_out = rng.permutation(self.episodes) < held_out_count(share, self.episodes)
+        rows = self.by_episode
+        return replace(self, by_episode=rows[~held_out]), replace(self, by_episode=rows[held_out])
+
+
+@dataclass(frozen=True, eq=False)
+class Derivatives:
+    """Derivatives of the log-likelihood with respect to the weights of a linear reward."""
+
+    scores: np.ndarray
+    """The gradient of log π for each choice, with shape (choices, K)."""
+    curvature: np.ndarray
+    """Minus the Hessian of the log-likelihood."""
+    information: np.ndarray
+    """The Fisher information in the visited states. The data cannot identify its null space."""
+
+
+class Solution(Protocol):
+    """The policy for one reward."""
+
+    def log_probabilities(self, choices: Choices) -> np.ndarray: ...
+
+    def gradient(self, choices: Choices) -> np.ndarray:
+        """Return ∂ log-likelihood / ∂r as (S, A): the demonstrated visits less the expected ones."""
+
+    def derivatives(self, choices: Choices, features: Features) -> Derivatives: ...
+
+    def policy(self, index: TabularIndex) -> Policy: ...
+
+
+class ChoiceModel(Protocol):
+    def accepts(self, reward: np.ndarray) -> bool:
+        """Whether the values are finite under this reward."""
+        return True
+
+    def solve(self, reward: np.ndarray) -> Solution | None:
+        """Plan for a reward. Returns None if its values do not converge."""
+
+
+def log_likelihood(solution: Solution, choices: Choices) -> float:
+    return float(choices.counts @ solution.log_probabilities(choices))
+
+
 class Discounted(ChoiceModel):
-    """An infinite horizon. Each solve starts from the one before."""
+    """The soft-optimal policy over an infinite horizon. Each solve starts from the previous one's values."""
 
     def __init__(self, mdp: TabularMDP, discount: float) -> None:
         self.mdp, self.discount = mdp, discount
@@ -50,7 +126,7 @@ class DiscountedSolution:
         self._model, self._mdp, self._discount, self.plan = model, model.mdp, model.discount, plan
 
     def policy(self, index: TabularIndex) -> TabularPolicy:
-        return TabularPolicy(index, self.plan.policy)
+        return TabularPolicy(index, self.plan.policy, is_soft=True)
 
     def log_probabilities(self, choices: Choices) -> np.ndarray:
         return self.plan.q[choices.state, choices.action] - self.plan.values[choices.state]
@@ -61,10 +137,14 @@ class DiscountedSolution:
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
         policy, counts = self.plan.policy, _pair_counts(self._mdp, choices)
-        ahead = np.ascontiguousarray(self._resolvent.values(features.under(policy)))
-        step = _Step(self._mdp, features, self._discount, policy, ahead, ahead)
+        feature_expectations = np.ascontiguousarray(self._resolvent.values(features.under(policy)))
+        step = _Scores(
+            self._mdp, features, policy, feature_expectations, self._discount * feature_expectations
+        )
         scores = step.scores(choices.state, choices.action)
-        return Derivatives(scores, step.spread(self._visits(counts)), step.spread(counts.sum(1)))
+        return Derivatives(
+            scores, step.second_moment(self._visits(counts)), step.second_moment(counts.sum(1))
+        )
 
     @cached_property
     def _resolvent(self) -> Resolvent:
@@ -77,7 +157,7 @@ class DiscountedSolution:
 
 
 class FiniteHorizon(ChoiceModel):
-    """The expert knows how many steps are left. The context of a choice is its time."""
+    """The soft-optimal policy of an expert who knows how many steps are left. A choice's context is its time."""
 
     def __init__(self, mdp: TabularMDP, discount: float, horizon: int) -> None:
         self.mdp, self.discount, self.horizon = mdp, discount, horizon
@@ -93,7 +173,7 @@ class FiniteSolution:
         self._mdp, self._discount, self.plan = model.mdp, model.discount, plan
 
     def policy(self, index: TabularIndex) -> TabularPolicy:
-        return TabularPolicy(index, self.plan.policy)
+        return TabularPolicy(index, self.plan.policy, is_soft=True)
 
     def log_probabilities(self, choices: Choices) -> np.ndarray:
         time, state = choices.context, choices.state
@@ -105,26 +185,25 @@ class FiniteSolution:
         return counts.sum(0) - np.einsum("ts,tsa->sa", visits[:-1], self.plan.policy) - at_the_end
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
-        mdp, (counts, visits), size = self._mdp, self._forward(choices), len(features)
-        scores, curvature, information = (
-            np.empty((len(choices.state), size)),
-            np.zeros((size, size)),
-            np.zeros((size, size)),
-        )
-        later = features.under(mdp.uniform_policy) * mdp.is_terminal[:, None]
+        mdp, size = self._mdp, len(features)
+        counts, visits = self._forward(choices)
+        scores = np.empty((len(choices.state), size))
+        curvature, information = np.zeros((2, size, size))
+        next_expectations = features.under(mdp.uniform_policy) * mdp.is_terminal[:, None]
         for t, policy in reversed(list(enumerate(self.plan.policy))):
-            now = features.under(policy) + self._discount * np.einsum(
-                "sa,sak->sk", policy, mdp.expected_next(later)
+            expectations = features.under(policy) + self._discount * np.einsum(
+                "sa,sak->sk", policy, mdp.expected_next(next_expectations)
             )
-            step, at_t = _Step(mdp, features, self._discount, policy, now, later), choices.context == t
+            step = _Scores(mdp, features, policy, expectations, self._discount * next_expectations)
+            at_t = choices.context == t
             scores[at_t] = step.scores(choices.state[at_t], choices.action[at_t])
-            curvature += step.spread(visits[t])
-            information += step.spread(counts[t].sum(1))
-            later = now
+            curvature += step.second_moment(visits[t])
+            information += step.second_moment(counts[t].sum(1))
+            next_expectations = expectations
         return Derivatives(scores, curvature, information)
 
     def _forward(self, choices: Choices) -> tuple[np.ndarray, np.ndarray]:
-        """N and d at each time."""
+        """Return the counts N and the visits d at each time."""
         counts = np.zeros(self.plan.q.shape)
         counts[choices.context, choices.state, choices.action] = choices.counts
         visits = np.vstack([counts.sum(2), np.zeros(self._mdp.n_states)])
@@ -133,37 +212,29 @@ class FiniteSolution:
         return counts, visits
 
 
-class _Step:
-    """The scores ψ, from G at this step and at the next."""
+@dataclass(frozen=True, eq=False)
+class _Scores:
+    """The scores ψ of one time step."""
 
-    def __init__(
-        self,
-        mdp: TabularMDP,
-        features: Features,
-        discount: float,
-        policy: np.ndarray,
-        now: np.ndarray,
-        later: np.ndarray,
-    ) -> None:
-        self._mdp, self._features, self._policy, self._now, self._later = (
-            mdp,
-            features,
-            policy,
-            now,
-            discount * later,
-        )
+    mdp: TabularMDP
+    features: Features
+    policy: np.ndarray
+    expectations: np.ndarray
+    """G, the (S, K) feature expectations from this step on."""
+    next_expectations: np.ndarray
+    """γ G of the next step."""
 
     def scores(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        ahead = self._mdp.outcomes(states, actions) @ self._later
-        return dense(self._features.of_pairs(states, actions)) + ahead - self._now[states]
+        future = self.mdp.outcomes(states, actions) @ self.next_expectations
+        return dense(self.features.of_pairs(states, actions)) + future - self.expectations[states]
 
-    def spread(self, visits: np.ndarray) -> np.ndarray:
-        """Σ visits(s) π(a | s) ψ ψᵀ, a block of states at a time."""
-        actions, size = self._mdp.n_actions, len(self._features)
-        states, total = np.flatnonzero(visits * ~self._mdp.is_terminal), np.zeros((size, size))
+    def second_moment(self, visits: np.ndarray) -> np.ndarray:
+        """Return Σ visits(s) π(a | s) ψ ψᵀ, computed a block of states at a time."""
+        actions, size = self.mdp.n_actions, len(self.features)
+        states, total = np.flatnonzero(visits * ~self.mdp.is_terminal), np.zeros((size, size))
         for block in np.array_split(states, 1 + len(states) * actions * size // _NUMBERS_AT_ONCE):
             scores = self.scores(np.repeat(block, actions), np.tile(np.arange(actions), len(block)))
-            total += scores.T @ ((visits[block, None] * self._policy[block]).reshape(-1, 1) * scores)
+            total += scores.T @ ((visits[block, None] * self.policy[block]).reshape(-1, 1) * scores)
         return total
 
 

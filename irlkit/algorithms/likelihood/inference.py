@@ -1,11 +1,10 @@
-"""How far the weights can be trusted: standard errors, and what the data cannot identify."""
+"""Standard errors of a linear reward's weights, and which weights the data cannot identify."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from irlkit.algorithms.likelihood.choices import Choices, Derivatives
-from irlkit.algorithms.likelihood.optimise import Optimum, significant
+from irlkit.algorithms.likelihood.causal import Choices, Derivatives
 from irlkit.errors import listing
 from irlkit.models.features import Features
 
@@ -18,20 +17,28 @@ class Inference:
     notes: list[str]
 
 
+def significant(matrix: np.ndarray, steps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a symmetric matrix's eigenvalues and eigenvectors, and which are more than rounding error."""
+    values, vectors = np.linalg.eigh(matrix)
+    return values, vectors, values > max(1e-11 * values[-1], 1e-15 * steps)
+
+
 def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: float) -> Inference:
-    """From derivatives for the scaled features, in the units of the user's own.
+    """Compute standard errors in the user's units, from derivatives for the scaled features.
 
     With A the curvature and B the spread of the scores: hessian is A⁻¹, opg is B⁻¹ with each step on its
     own, and sandwich is A⁻¹ B A⁻¹ with each episode's steps added up, which holds if the model is not exact.
     """
     scores, counts, notes = derivatives.scores, choices.counts, []
     _, vectors, kept = significant(derivatives.information, counts.sum())
-    seen, blind = vectors[:, kept], vectors[:, ~kept]
-    identified = (blind**2).sum(1) < 1e-8
+    basis, null_space = vectors[:, kept], vectors[:, ~kept]
+    identified = (null_space**2).sum(1) < 1e-8
 
     def inverse(matrix: np.ndarray) -> np.ndarray:
         return (
-            seen @ np.linalg.pinv(seen.T @ matrix @ seen + l2 * np.eye(seen.shape[1]), 1e-14, True) @ seen.T
+            basis
+            @ np.linalg.pinv(basis.T @ matrix @ basis + l2 * np.eye(basis.shape[1]), 1e-14, True)
+            @ basis.T
         )
 
     by_step, bread = scores.T @ (counts[:, None] * scores), inverse(derivatives.curvature)
@@ -55,19 +62,18 @@ def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: fl
     unidentified = [name for name, known in zip(features.names, identified, strict=True) if not known]
     if unidentified:
         notes.append(
-            f"The data cannot identify the weight of {listing(unidentified, 4)}: {blind.shape[1]} way(s) of changing "
-            "them, such as adding a constant to every reward, alter no demonstrated choice. The smallest weights that "
-            "fit were taken, and they have no standard errors."
+            f"The data cannot identify the weight of {listing(unidentified, 4)}: {null_space.shape[1]} way(s) of "
+            "changing them, such as adding a constant to every reward, alter no demonstrated choice. The smallest "
+            "weights that fit were taken, and they have no standard errors."
         )
     return Inference(errors, clusters, unidentified, notes)
 
 
-def is_separated(optimum: Optimum) -> bool:
+def is_separated(weights: np.ndarray, information: np.ndarray) -> bool:
     """Whether the weights have travelled far along a direction where the likelihood has gone flat.
 
     That happens when an option is always or never chosen: the likelihood then rises for ever, ever more slowly.
     """
-    assert optimum.derivatives is not None
-    values, vectors = np.linalg.eigh(optimum.derivatives.information)
+    values, vectors = np.linalg.eigh(information)
     flat = vectors[:, values < 1e-5]
-    return bool(np.linalg.norm(flat.T @ optimum.parameters) > 5)
+    return bool(np.linalg.norm(flat.T @ weights) > 5)

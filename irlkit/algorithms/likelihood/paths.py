@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-from irlkit.algorithms.likelihood.choices import Choices, Derivatives
+from irlkit.algorithms.likelihood.causal import Choices, Derivatives
 from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features
 from irlkit.tabular.index import TabularIndex
@@ -21,15 +21,17 @@ from irlkit.tabular.routes import Network, RoutePolicy, network_of, successors
 
 
 class Paths:
-    """Over the edges that some trip could use. Loops elsewhere have no say in the weights."""
+    """The path model, over the edges that some trip could use. Loops elsewhere do not limit the weights."""
 
     def __init__(self, mdp: TabularMDP, origins: np.ndarray, destinations: np.ndarray) -> None:
-        graph, self._everywhere = mdp.under(mdp.uniform_policy), successors(mdp)
-        there, back = (
+        graph, self._next_states = mdp.under(mdp.uniform_policy), successors(mdp)
+        from_origin, to_destination = (
             np.isfinite(dijkstra(edges, indices=np.unique(ends), min_only=True))
             for edges, ends in ((graph, origins), (graph.T, destinations))
         )
-        self._usable = np.where(there[:, None] & back[self._everywhere], self._everywhere, -1)
+        self._usable = np.where(
+            from_origin[:, None] & to_destination[self._next_states], self._next_states, -1
+        )
 
     def accepts(self, reward: np.ndarray) -> bool:
         return self.solve(reward) is not None
@@ -37,26 +39,26 @@ class Paths:
     def solve(self, reward: np.ndarray) -> "PathSolution | None":
         network = network_of(self._usable, reward)
         return (
-            None if network.factors is None else PathSolution(network, network_of(self._everywhere, reward))
+            None if network.factors is None else PathSolution(network, network_of(self._next_states, reward))
         )
 
 
 @dataclass(frozen=True, eq=False)
-class _Batch:
+class _Destinations:
     """The choices on the way to some of the destinations."""
 
     network: Network
     rows: np.ndarray
     sums: np.ndarray
-    here: tuple[np.ndarray, np.ndarray]
-    """Each choice's place in `sums`."""
-    there: tuple[np.ndarray, np.ndarray]
+    departures: tuple[np.ndarray, np.ndarray]
+    """The index into `sums` of the state that each choice leaves."""
+    arrivals: tuple[np.ndarray, np.ndarray]
 
     def balance(self, choices: Choices) -> sparse.coo_array:
-        """c, which is non-zero only where trips start and end."""
+        """Return c, the arrivals less the departures, which is non-zero only where trips start and end."""
         counts = choices.counts[self.rows]
         arrivals, departures = (
-            sparse.csr_array((counts, places), self.sums.shape) for places in (self.there, self.here)
+            sparse.csr_array((counts, places), self.sums.shape) for places in (self.arrivals, self.departures)
         )
         return (arrivals - departures).tocoo()
 
@@ -66,9 +68,11 @@ class _Batch:
         return self.network.factors.solve(ratios, "T")
 
     def flows(self, adjoint: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """(S, A): M(s, a) Σ_d adjoint(s, d) sums(s′, d)."""
+        """Return M(s, a) Σ_d adjoint(s, d) sums(s′, d)."""
         adjoint, sums = np.ascontiguousarray(adjoint), np.ascontiguousarray(sums)
-        products = [np.einsum("sd,sd->s", adjoint, sums[following]) for following in self.network.following.T]
+        products = [
+            np.einsum("sd,sd->s", adjoint, sums[next_states]) for next_states in self.network.next_states.T
+        ]
         return self.network.weights * np.stack(products, 1)
 
 
@@ -83,19 +87,21 @@ class PathSolution:
         values = np.empty(len(choices.state))
         for batch in self._batches(choices):
             chosen = batch.network.log_weights[choices.state[batch.rows], choices.action[batch.rows]]
-            values[batch.rows] = chosen + np.log(batch.sums[batch.there]) - np.log(batch.sums[batch.here])
+            values[batch.rows] = (
+                chosen + np.log(batch.sums[batch.arrivals]) - np.log(batch.sums[batch.departures])
+            )
         return values
 
     def gradient(self, choices: Choices) -> np.ndarray:
-        total = np.zeros(self.network.following.shape)
+        total = np.zeros(self.network.next_states.shape)
         np.add.at(total, (choices.state, choices.action), choices.counts)
         for batch in self._batches(choices):
             total += batch.flows(batch.adjoint(batch.balance(choices)), batch.sums)
         return total
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
-        following, size = self.network.following, len(features)
-        phi = np.broadcast_to(features.of_states(np.arange(len(following))), (*following.shape, size))
+        next_states, size = self.network.next_states, len(features)
+        phi = np.broadcast_to(features.of_states(np.arange(len(next_states))), (*next_states.shape, size))
         scores, hessian = phi[choices.state, choices.action], np.zeros((size, size))
         for batch in self._batches(choices):
             network, balance = batch.network, batch.balance(choices)
@@ -103,7 +109,9 @@ class PathSolution:
             hessian += np.einsum("sa,sak,sal->kl", batch.flows(adjoint, batch.sums), phi, phi, optimize=True)
             for k in range(size):
                 change = network.factors.solve(network.matrix(network.weights * phi[..., k]) @ batch.sums)
-                relative = [change[at] / batch.sums[at] for at in (batch.there, batch.here, balance.coords)]
+                relative = [
+                    change[at] / batch.sums[at] for at in (batch.arrivals, batch.departures, balance.coords)
+                ]
                 scores[batch.rows, k] += relative[0] - relative[1]
                 ends[:, k] = relative[2]
                 cross = np.tensordot(batch.flows(adjoint, change), phi, 2)
@@ -112,8 +120,10 @@ class PathSolution:
             hessian -= ends.T @ (balance.data[:, None] * ends)
         return Derivatives(scores, -hessian, -hessian)
 
-    def _batches(self, choices: Choices) -> Iterator[_Batch]:
-        following = self.network.following[choices.state, choices.action]
+    def _batches(self, choices: Choices) -> Iterator[_Destinations]:
+        next_states = self.network.next_states[choices.state, choices.action]
         for network, rows, sums, columns in self.network.solved(choices.context, choices.state):
             if len(rows):
-                yield _Batch(network, rows, sums, (choices.state[rows], columns), (following[rows], columns))
+                yield _Destinations(
+                    network, rows, sums, (choices.state[rows], columns), (next_states[rows], columns)
+                )
