@@ -1,7 +1,7 @@
 """Schema: the spaces, column names and task of demonstrations and runs, and their JSON form."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -22,6 +22,8 @@ class Schema:
     observation_names: tuple[str, ...] | None = None
     """The user's name for each scalar of an observation, in the order of the leaves."""
     action_names: tuple[str, ...] | None = None
+    reading: dict[str, Any] = field(default_factory=dict, compare=False)
+    """How the source table was read, so that new rows are read alike."""
 
     def __post_init__(self) -> None:
         for space in (self.observation_space, self.action_space):
@@ -74,7 +76,7 @@ class Schema:
             "task": self.task,
             "observation_names": self.observation_names,
             "action_names": self.action_names,
-        }
+        } | ({"reading": self.reading} if self.reading else {})
 
     @classmethod
     def from_json(cls, spec: dict[str, Any]) -> Self:
@@ -84,6 +86,7 @@ class Schema:
             spec["task"],
             tuple(spec["observation_names"] or ()) or None,
             tuple(spec["action_names"] or ()) or None,
+            spec.get("reading", {}),
         )
 
 
