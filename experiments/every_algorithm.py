@@ -15,7 +15,7 @@ import irlkit
 from experiments.common import QUICK, report
 from experiments.scoring import anchors, normalised
 from irlkit.options import read_toml
-from irlkit.sweeping.statistics import interquartile_mean
+from irlkit.sweeping.results import interquartile_mean
 
 app = cyclopts.App()
 

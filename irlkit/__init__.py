@@ -10,10 +10,9 @@ from irlkit.errors import IrlkitError, IrlkitWarning
 if TYPE_CHECKING:
     from irlkit.api.exchange import export_demos as export_demos
     from irlkit.api.exchange import import_demos as import_demos
-    from irlkit.api.export_policy import export_policy as export_policy
     from irlkit.api.fit import fit as fit
+    from irlkit.api.record import Recorder as Recorder
     from irlkit.api.record import record as record
-    from irlkit.api.recorder import Recorder as Recorder
     from irlkit.api.replan import replan as replan
     from irlkit.api.train import train as train
     from irlkit.data.demos import Demos as Demos
@@ -31,9 +30,10 @@ if TYPE_CHECKING:
     from irlkit.models.policy import Policy as Policy
     from irlkit.models.reward import Reward as Reward
     from irlkit.reporting.page import report as report
+    from irlkit.runs.exports import export_policy as export_policy
     from irlkit.runs.run import Run as Run
     from irlkit.runs.run import load_run as load_run
-    from irlkit.sweeping.sweep import sweep as sweep
+    from irlkit.sweeping import sweep as sweep
 
 __version__ = version("irlkit")
 
@@ -44,7 +44,7 @@ _HOMES = {
     "Demos": "data.demos",
     "Episode": "data.episode",
     "Policy": "models.policy",
-    "Recorder": "api.recorder",
+    "Recorder": "api.record",
     "Reward": "models.reward",
     "Run": "runs.run",
     "Schema": "data.schema",
@@ -52,7 +52,7 @@ _HOMES = {
     "Task": "envs.task",
     "evaluate": "evaluation.returns",
     "export_demos": "api.exchange",
-    "export_policy": "api.export_policy",
+    "export_policy": "runs.exports",
     "fit": "api.fit",
     "import_demos": "api.exchange",
     "judge": "evaluation.judging",
@@ -65,7 +65,7 @@ _HOMES = {
     "report": "reporting.page",
     "reward_distance": "evaluation.distances",
     "reward_distances": "evaluation.distances",
-    "sweep": "sweeping.sweep",
+    "sweep": "sweeping",
     "train": "api.train",
 }
 

@@ -23,7 +23,7 @@ class IrlkitWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Python shows the warning at the user's own line: the first one outside irlkit."""
+    """Issue an IrlkitWarning, attributed to the first line of the call stack that is outside irlkit."""
     frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     depth = sum(1 for _ in takewhile(lambda module: module.startswith(("irlkit.", "contextlib")), frames))
     warnings.warn(message, IrlkitWarning, stacklevel=depth + 1)

@@ -1,14 +1,23 @@
 """Options as documented, frozen fields. One class gives the Python options, the flags, the help and the saved JSON."""
 
+import ast
 import hashlib
 import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializer, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    ValidationError,
+)
 from pydantic.fields import FieldInfo
 
 from irlkit.errors import IrlkitError, unknown
@@ -40,6 +49,32 @@ def is_input(field: FieldInfo) -> bool:
     return _DESCRIBED in field.metadata
 
 
+def parse_literal(text: object) -> Any:
+    """Read a flag's value as a Python literal, true or false. Anything else stays as it is."""
+    if not isinstance(text, str):
+        return text
+    try:
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _as_dict(given: list[str] | dict[str, Any] | None) -> dict[str, Any] | None:
+    if not isinstance(given, list):
+        return given
+    pairs = [word.partition("=") for word in given]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise ValueError("Write each as key=value")
+    return {key: parse_literal(text) for key, _, text in pairs}
+
+
+if TYPE_CHECKING:
+    KeyValues = dict[str, Any] | None
+else:
+    KeyValues = Annotated[list[str] | dict[str, Any] | None, AfterValidator(_as_dict)]
+    """An option that is a dict, and may be given as words like `g=5.0`."""
+
+
 class BaseOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -66,11 +101,12 @@ class RunOptions(BaseOptions):
 
 def describe_invalid(error: ValidationError) -> str:
     first = error.errors()[0]
+    reason = first["msg"].removeprefix("Value error, ")
     if not first["loc"]:
-        return first["msg"].removeprefix("Value error, ")
+        return reason
     if first["type"] == "missing":
         return f"The option {first['loc'][0]} is missing."
-    return f"The option {first['loc'][0]} cannot be {first['input']!r:.60}. {first['msg']}."
+    return f"The option {first['loc'][0]} cannot be {first['input']!r:.60}. {reason}."
 
 
 def read_toml(path: str | os.PathLike[str] | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Progress bars, only where someone is watching."""
+"""Progress bars, shown only in a terminal or a notebook."""
 
 import time
 from collections.abc import Iterator
@@ -14,8 +14,13 @@ class Advance(Protocol):
     def __call__(self, amount: int = 1, note: str = "") -> None: ...
 
 
+def is_main_process() -> bool:
+    """Whether this is the user's own process, and not a worker of a sweep or a vector environment."""
+    return current_process().name == "MainProcess"
+
+
 class _Line:
-    """For a notebook, where rich's bars need widgets and leave empty outputs. Quick work shows nothing."""
+    """Progress as a line of text, for notebooks, where rich's bars need widgets. It shows after 3 seconds."""
 
     def __init__(self, title: str, total: int | None) -> None:
         self._title, self._total = title, f" of {total:,}" if total else ""
@@ -52,7 +57,7 @@ def progress_bar(title: str, total: int | None) -> Iterator[Advance]:
         transient=True,
         redirect_stdout=False,
         # A sweep's workers would draw over one another.
-        disable=not console.is_terminal or current_process().name != "MainProcess",
+        disable=not console.is_terminal or not is_main_process(),
     )
     task = bar.add_task(title, total=total, note="")
 

@@ -1,4 +1,4 @@
-"""The one episode loop."""
+"""Playing whole episodes with a policy, for recording and evaluation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,15 +20,15 @@ Intervention = Callable[[Any], Any]
 
 
 class DiscardEpisode(Exception):
-    """From a person at the controls: throw this episode away and start another."""
+    """Raised by the keyboard expert to drop this episode and start another."""
 
 
 class StopRecording(Exception):
-    """From a person at the controls: throw this episode away and keep the finished ones."""
+    """Raised by the keyboard expert to drop this episode and keep the finished ones."""
 
 
 def episode_seeds(seed: int, purpose: Purpose) -> Iterator[int]:
-    """Endless seeds for `reset`. Streams are separate, so no policy is judged on the starts it learned from."""
+    """Yield seeds for `reset`. Each purpose has its own stream, so no policy is judged on its training starts."""
     if seed < 0:
         raise IrlkitError(f"The seed must be 0 or more, not {seed}.")
     rng = np.random.default_rng([seed, *purpose.encode()])
@@ -82,7 +82,7 @@ def run_episodes(
     intervene: Intervention | None = None,
     step_limit: int | None = None,
 ) -> list[Episode]:
-    """One episode in each environment, in lockstep so that the policy acts on a batch."""
+    """Play one episode in each environment, in lockstep so that the policy acts on a batch."""
     policy.seed(seeds[0])
     with user_code_errors("the environment"):
         observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
@@ -125,7 +125,7 @@ def run_in_waves(
     deterministic: bool = True,
     step_limit: int | None = None,
 ) -> Iterator[Episode]:
-    """One episode for each seed, however many environments there are."""
+    """Play one episode for each seed, as many at a time as there are environments."""
     for start in range(0, len(seeds), len(envs)):
         wave = seeds[start : start + len(envs)]
         yield from run_episodes(
@@ -135,13 +135,13 @@ def run_in_waves(
 
 @contextmanager
 def opened(task: Task, count: int) -> Iterator[list[gym.Env]]:
-    """Up to `count` environments. The user's own object is the only one of its kind."""
+    """Open `count` environments of the task, or just the one if it is the user's own object."""
     with ExitStack() as stack:
         yield [stack.enter_context(task.make()) for _ in range(count if task.instance is None else 1)]
 
 
 def _for_env(env: gym.Env, action: Any) -> Any:
-    """In the environment's dtypes, so that the stored action is exactly the one that it got."""
+    """Cast an action to the environment's dtypes, so that the stored action is exactly the one that it got."""
     space = env.action_space
     return unflatten(space, {path: array[()] for path, array in flatten(space, action).items()})
 

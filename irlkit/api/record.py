@@ -1,31 +1,69 @@
-"""record: an expert's episodes, into memory or a file."""
+"""Recording episodes: an expert's with `record`, or those of the user's own loop with `Recorder`."""
 
+import copy
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Space
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
+from irlkit.data.spaces import flatten, leaves, unflatten
 from irlkit.data.store import Writer, load_demos
-from irlkit.envs.task import EnvLike, Task, as_task, longest_episode
+from irlkit.envs.task import EnvLike, Task, TaskOptions, as_task, longest_episode
 from irlkit.errors import IrlkitError, warn
 from irlkit.experts import ExpertLike, open_expert
-from irlkit.experts.noise import action_noise
 from irlkit.files import PathLike
 from irlkit.models.policy import Policy
-from irlkit.options import describe_input
+from irlkit.options import Input, KeyValues, describe_input
 from irlkit.progress import progress_bar
-from irlkit.rollout import DiscardEpisode, StopRecording, episode_seeds, run_episodes
+from irlkit.rollout import (
+    DiscardEpisode,
+    EpisodeBuilder,
+    Intervention,
+    StopRecording,
+    episode_seeds,
+    run_episodes,
+)
 from irlkit.training.algorithm import ExpertOptions
 
 MAX_REJECTIONS = 200
 """Episodes in a row below the minimum return before giving up."""
+
+
+class RecordOptions(TaskOptions, ExpertOptions):
+    """The options of `record`, in Python and on the command line."""
+
+    expert: Input = "builtin"
+    """builtin, random, keyboard, lqr, ilqr, cem, mcts, a run folder, an SB3 .zip, module:name or file.py:name."""
+    keys: KeyValues = None
+    """The keyboard's key map, like left=0 none=1 right=2."""
+    planner: KeyValues = None
+    """A planner's options, like horizon=40."""
+    episodes: PositiveInt = 10
+    """How many to record; with --append, how many more."""
+    seed: NonNegativeInt | None = None
+    """Decides the episodes' seeds. By default 0, or a new one with --append."""
+    append: bool = False
+    """Add to the file if it exists."""
+    force: bool = False
+    """Replace the file if it exists."""
+    noise: float = Field(default=0.0, ge=0, le=1)
+    """Gaussian noise of this share of half the actions' range or, for discrete actions, the probability of a
+    random one. The expert's own choice is stored too."""
+    min_return: float | None = Field(default=None, allow_inf_nan=True)
+    """Record again any episode whose return is lower."""
+    stochastic: bool = False
+    """Sample a network's actions rather than taking the likeliest."""
 
 
 def record(
@@ -34,99 +72,74 @@ def record(
     episodes: int = 10,
     *,
     out: PathLike | None = None,
-    seed: int | None = None,
-    append: bool = False,
-    force: bool = False,
-    noise: float = 0.0,
-    min_return: float | None = None,
     deterministic: bool = True,
-    vecnormalize: PathLike | None = None,
-    trust: bool = False,
-    keys: Mapping[str, Any] | None = None,
-    speed: float = 1.0,
-    planner: Mapping[str, Any] | None = None,
-    reward: Any = None,
-    dynamics: Demos | PathLike | None = None,
+    **options: Any,
 ) -> Demos:
     """Record an expert. With `out`, each episode is safe on disk as it ends, and the whole file is returned.
 
     Args:
         env: A Gymnasium id, a `Task` or an environment.
         expert: builtin, random, keyboard, a planner (lqr, ilqr, cem, mcts), a run folder, an SB3 .zip,
-            module:function or file.py:function. From Python also a function, a run, or anything with SB3's `predict`.
+            module:function or file.py:function. Also a function, a run, or anything with SB3's `predict`.
         episodes: How many to record; with append, how many more.
         out: The demonstrations file.
-        seed: Decides the episodes' seeds. By default 0, or a new one when appending.
-        append: Add to the file if it exists.
-        force: Replace the file if it exists.
-        noise: Disturb actions: Gaussian noise of this share of half their range or, where they are
-            discrete, a random one with this probability. The expert's own choice is stored too.
-        min_return: Record again any episode whose return is lower.
-        deterministic: Take a network's likeliest action rather than sampling.
-        vecnormalize: An SB3 expert's VecNormalize file, or "none".
-        trust: Let SB3 unpickle a zip that cannot be read otherwise. This runs code from the file.
-        keys: The keyboard's key map.
-        speed: The keyboard's starting speed, as a multiple of real time.
-        planner: A planner's options, such as its horizon.
-        reward: A run or a `Reward` for the planner to plan for, in place of the environment's.
-        dynamics: Demonstrations from which cem learns a network to plan on, in place of the simulator.
+        deterministic: False is the same as `stochastic=True`, in the words of `predict`.
+        options: The flags of `irlkit record --help`, with underscores. `env_kwargs`, `keys` and `planner` are dicts.
+            `reward` may also be a run or a `Reward`, and `dynamics` a `Demos`.
     """
-    if episodes < 1:
-        raise IrlkitError(f"The number of episodes must be at least 1, not {episodes}.")
-    if append and out is None:
+    settings = RecordOptions.checked(
+        {"expert": expert, "episodes": episodes, "stochastic": not deterministic} | options
+    )
+    if settings.append and out is None:
         raise IrlkitError("There is no file to append to. Give `out`.")
-    if seed is None:
-        seed = secrets.randbits(32) if append else 0
-    task, name = as_task(env), describe_input(expert) or ""
-    given = {"expert": expert, "vecnormalize": vecnormalize, "trust": trust, "keys": keys, "speed": speed}
-    options = ExpertOptions.checked(given | {"planner": planner, "reward": reward, "dynamics": dynamics})
+    task = as_task(settings.apply(env) or env)
+    recorded: list[Demos] = []
     with ExitStack() as stack:
-        simulator, policy = stack.enter_context(expert_session(task, options))
+        simulator = stack.enter_context(_env_for(task, settings))
         schema = Schema(simulator.observation_space, simulator.action_space, task.to_json())
-        kept: list[Demos] = []
-        keep = (
-            stack.enter_context(Writer(out, schema, append=append, force=force)).add if out else kept.append
+        store = recorded.append
+        if out:
+            store = stack.enter_context(Writer(out, schema, append=settings.append, force=settings.force)).add
+        policy = stack.enter_context(open_expert(simulator, settings))
+        attempts = _attempts(
+            simulator, policy, _new_seeds(settings, out), settings.noise, not settings.stochastic
         )
-        used = _seeds_in(out) if append and out else set()
-        seeds = (candidate for candidate in episode_seeds(seed, "record") if candidate not in used)
-        attempts = _attempts(simulator, policy, seeds, noise, deterministic)
-        advance = stack.enter_context(progress_bar("Recording", episodes))
-        count = 0
-        for count, episode in enumerate(_good_enough(attempts, min_return), start=1):
+        advance = stack.enter_context(progress_bar("Recording", settings.episodes))
+        name, count = describe_input(expert) or "", 0
+        for episode in islice(_good_enough(attempts, settings.min_return), settings.episodes):
             demos = Demos.from_episodes([replace(episode, expert=name)], schema)
-            keep(demos)
+            store(demos)
+            count += 1
             advance(1, f"return {demos.mean_return:.1f}")
-            if count == episodes:
-                break
     if not count:
         raise IrlkitError("The recording stopped before an episode was finished, so nothing was written.")
-    return load_demos(out) if out else Demos.concatenate(kept)
+    return load_demos(out) if out else Demos.concatenate(recorded)
 
 
 @contextmanager
 def expert_session(task: Task, options: ExpertOptions) -> Iterator[tuple[gym.Env, Policy]]:
-    with (
-        task.make("rgb_array" if options.expert == "keyboard" else None) as env,
-        open_expert(env, options) as expert,
-    ):
+    """Open an environment of the task, and the expert for it."""
+    with _env_for(task, options) as env, open_expert(env, options) as expert:
         yield env, expert
 
 
+def _env_for(task: Task, options: ExpertOptions) -> gym.Env:
+    return task.make("rgb_array" if options.expert == "keyboard" else None)
+
+
 def record_steps(task: Task, options: ExpertOptions, steps: int, seed: int, ceiling: int) -> Demos:
-    """Whole episodes until there are that many steps. Only the ceiling cuts one short."""
-    episodes, name, seeds = [], describe_input(options.expert) or "", episode_seeds(seed, "record")
+    """Record whole episodes until there are `steps` steps. An episode is cut short only at `ceiling` steps in all."""
+    name = describe_input(options.expert) or ""
+    seeds = episode_seeds(seed, "record")
+    episodes, taken = [], 0
     with expert_session(task, options) as (env, expert), progress_bar("Recording", steps) as advance:
-        schema, taken = Schema(env.observation_space, env.action_space, task.to_json()), 0
+        schema = Schema(env.observation_space, env.action_space, task.to_json())
         while taken < steps:
             limit = min(ceiling - taken, longest_episode(env))
             if (episode := next(_attempts(env, expert, seeds, 0, True, limit), None)) is None:
                 break
             episodes.append(
-                replace(
-                    episode.without_unusable_rewards(),
-                    expert=name,
-                    expert_actions=episode.actions,
-                )
+                replace(episode.without_unusable_rewards(), expert=name, expert_actions=episode.actions)
             )
             taken += len(episode)
             advance(len(episode))
@@ -142,7 +155,7 @@ def _attempts(
     limit: int | None = None,
 ) -> Iterator[Episode]:
     for seed in seeds:
-        disturb = action_noise(env.action_space, noise, seed)
+        disturb = _action_noise(env.action_space, noise, seed)
         try:
             (episode,) = run_episodes(
                 [env], policy, [seed], deterministic=deterministic, intervene=disturb, step_limit=limit
@@ -172,8 +185,85 @@ def _good_enough(attempts: Iterator[Episode], min_return: float | None) -> Itera
             )
 
 
-def _seeds_in(path: PathLike) -> set[int]:
-    if not Path(path).exists():
-        return set()
-    table = load_demos(path).table
-    return set(table["seed"][table["has_seed"]].tolist())
+def _new_seeds(options: RecordOptions, out: PathLike | None) -> Iterator[int]:
+    """Yield episode seeds, skipping those already in a file that is appended to."""
+    used = set()
+    if options.append and out and Path(out).exists():
+        table = load_demos(out).table
+        used = set(table["seed"][table["has_seed"]].tolist())
+    default = secrets.randbits(32) if options.append else 0
+    seeds = episode_seeds(default if options.seed is None else options.seed, "record")
+    return (seed for seed in seeds if seed not in used)
+
+
+def _action_noise(space: Space, level: float, seed: int) -> Intervention | None:
+    """Disturb actions, so that the demonstrations show how the expert recovers. An unbounded range counts as 2."""
+    if level == 0:
+        return None
+    rng = np.random.default_rng([seed, 1])
+    sampler = copy.deepcopy(space)
+    sampler.seed(int(rng.integers(2**31)))
+
+    def disturb(action: Any) -> Any:
+        arrays, random = flatten(space, action), flatten(space, sampler.sample())
+        for path, leaf in leaves(space).items():
+            if isinstance(leaf, Box) and leaf.low.dtype.kind == "f":
+                half_range = np.where(
+                    leaf.bounded_below & leaf.bounded_above, leaf.high / 2 - leaf.low / 2, 1.0
+                )
+                arrays[path] = np.clip(arrays[path] + rng.normal(0, level * half_range), leaf.low, leaf.high)
+            elif rng.random() < level:
+                arrays[path] = random[path]
+        return unflatten(space, arrays)
+
+    return disturb
+
+
+class Recorder(gym.Wrapper):
+    """Stores every episode that is played through it. One cut short by `reset` or `close` is marked partial.
+
+    For a vector environment, wrap each of its environments, with the same path and `append=True`.
+    """
+
+    def __init__(
+        self, env: gym.Env, path: PathLike, *, expert: str = "", append: bool = False, force: bool = False
+    ) -> None:
+        super().__init__(env)
+        self._schema = Schema(env.observation_space, env.action_space, Task.of(env).to_json())
+        self._writer = Writer(path, self._schema, append=append, force=force)
+        self._expert = expert
+        self._episode: EpisodeBuilder | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._store(partial=True)
+        observation, info = self.env.reset(seed=seed, options=options)
+        # With options, the seed alone no longer reproduces the episode.
+        self._episode = EpisodeBuilder(
+            self.observation_space, self.action_space, observation, None if options else seed
+        )
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        # Taken away during the step, so that a crash drops the episode rather than storing half a step.
+        episode, self._episode = self._episode, None
+        if episode is None:
+            raise gym.error.ResetNeeded("Call reset() before step(), and again after each episode.")
+        episode.act(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        episode.observe(observation, reward)
+        self._episode = episode
+        if terminated or truncated:
+            self._store(terminated, truncated)
+        return observation, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        with self.env, self._writer:
+            self._store(partial=True)
+
+    def _store(self, terminated: bool = False, truncated: bool = False, *, partial: bool = False) -> None:
+        builder, self._episode = self._episode, None
+        if builder is not None and len(builder):
+            episode = builder.finish(terminated, truncated, partial=partial, expert=self._expert)
+            self._writer.add(Demos.from_episodes([episode], self._schema))

@@ -69,13 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _notes_on(error: BaseException) -> list[str]:
-    """irlkit's own errors need no word on whose code raised them."""
+    """Return the error's notes. irlkit's own errors go without the one on whose code raised them."""
     notes = getattr(error, "__notes__", [])
     return [note for note in notes if not (isinstance(error, IrlkitError) and note == blame_of(error))]
 
 
 def _explain(error: Exception) -> str | None:
-    """None for a fault in irlkit itself, whose traceback is worth having."""
+    """Return the message for a user's mistake, or None for a fault in irlkit, which keeps its traceback."""
     if isinstance(error, CycloptsError) and isinstance(error.__cause__, ValidationError):
         return describe_invalid(error.__cause__)
     if isinstance(error, IrlkitError | CycloptsError):

@@ -1,9 +1,7 @@
 from pathlib import Path
 
-import irlkit
 from irlkit.cli.common import print_fields
-from irlkit.sweeping.outputs import verdict_on
-from irlkit.sweeping.statistics import summary_of
+from irlkit.sweeping import run_sweep
 
 
 def sweep(file: Path, /, *, out: Path, jobs: int | None = None, scheduler: str | None = None) -> None:
@@ -15,14 +13,11 @@ def sweep(file: Path, /, *, out: Path, jobs: int | None = None, scheduler: str |
         jobs: Runs at a time; by default one for each core.
         scheduler: The address of a Dask scheduler, or its scheduler file, to run on in place of this machine.
     """
-    results = irlkit.sweep(file, out, jobs=jobs, scheduler=scheduler)
-    summary, fitted = summary_of(results), results.attrs["fitted"]
-    table = summary.dropna(axis="columns", how="all").astype(object).where(summary.notna(), "")
-    print(
-        table.to_string(index=False, float_format="{:.3g}".format),
-        " ".join(verdict_on(results, summary)),
-        sep="\n\n",
-        end="\n\n",
+    results = run_sweep(file, out, jobs, scheduler)
+    table = (
+        results.summary.dropna(axis="columns", how="all").astype(object).where(results.summary.notna(), "")
     )
-    runs = f"{fitted:,} now, and {len(results) - fitted:,} from before"
+    print(table.to_string(index=False, float_format="{:.3g}".format), end="\n\n")
+    print(*results.verdict(), end="\n\n")
+    runs = f"{results.fitted:,} now, and {len(results.runs) - results.fitted:,} from before"
     print_fields({"runs": runs, "results": out / "results.csv", "report": out / "report.html"})

@@ -1,4 +1,4 @@
-"""Stepping a simulator from states of one's own choosing, where its observation is its whole state."""
+"""Probe: steps an environment from any chosen state, where its observation is its whole state."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class Probe:
     def step(self, observation: np.ndarray, action: Any) -> tuple[np.ndarray, float, bool]:
         """The next observation, the reward, and whether the episode terminates."""
         self._core.state = np.array(observation, np.float64)
-        following, reward, terminated, _, _ = self._core.step(action)
+        next_obs, reward, terminated, _, _ = self._core.step(action)
         if terminated:
             self._core.reset()
-        return np.array(following), float(reward), bool(terminated)
+        return np.array(next_obs), float(reward), bool(terminated)

@@ -11,10 +11,10 @@ import gymnasium as gym
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
-from irlkit.envs.partial import Tap
 from irlkit.envs.user_code import import_module
-from irlkit.envs.wrapping import WrapperSpec
+from irlkit.envs.wrappers import BaseTap, WrapperSpec, layers_of
 from irlkit.errors import IrlkitError, missing_extra
+from irlkit.options import BaseOptions, KeyValues
 
 FALLBACK_TIME_LIMIT = 10_000
 """Where an episode is cut off if the environment has no limit of its own."""
@@ -48,7 +48,7 @@ class Task:
         kwargs = dict(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
         try:
             env = gym.make(name, max_episode_steps=self.time_limit, disable_env_checker=True, **kwargs)
-            env = Tap(env) if self.wrappers else env
+            env = BaseTap(env) if self.wrappers else env
             for wrapper in self._wrapper_specs:
                 env = wrapper.wrap(env)
         except IrlkitError:
@@ -58,7 +58,7 @@ class Task:
         return env
 
     def to_json(self) -> dict[str, Any] | None:
-        """None for an environment object that no description could make again."""
+        """Describe the task as JSON. Return None for an environment object that could not be made again from it."""
         wrappers = [{"name": wrapper.name, "kwargs": wrapper.kwargs} for wrapper in self._wrapper_specs]
         spec = {
             "id": self.id,
@@ -132,7 +132,7 @@ class Task:
 
 
 def _warn_once_for_mujoco() -> None:
-    """It would print each warning for every copy of an environment, and leave a log file in the user's folder."""
+    """Send MuJoCo's warnings through Python's. It would print each for every environment, and leave a log file."""
     mujoco = import_module("mujoco")
     if mujoco.get_mju_user_warning() is None:
         mujoco.set_mju_user_warning(lambda message: warnings.warn(f"MuJoCo: {message}", stacklevel=1))
@@ -157,6 +157,33 @@ def choose_task(env: EnvLike | None, schema: Schema) -> Task | None:
     return stored if env is None else as_task(env)
 
 
+class TaskOptions(BaseOptions):
+    """Changes to a task, as flags give them."""
+
+    env_kwargs: KeyValues = None
+    """Keyword arguments of the environment, like g=5.0 is_slippery=false."""
+    time_limit: int | None = None
+    """Steps in an episode at most."""
+    wrappers: list[str] | None = None
+    """HideVelocities, Flicker, module:Class or Gymnasium's, like 'FrameStackObservation(stack_size=4)'."""
+
+    def apply(self, env: EnvLike | None, stored: Schema | None = None) -> EnvLike | None:
+        """Return the named or stored task with these changes, or `env` itself if there are none."""
+        if self.env_kwargs is None and self.time_limit is None and self.wrappers is None:
+            return env
+        task = choose_task(env, stored) if stored else env and as_task(env)
+        if not isinstance(task, Task) or task.instance is not None:
+            raise IrlkitError(
+                "--env-kwargs, --time-limit and --wrappers need an environment's id. Name one with --env."
+            )
+        return replace(
+            task,
+            kwargs={**task.kwargs, **(self.env_kwargs or {})},
+            time_limit=task.time_limit if self.time_limit is None else self.time_limit,
+            wrappers=task.wrappers if self.wrappers is None else self.wrappers,
+        )
+
+
 def check_fits(schema: Schema, env: gym.Env, what: str) -> None:
     for kind in ("observation", "action") if schema.has_actions else ("observation",):
         if problem := mismatch(getattr(schema, f"{kind}_space"), getattr(env, f"{kind}_space")):
@@ -166,11 +193,10 @@ def check_fits(schema: Schema, env: gym.Env, what: str) -> None:
 
 
 def time_limit_of(env: gym.Env) -> int | None:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            return env._max_episode_steps
-        env = env.env
-    return None
+    limits = [
+        layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)
+    ]
+    return min(limits, default=None)
 
 
 def longest_episode(env: gym.Env) -> int:
@@ -179,10 +205,10 @@ def longest_episode(env: gym.Env) -> int:
 
 class _Borrowed(gym.Wrapper):
     def close(self) -> None:
-        """Its owner closes it."""
+        """Leave the user's own environment open."""
 
 
 def has_own_spaces(env: gym.Env) -> bool:
-    """Whether its wrappers have left both spaces as they were."""
+    """Whether the wrappers have left the environment's spaces as they were."""
     core = env.unwrapped
     return env.observation_space == core.observation_space and env.action_space == core.action_space

@@ -12,7 +12,7 @@ from irlkit.errors import IrlkitError, user_code_errors
 
 
 def import_module(name: str) -> ModuleType:
-    """A module by name, or a file by path. The current folder counts, as it does for `python`."""
+    """Import a module by name, or a file by path. The current folder counts, as it does for `python`."""
     if name.endswith(".py"):
         return _import_file(Path(name))
     search_also(Path.cwd())
@@ -26,7 +26,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def import_object(reference: str) -> Any:
-    """What `module:name` or `file.py:name` refers to."""
+    """Import the object that `module:name` or `file.py:name` refers to."""
     source, _, name = reference.rpartition(":")
     module = import_module(source)
     try:

@@ -10,25 +10,30 @@ import gymnasium as gym
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
-from irlkit.envs.partial import innermost_keeper
-from irlkit.envs.task import check_fits
+from irlkit.envs.env_table import discount_of, has_table, read_table
+from irlkit.envs.task import check_fits, has_own_spaces
 from irlkit.envs.user_code import import_object
+from irlkit.envs.worlds.base import ScriptedWorld
+from irlkit.envs.wrappers import innermost_tap
 from irlkit.errors import IrlkitError
-from irlkit.experts.builtin import builtin_expert
-from irlkit.experts.callables import as_policy
-from irlkit.experts.planners import PLANNERS, open_planner
-from irlkit.experts.privileged import Privileged
+from irlkit.experts.callables import Predictor, PrivilegedExpert, as_policy
+from irlkit.experts.controllers import CONTROLLERS
+from irlkit.experts.planners import PLANNERS, make_planner
 from irlkit.files import PathLike
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.runs.run import Run, load_run
+from irlkit.tabular.index import TabularIndex, has_destination
+from irlkit.tabular.planning import policy_iteration
+from irlkit.tabular.policy import TabularPolicy
+from irlkit.tabular.routes import RoutePolicy, network_of, successors
 from irlkit.training.algorithm import ExpertOptions
 
-ExpertLike = PathLike | Policy | Run | Callable[[Any], Any] | Any
+ExpertLike = PathLike | Policy | Run | Callable[[Any], Any] | Predictor
 
 
 @contextmanager
 def open_expert(env: gym.Env, options: ExpertOptions) -> Iterator[Policy]:
-    """The expert as a policy for `env`."""
+    """Open the expert that the options name, as a policy for `env`."""
     expert = options.expert
     name = os.fspath(expert) if isinstance(expert, str | os.PathLike) else None
     is_zip = name is not None and name.lower().endswith(".zip")
@@ -45,7 +50,7 @@ def open_expert(env: gym.Env, options: ExpertOptions) -> Iterator[Policy]:
         with open_keyboard(env, options.keys, options.speed) as keyboard:
             yield keyboard
     elif name in PLANNERS:
-        yield open_planner(name, env, options.planner or {}, options.reward, options.dynamics)
+        yield make_planner(name, env, options.planner or {}, options.reward, options.dynamics)
     elif name and is_zip:
         from irlkit.experts.sb3 import load_sb3_expert
 
@@ -55,24 +60,24 @@ def open_expert(env: gym.Env, options: ExpertOptions) -> Iterator[Policy]:
 
 
 def _policy_for(env: gym.Env, expert: ExpertLike, name: str | None) -> Policy:
-    """The built-in expert sees under the task's wrappers. So does a run that was made for what is there."""
-    keeper = innermost_keeper(env)
-    if keeper and name == "builtin":
-        if env.action_space != keeper.action_space:
+    """Make a policy of the expert. The built-in one, and a run that fits only the bare environment, bypass wrappers."""
+    tap = innermost_tap(env)
+    if tap and name == "builtin":
+        if env.action_space != tap.action_space:
             raise IrlkitError(
                 "The built-in expert needs the environment's own actions, and a wrapper has changed them."
             )
-        return Privileged(as_policy(builtin_expert(keeper.env), keeper.env), env, keeper)
+        return PrivilegedExpert(as_policy(builtin_expert(tap.env), tap.env), env, tap)
     source = expert if name is None else _named(name, env)
     policy = as_policy(source.policy if isinstance(source, Run) else source, env)
-    seen = policy.observation_space
-    if keeper and mismatch(seen, env.observation_space) and not mismatch(seen, keeper.env.observation_space):
-        policy = Privileged(policy, env, keeper)
+    space = policy.observation_space
+    if tap and mismatch(space, env.observation_space) and not mismatch(space, tap.env.observation_space):
+        policy = PrivilegedExpert(policy, env, tap)
     check_fits(Schema(policy.observation_space, policy.action_space), env, "the expert")
     return policy
 
 
-def _named(name: str, env: gym.Env) -> Any:
+def _named(name: str, env: gym.Env) -> ExpertLike:
     if name == "builtin":
         return builtin_expert(env)
     if name == "random":
@@ -85,3 +90,28 @@ def _named(name: str, env: gym.Env) -> Any:
         f"There is no expert {name!r}. Give builtin, random, keyboard, lqr, ilqr, cem, mcts, a run folder, "
         "an SB3 .zip, module:function or file.py:function."
     )
+
+
+def builtin_expert(env: gym.Env) -> Policy | Callable[[Any], Any]:
+    """A plan from the environment's transition table, or else its scripted controller."""
+    core = env.unwrapped
+    if has_table(env):
+        mdp, reward = read_table(env)
+        if has_destination(env.observation_space):
+            return RoutePolicy(TabularIndex.of(mdp), network_of(successors(mdp), reward))
+        plan = policy_iteration(mdp, reward, discount_of(env))
+        return TabularPolicy(TabularIndex.of(mdp, env.observation_space), plan.policy)
+    kinds = [kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("gymnasium.envs")]
+    controller = CONTROLLERS.get((kinds[0], type(core.action_space).__name__)) if kinds else None
+    controller = core.controller if isinstance(core, ScriptedWorld) else controller
+    if controller is None:
+        raise IrlkitError(
+            f"There is no built-in expert for {env.spec.id if env.spec else core}. There are ones for CartPole, "
+            "Pendulum, MountainCar, Acrobot, LunarLander, irlkit's worlds and any environment with a transition table. "
+            "Give your own with --expert file.py:function, or use a planner, an SB3 .zip or the keyboard."
+        )
+    if not has_own_spaces(env):
+        raise IrlkitError(
+            "The built-in expert needs the environment's own spaces, and a wrapper has changed them."
+        )
+    return controller

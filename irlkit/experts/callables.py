@@ -1,18 +1,26 @@
-"""The user's own functions and objects as policies."""
+"""Adapters that make policies of the user's own functions and objects."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
 
-from irlkit.data.spaces import Leaves, check_values, flatten, leaves, shape_of, take, unflatten
+from irlkit.data.spaces import Leaves, as_batch, check_values, flatten, leaves, shape_of, take, unflatten
+from irlkit.envs.wrappers import ObservationTap
 from irlkit.errors import IrlkitError, user_code_errors
 from irlkit.models.policy import Policy, stack
 
 
-def as_policy(expert: Any, env: gym.Env) -> Policy:
+class Predictor(Protocol):
+    def predict(
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool
+    ) -> tuple[Any, Any]: ...
+
+
+def as_policy(expert: object, env: gym.Env) -> Policy:
+    """Wrap a function, an object with SB3's `predict`, or a class of either, as a policy for `env`."""
     if isinstance(expert, type):
         with user_code_errors("the expert"):
             expert = expert()
@@ -76,3 +84,20 @@ def checked_action(space: gym.Space, action: Any) -> Leaves:
     except ValueError:
         raise IrlkitError(f"The expert returned {action!r:.80}, which is not an action of {space}.") from None
     return arrays
+
+
+class PrivilegedExpert(Policy):
+    """Acts on the observation as it was before the task's wrappers changed it."""
+
+    def __init__(self, policy: Policy, env: gym.Env, tap: ObservationTap) -> None:
+        super().__init__(env.observation_space, policy.action_space)
+        self._policy, self._tap = policy, tap
+
+    def seed(self, seed: int) -> None:
+        self._policy.seed(seed)
+
+    def act(
+        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
+    ) -> tuple[Leaves, Any]:
+        raw_obs, _ = as_batch(self._policy.observation_space, self._tap.raw_obs)
+        return self._policy.act(raw_obs, state, starts, deterministic)

@@ -42,25 +42,25 @@ def acrobot(observation: np.ndarray) -> int:
 
 def lunar_lander(observation: np.ndarray) -> int:
     """Fire whichever engine is needed most. Side engines rest once a leg is down."""
-    lift, turn = _landing_errors(observation, boldness=0.55)
+    lift, turn = _landing_errors(observation, gain=0.55)
     if 2 * lift > abs(turn):
         return 2
     return 0 if abs(turn) < 0.055 or observation[6:].any() else 3 if turn > 0 else 1
 
 
 def lunar_lander_continuous(observation: np.ndarray) -> list[float]:
-    lift, turn = _landing_errors(observation, boldness=0.8)
+    lift, turn = _landing_errors(observation, gain=0.8)
     return [_clip(9 * lift, 1), _clip(10 * turn, 1)]
 
 
-def _landing_errors(observation: np.ndarray, boldness: float) -> tuple[float, float]:
+def _landing_errors(observation: np.ndarray, gain: float) -> tuple[float, float]:
     """Tilt towards the pad, and sink more slowly the lower the craft is."""
     x, y, vx, vy, angle, spin, left_leg, right_leg = observation.tolist()
     if left_leg and right_leg:
         return -1.0, 0.0
-    wanted_angle = _clip(boldness * (0.9 * x + vx), 0.6)
-    wanted_vy = -0.11 - boldness * max(y - 0.1 * abs(x), 0)
-    return wanted_vy - vy, angle - wanted_angle + 1.2 * spin
+    target_angle = _clip(gain * (0.9 * x + vx), 0.6)
+    target_vy = -0.11 - gain * max(y - 0.1 * abs(x), 0)
+    return target_vy - vy, angle - target_angle + 1.2 * spin
 
 
 def _clip(value: float, limit: float) -> float:

@@ -23,8 +23,8 @@ from irlkit.errors import IrlkitError, unknown
 from irlkit.files import PathLike
 from irlkit.options import BaseOptions, is_input, read_toml
 
-MOST_RUNS = 10_000
-_MOST_PROBLEMS = 10
+MAX_RUNS = 10_000
+_MAX_PROBLEMS = 10
 
 
 class SweepFile(BaseOptions):
@@ -41,13 +41,13 @@ class SweepFile(BaseOptions):
 class Job:
     algorithm: str
     demos: str
-    """As the sweep's file names it."""
+    """The demonstrations' path, as the sweep's file gives it."""
     episodes: int
-    """The first so many."""
+    """How many of the file's first episodes to use."""
     env: str | None
     options: dict[str, Any]
     varied: dict[str, Any]
-    """Those options that differ within the sweep."""
+    """The options that differ within the sweep."""
     eval_episodes: int
     home: Path
     """The folder of the sweep's file."""
@@ -57,19 +57,12 @@ class Job:
 
     @property
     def method(self) -> str:
-        return " ".join(
-            [
-                self.algorithm,
-                *(
-                    f"{name}={json.dumps(value).replace(' ', '').strip(chr(34))}"
-                    for name, value in self.varied.items()
-                ),
-            ]
-        )
+        values = {name: json.dumps(value).replace(" ", "").strip('"') for name, value in self.varied.items()}
+        return " ".join([self.algorithm, *(f"{name}={value}" for name, value in values.items())])
 
     @property
     def name(self) -> str:
-        """That of its folder. It stays the same as the sweep grows."""
+        """The name of the run's folder, which stays the same as the sweep grows."""
         identity = _digest([self.demos, self.episodes, self.options])[:6]
         return re.sub(
             r"[^\w.-]+",
@@ -79,7 +72,7 @@ class Job:
 
     @property
     def fit_options(self) -> dict[str, Any]:
-        """Files that options name lie beside the sweep's file, wherever the job runs."""
+        """The options for `fit`, with the files that they name resolved beside the sweep's file."""
         return (
             self.options
             | {name: f"{path}{rest}" for name, (path, rest) in self._files.items()}
@@ -142,8 +135,8 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
         * max(len(set(sweep.episodes)), 1)
         * sum(math.prod(map(len, each.values())) for each in grids.values())
     )
-    if count > MOST_RUNS:
-        raise IrlkitError(f"That is {count:,} runs, and a sweep takes {MOST_RUNS:,}. Split it.")
+    if count > MAX_RUNS:
+        raise IrlkitError(f"That is {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
     jobs: dict[str, Job] = {}
     problems: list[str] = []
     for file in files:
@@ -159,9 +152,9 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
                     problems.append(f"- {job.method} on {file}: {advice}")
                 jobs |= {each.name: each for each in (replace(job, seed=seed) for seed in seeds)}
     if problems := list(dict.fromkeys(problems)):
-        more = [f"and {len(problems) - _MOST_PROBLEMS:,} more."] * (len(problems) > _MOST_PROBLEMS)
+        more = [f"and {len(problems) - _MAX_PROBLEMS:,} more."] * (len(problems) > _MAX_PROBLEMS)
         raise IrlkitError(
-            "\n".join(["Nothing was run, since these cannot be:", *problems[:_MOST_PROBLEMS], *more])
+            "\n".join(["Nothing was run, since these cannot be:", *problems[:_MAX_PROBLEMS], *more])
         )
     return list(jobs.values())
 
@@ -198,7 +191,7 @@ def _values_of(
 
 
 def _points_of(grid: dict[str, list[Any]]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """The options at each, and those of them that vary."""
+    """Yield the options at each point of the grid, and the subset of them that varies."""
     for values in product(*grid.values()):
         flat, options = dict(zip(grid, values, strict=True)), dict[str, Any]()
         for name, value in flat.items():

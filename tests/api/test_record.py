@@ -102,6 +102,24 @@ def test_force_keeps_the_old_file_until_there_is_something_new():
     assert len(irlkit.load_demos("d.h5")) == 2
 
 
+def test_the_file_is_checked_before_the_expert_is_opened():
+    Path("d.h5").touch()
+    with pytest.raises(IrlkitError, match="already exists"):
+        irlkit.record("CartPole-v1", "absent.zip", out="d.h5")
+
+
+def test_python_takes_what_the_command_takes(cli):
+    cli(
+        "record Pendulum-v1 --expert cem --planner horizon=3 --env-kwargs g=2.0 --time-limit 4 --stochastic --out d.h5"
+    )
+    options = {"planner": {"horizon": 3}, "env_kwargs": {"g": 2.0}, "time_limit": 4, "stochastic": True}
+    demos = irlkit.record("Pendulum-v1", "cem", **options)
+    assert_same(demos, irlkit.load_demos("d.h5"))
+    assert demos.schema.task == irlkit.Task("Pendulum-v1", {"g": 2.0}, 4).to_json()
+    with pytest.raises(IrlkitError, match="Did you mean 'noise'"):
+        irlkit.record("Pendulum-v1", nois=0.1)
+
+
 def test_recording_from_ones_own_loop():
     with irlkit.Recorder(gym.make("CartPole-v1", max_episode_steps=4), "d.h5") as env:
         env.reset(seed=0)

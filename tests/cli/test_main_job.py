@@ -61,7 +61,7 @@ def test_mistakes_exit_2_with_the_cause(cli):
         "record CartPole-v1 --out x.h5 --expert mine.py:act": "mine.py, line 2",
         "record CartPole-v1 --out x.h5 --expert mine.py:nope": "defines no 'nope'",
         "record CartPole-v1 --out x.h5 --expert absent.zip": "No such file",
-        "record CartPole-v1 --out x.h5 --episodes 0": "at least 1",
+        "record CartPole-v1 --out x.h5 --episodes 0": "greater than 0",
         "record CartPole-v1 --out x.h5 --env-kwargs colour=red": "colour",
         "record CartPole-v1 --out d.h5/x.h5": "not a writable folder",
         "record Acrobot-v1 --out x.h5 --expert run": "does not fit",

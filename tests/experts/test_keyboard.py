@@ -13,7 +13,7 @@ import pytest
 from PIL import ImageGrab
 
 import irlkit
-from irlkit.experts.key_maps import key_map_for
+from irlkit.experts.keyboard import key_map_for
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from scipy.optimize import lsq_linear
 import irlkit
 from irlkit import IrlkitError, Task
 from irlkit.experts import open_expert
-from irlkit.experts.planners.copies import Copier
-from irlkit.experts.planners.riccati import Local, steady_law
+from irlkit.experts.planners.copies import EnvCopier
+from irlkit.experts.planners.lqr import LocalModel, solve_riccati
 from irlkit.training.algorithm import ExpertOptions
 from tests.rl.worlds import Function
 
@@ -66,10 +66,12 @@ def test_the_recursion_solves_the_riccati_equation_as_scipy_does(seed, n, m):
         np.diag(0.1 + rng.random(n)),
         np.diag(0.1 + rng.random(m)),
     )
-    law, ahead = steady_law(Local(np.hstack([a, b]), np.zeros(n + m), block_diag(q, r), np.zeros(n)))
+    controller, value = solve_riccati(
+        LocalModel(np.hstack([a, b]), np.zeros(n + m), block_diag(q, r), np.zeros(n))
+    )
     p, gain = optimal_gain(a, b, q, r)
-    np.testing.assert_allclose(ahead.curvature, p, rtol=1e-5, atol=1e-7)
-    np.testing.assert_allclose(law.gain, gain, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(value.V_xx, p, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(controller.K, gain, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("lqr", 1e-5), ("ilqr", 0.02)])
@@ -97,7 +99,7 @@ def test_ilqr_finds_the_best_bounded_actions():
 def test_a_planner_follows_a_recovered_reward_and_leaves_the_real_simulator_alone(name):
     task = cart(limit=3.0, noise=0.01)
     elsewhere = Function(
-        task.make(), lambda seen, done: -((seen[""][:, 0] - 2) ** 2) - 0.01 * np.ravel(done) ** 2
+        task.make(), lambda obs, actions: -((obs[""][:, 0] - 2) ** 2) - 0.01 * np.ravel(actions) ** 2
     )
     (plain,), (led,) = (
         irlkit.record(task, name, 1, reward=reward, planner={} if name == "lqr" else {"horizon": 10})
@@ -109,6 +111,13 @@ def test_a_planner_follows_a_recovered_reward_and_leaves_the_real_simulator_alon
     np.testing.assert_array_equal(
         irlkit.record(task, lambda _: next(actions), 1)[0].observations, led.observations
     )
+
+
+@pytest.mark.parametrize("name", ["lqr", "ilqr"])
+def test_the_same_seed_gives_the_same_plans_in_a_noisy_environment(name):
+    task = Task("test/Cart-v0", {"noise": 0.1}, time_limit=3)
+    first, second = (irlkit.record(task, name, 1)[0].actions for _ in range(2))
+    np.testing.assert_array_equal(first, second)
 
 
 class Coin(gym.Env):
@@ -153,7 +162,7 @@ def test_a_planner_neither_foresees_luck_nor_uses_it_up(name, toss):
 def test_mcts_balances_the_pole_or_drops_it_as_its_reward_says(cli):
     cli("record CartPole-v1 --expert mcts --episodes 1 --time-limit 80 --planner horizon=30 --out d.h5")
     assert irlkit.load_demos("d.h5").mean_return == 80
-    hurry = Function(gym.make("CartPole-v1"), lambda seen, done: -np.ones(len(done)))
+    hurry = Function(gym.make("CartPole-v1"), lambda obs, actions: -np.ones(len(actions)))
     assert irlkit.record("CartPole-v1", "mcts", 1, reward=hurry).mean_return < 15
 
 
@@ -192,7 +201,9 @@ def test_mujoco_is_copied_in_mid_episode():
     env.reset(seed=0)
     env.unwrapped.model.opt.gravity[2] = -1
     env.step(push)
-    np.testing.assert_array_equal(Copier(env).fresh().step(push)[0], env.step(push)[0])
+    np.testing.assert_array_equal(
+        EnvCopier(env, np.random.default_rng()).copy().step(push)[0], env.step(push)[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import irlkit
 from irlkit import IrlkitError
-from irlkit.experts.sb3_archive import _without_shared_layers
+from irlkit.experts.sb3 import _without_shared_layers
 from tests.helpers import picture_quiz
 
 

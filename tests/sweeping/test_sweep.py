@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import irlkit
 from irlkit import IrlkitError
 from irlkit.sweeping.plan import jobs_of
-from irlkit.sweeping.statistics import interquartile_mean, summary_of
+from irlkit.sweeping.results import interquartile_mean, summary_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -154,6 +154,7 @@ def until(condition):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path):
     pytest.importorskip("distributed")
     options = {"dagger": DAGGER | {"expert": "study/expert.py:stalls_once"}, "bc": {"max_updates": 100}}

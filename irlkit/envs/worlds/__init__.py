@@ -5,12 +5,12 @@ import gymnasium as gym
 _WORLDS = {
     "Gridworld": ("grids", 100),
     "MacrocellGrid": ("grids", 500),
-    "Objectworld": ("objectworld", 8),
-    "ContinuousGrid": ("continuous_grid", 30),
-    "PointMaze": ("point_maze", 100),
-    "Obstacle": ("obstacle", 50),
-    "Cue": ("cue", 1000),
-    "Driving": ("driving", 1200),
+    "Objectworld": ("grids", 8),
+    "ContinuousGrid": ("grids", 30),
+    "PointMaze": ("scripted", 100),
+    "Obstacle": ("scripted", 50),
+    "Cue": ("scripted", 1000),
+    "Driving": ("roads", 1200),
     "RoadNetwork": ("roads", 1000),
 }
 

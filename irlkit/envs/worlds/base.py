@@ -1,4 +1,4 @@
-"""An environment that plays out a TabularMDP."""
+"""Base classes of irlkit's worlds."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -26,7 +26,7 @@ class World(gym.Env, ABC):
 
     @abstractmethod
     def draw(self) -> Image.Image:
-        """The world as it stands, with the agent in it."""
+        """Draw the world with the agent in it."""
 
 
 class ScriptedWorld(World):
@@ -36,7 +36,7 @@ class ScriptedWorld(World):
 
 
 class TabularWorld(World):
-    """Pays the reward of the state that the agent is in and, on reaching a terminal state, that one's too."""
+    """Plays out a TabularMDP. A step earns its state's reward, plus that of a terminal state that it reaches."""
 
     def __init__(self, mdp: TabularMDP, reward: np.ndarray, render_mode: str | None) -> None:
         super().__init__(render_mode)

@@ -1,195 +1,169 @@
-"""Copies of a simulator as it stands, to plan in. The real one is only ever read."""
+"""Copies of an environment in mid-episode, for planners to step. The real one is only ever read."""
 
 import copy
 import inspect
 import random
 import sys
-from collections.abc import Iterator
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
 from irlkit.data.batch import Batch
-from irlkit.data.spaces import Leaves, flatten, unflatten
+from irlkit.data.spaces import Leaves, flatten, take
 from irlkit.envs.task import has_own_spaces
+from irlkit.envs.wrappers import layers_of
 from irlkit.errors import IrlkitError, user_code_errors
 from irlkit.models.policy import stack
 from irlkit.models.reward import Reward, relabel
 
-_INSTEAD = "Use cem with --dynamics FILE, which plans on a network learned from demonstrations."
-_COPY = object()
+_REMEDY = "Use cem with --dynamics FILE, which plans on a network learned from demonstrations."
+_RENDERERS = ("pygame", "gymnasium.envs.mujoco.mujoco_rendering")
 
 
-def _layers(env: gym.Env) -> Iterator[gym.Env]:
-    yield env
-    if isinstance(env, gym.Wrapper):
-        yield from _layers(env.env)
+class EnvCopier:
+    """Copies an environment with its wrappers.
 
+    The copies draw their randomness from `rng`. With the environment's own generator they would foresee its draws.
+    """
 
-def _names_used_by(function: FunctionType) -> list[Any]:
-    names = inspect.getclosurevars(function)
-    return [*names.nonlocals.values(), *names.globals.values()]
-
-
-def _is_mujoco(core: Any) -> bool:
-    return hasattr(core, "set_state") and hasattr(getattr(core, "data", None), "qpos")
-
-
-class Copier:
-    """A copy draws its luck from `rng`. With the simulator's own generator it would foresee what is to happen."""
-
-    def __init__(self, env: gym.Env) -> None:
-        self.env = env
-        self.rng = np.random.default_rng()
-        layers = list(_layers(env))
-        for function in (
-            each for layer in layers for each in vars(layer).values() if isinstance(each, FunctionType)
-        ):
-            if any(held is layer for held in _names_used_by(function) for layer in layers):
+    def __init__(self, env: gym.Env, rng: np.random.Generator) -> None:
+        self.env, self.rng = env, rng
+        layers = layers_of(env)
+        for value in (value for layer in layers for value in vars(layer).values()):
+            if isinstance(value, FunctionType) and _refers_to(value, layers):
                 raise IrlkitError(
-                    f"The environment cannot be copied, as a planner needs: its function {function.__name__} refers to "
-                    f"the original. Make that a method of a wrapper. {_INSTEAD}"
+                    f"The environment cannot be copied, as a planner needs: its function {value.__name__} refers to "
+                    f"the original. Make that a method of a wrapper. {_REMEDY}"
                 )
-        self.fresh()
+        self.copy()
 
-    def fresh(self) -> gym.Env:
-        """It has no `TimeLimit`: as for the built-in experts, that is no part of the task."""
-        layers = list(_layers(self.env))
+    def copy(self) -> gym.Env:
+        """Copy the environment as it stands. The copy has no time limit, which experts do not plan for."""
+        layers = layers_of(self.env)
         # Layer by layer, since a copy of an environment that pickles by its arguments would start afresh.
-        twins = [object.__new__(type(layer)) for layer in layers]
-        copies: dict[int, Any] = {id(layer): twin for layer, twin in zip(layers, twins, strict=True)}
-        for each in (each for layer in layers for each in vars(layer).values()):
-            if (stand_in := self._stand_in(each)) is not _COPY:
-                copies[id(each)] = stand_in
+        copies = [object.__new__(type(layer)) for layer in layers]
+        memo: dict[int, Any] = dict(zip(map(id, layers), copies, strict=True))
+        for value in (value for layer in layers for value in vars(layer).values()):
+            memo |= self._substitute(value)
         try:
-            for layer, twin in zip(layers, twins, strict=True):
-                vars(twin).update(copy.deepcopy(vars(layer), copies))
-                if isinstance(twin, gym.wrappers.TimeLimit):
-                    twin._max_episode_steps = sys.maxsize
+            for layer, copied in zip(layers, copies, strict=True):
+                vars(copied).update(copy.deepcopy(vars(layer), memo))
+                if isinstance(copied, gym.wrappers.TimeLimit):
+                    copied._max_episode_steps = sys.maxsize
         except Exception as error:
             raise IrlkitError(
-                f"The environment cannot be copied, as a planner needs ({error}). {_INSTEAD}"
+                f"The environment cannot be copied, as a planner needs ({error}). {_REMEDY}"
             ) from error
-        twins[-1].render_mode = None
-        return twins[0]
+        copies[-1].render_mode = None
+        return copies[0]
 
-    def _stand_in(self, part: Any) -> Any:
-        if isinstance(part, gym.Space):
-            twin = copy.copy(part) if not hasattr(part, "spaces") else copy.deepcopy(part)
-            twin._np_random = self.rng
-            return twin
-        if isinstance(part, np.random.Generator):
-            return self.rng
-        if isinstance(part, np.random.RandomState | random.Random):
-            return type(part)(int(self.rng.integers(2**32)))
-        if isinstance(part, gym.envs.registration.EnvSpec):
-            return part
-        # What has been drawn on is no part of the state, and cannot be copied.
-        return (
-            None
-            if type(part).__module__.startswith(("pygame", "gymnasium.envs.mujoco.mujoco_rendering"))
-            else _COPY
-        )
+    def _substitute(self, value: object) -> dict[int, Any]:
+        """An entry of deepcopy's memo for an attribute that is replaced instead of copied; otherwise none."""
+        if isinstance(value, gym.Space):
+            space = copy.deepcopy(value) if hasattr(value, "spaces") else copy.copy(value)
+            space._np_random = self.rng
+            return {id(value): space}
+        if isinstance(value, np.random.Generator):
+            return {id(value): self.rng}
+        if isinstance(value, np.random.RandomState | random.Random):
+            return {id(value): type(value)(int(self.rng.integers(2**32)))}
+        if isinstance(value, gym.envs.registration.EnvSpec):
+            return {id(value): value}
+        return {id(value): None} if type(value).__module__.startswith(_RENDERERS) else {}
 
-    def play(self, plans: Leaves, start: Leaves, reward: Reward | None, discount: float) -> np.ndarray:
-        """The discounted return of each plan. Their arrays are (plans, time, ...)."""
-        count, horizon = next(iter(plans.values())).shape[:2]
-        space, rows = self.env.action_space, []
-        for plan in range(count):
-            twin, before = self.fresh(), None
+    def returns(self, plans: np.ndarray, obs: Leaves, reward: Reward | None, discount: float) -> np.ndarray:
+        """The discounted return of each plan. `plans` holds actions, shaped (plans, horizon, ...)."""
+        space = self.env.observation_space
+        rows = []
+        for index, plan in enumerate(plans):
+            env, current = self.copy(), take(obs, 0)
             with user_code_errors("the environment"):
-                for time in range(horizon):
-                    action = unflatten(
-                        space, {path: array[plan, time].copy() for path, array in plans.items()}
-                    )
-                    after, paid, terminated, truncated, _ = twin.step(action)
-                    after = copy.deepcopy(after) if reward else None
-                    rows.append((plan, time, before, after, float(paid), bool(terminated)))
-                    before = after
+                for t, action in enumerate(plan):
+                    next_obs, env_reward, terminated, truncated, _ = env.step(action.copy())
+                    following = flatten(space, copy.deepcopy(next_obs)) if reward else {}
+                    rows.append((index, t, current, following, float(env_reward), bool(terminated)))
+                    current = following
                     if terminated or truncated:
                         break
-        plan_of, times, befores, afters, rewards, ends = zip(*rows, strict=True)
-        where, paid_ = (np.array(plan_of), np.array(times)), np.array(rewards)
-        seen = then = {}
-        if reward:
-            first, observed = {path: array[0] for path, array in start.items()}, self.env.observation_space
-            seen, then = (
-                stack([first if each is None else flatten(observed, each) for each in side])
-                for side in (befores, afters)
-            )
-        steps = Batch(
-            seen,
-            {path: array[where] for path, array in plans.items()},
-            then,
-            paid_,
-            np.array(ends),
-            np.array(ends),
+        indices, times, before, after, rewards, ends = map(list, zip(*rows, strict=True))
+        batch = Batch(
+            obs=stack(before) if reward else {},
+            actions={"": plans[indices, times]},
+            next_obs=stack(after),
+            rewards=np.array(rewards),
+            terminated=np.array(ends),
+            dones=np.array(ends),
         )
-        return np.bincount(where[0], discount ** where[1] * relabel(steps, reward, discount), count)
+        return np.bincount(
+            indices, discount ** np.array(times) * relabel(batch, reward, discount), len(plans)
+        )
+
+
+def _refers_to(function: FunctionType, layers: list[gym.Env]) -> bool:
+    names = inspect.getclosurevars(function)
+    return any(
+        value is layer for value in (*names.nonlocals.values(), *names.globals.values()) for layer in layers
+    )
 
 
 class StateModel:
-    """A simulator as a function of a vector: its `state`, or MuJoCo's positions and velocities."""
+    """An environment as a function of a state vector: its `state`, or MuJoCo's positions and velocities."""
 
-    def __init__(self, copier: Copier, reward: Reward | None, name: str) -> None:
-        self._copier, self._reward, env = copier, reward, copier.env
-        self._is_mujoco = _is_mujoco(env.unwrapped)
+    def __init__(self, copier: EnvCopier, reward: Reward | None, name: str) -> None:
+        env = copier.env
         if not isinstance(env.action_space, Box) or env.action_space.low.dtype.kind != "f":
             raise IrlkitError(f"{name} needs continuous actions, not {env.action_space}. Use mcts or cem.")
         if reward and not has_own_spaces(env):
             raise IrlkitError(
                 f"{name} cannot plan for a recovered reward where a wrapper changes the spaces. Use cem."
             )
-        self._name, self._space = name, env.action_space
-        self.low, self.high = (bound.astype(float).ravel() for bound in (self._space.low, self._space.high))
+        self._copier, self._reward, self.name = copier, reward, name
+        core = env.unwrapped
+        self._is_mujoco = hasattr(core, "set_state") and hasattr(getattr(core, "data", None), "qpos")
+        self._action_shape = env.action_space.shape
+        self.low = env.action_space.low.astype(float).ravel()
+        self.high = env.action_space.high.astype(float).ravel()
 
     def sync(self) -> np.ndarray:
-        """Take a new copy, and return the present state."""
-        self._twin = self._copier.fresh()
-        self._core = cast(Any, self._twin.unwrapped)
-        self._held, self._luck = dict(vars(self._core)), self._copier.rng.spawn(1)[0].bit_generator.state
-        state = self._core.state_vector() if self._is_mujoco else getattr(self._core, "state", None)
-        if state is None or np.ndim(state) != 1 or np.asarray(state).dtype.kind != "f":
+        """Copy the environment anew, and return its present state."""
+        self._env = self._copier.copy()
+        self._core: Any = self._env.unwrapped
+        self._attributes = dict(vars(self._core))
+        self._rng_state = np.random.default_rng(self._copier.rng.integers(2**63)).bit_generator.state
+        state = self._state()
+        if state.ndim != 1 or state.dtype.kind != "f":
             raise IrlkitError(
-                f"{self._name} takes derivatives, so it needs an environment whose attribute `state` is its whole "
+                f"{self.name} takes derivatives, so it needs an environment whose attribute `state` is its whole "
                 "state, as a vector of real numbers. Use cem."
             )
-        return np.array(state, float)
+        return state.astype(float)
 
     def step(self, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The next states and the rewards. Every step has the same luck, so that differences are smooth."""
+        """Return the next states and the rewards. All rows share their noise, so that differences are smooth."""
         core, rows = self._core, []
-        given = actions.reshape(-1, *self._space.shape)
+        actions = actions.reshape(-1, *self._action_shape)
         with user_code_errors("the environment"):
-            for state, action in zip(states, given, strict=True):
-                vars(core).update(self._held)
-                self._copier.rng.bit_generator.state = self._luck
+            for state, action in zip(states, actions, strict=True):
+                vars(core).update(self._attributes)
+                self._copier.rng.bit_generator.state = self._rng_state
                 if self._is_mujoco:
                     core.set_state(state[: core.model.nq], state[core.model.nq :])
                 else:
                     core.state = state.copy()
-                before = (
-                    np.array(core._get_obs() if hasattr(core, "_get_obs") else state)
-                    if self._reward
-                    else None
-                )
-                after, paid, _, _, _ = self._twin.step(action.copy())
-                rows.append(
-                    (
-                        core.state_vector() if self._is_mujoco else np.array(core.state),
-                        paid,
-                        before,
-                        np.array(after),
-                    )
-                )
-        following, rewards, seen, then = (np.array(column) for column in zip(*rows, strict=True))
+                obs = np.array(core._get_obs()) if self._reward and hasattr(core, "_get_obs") else state
+                next_obs, reward, _, _, _ = self._env.step(action.copy())
+                rows.append((self._state(), reward, obs, np.array(next_obs)))
+        next_states, rewards, obs, next_obs = map(np.array, zip(*rows, strict=True))
         if self._reward:
-            if seen.shape != then.shape:
+            if obs.shape != next_obs.shape:
                 raise IrlkitError(
-                    f"{self._name} cannot tell a state's observation here, which a recovered reward reads. Use cem."
+                    f"{self.name} cannot tell a state's observation here, which a recovered reward reads. Use cem."
                 )
-            rewards = self._reward.evaluate({"": seen}, {"": given}, {"": then})
-        return following.astype(float), rewards.astype(float).reshape(len(states))
+            rewards = self._reward.evaluate({"": obs}, {"": actions}, {"": next_obs})
+        return next_states.astype(float), rewards.astype(float).reshape(len(states))
+
+    def _state(self) -> np.ndarray:
+        return np.array(self._core.state_vector() if self._is_mujoco else getattr(self._core, "state", None))

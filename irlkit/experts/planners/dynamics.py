@@ -15,10 +15,10 @@ from irlkit.models.encoder import Encoder, as_tensors, has_images, spread
 from irlkit.models.networks import mlp, seeded, threads_for
 from irlkit.models.reward import Reward, relabel
 
-_HIDDEN, _BATCH, _RATE = (64, 64), 256, 5e-3
+_HIDDEN, _BATCH_SIZE, _LEARNING_RATE = (64, 64), 256, 5e-3
 _FIRST_UPDATES, _LATER_UPDATES = 3000, 1000
 _GROWTH = 0.05
-"""It is fitted again once the data have grown by this share."""
+"""The network is fitted again once the data have grown by this share."""
 
 
 class LearnedDynamics:
@@ -38,26 +38,29 @@ class LearnedDynamics:
                 "Dynamics are learned from steps whose next observation is known, and there are too few."
             )
         self._demos, self._space, self._fitted_to = demos, space, 0
-        self._encoders = Encoder(space), Encoder(demos.action_space)
-        self._encoders[0].adapt(as_tensors(steps.obs))
-        self._encoders[1].adapt(as_tensors(steps.clipped_acts))
-        self._centre, self._scale = spread(self._changes(steps.batch()).nan_to_num())
+        self._obs_encoder, self._action_encoder = Encoder(space), Encoder(demos.action_space)
+        self._obs_encoder.adapt(as_tensors(steps.obs))
+        self._action_encoder.adapt(as_tensors(steps.clipped_acts))
+        self._mean, self._std = spread(self._targets(steps.batch()).nan_to_num())
         with seeded(0):
-            self.network = mlp(sum(each.size for each in self._encoders), _HIDDEN, space.low.size + 2, "silu")
+            self.network = mlp(
+                self._obs_encoder.size + self._action_encoder.size, _HIDDEN, space.low.size + 2, "silu"
+            )
 
     def add(self, episode: Episode) -> None:
         self._demos = self._demos + Demos.from_episodes([episode], self._demos.schema)
 
-    def play(self, plans: Leaves, start: Leaves, reward: Reward | None, discount: float) -> np.ndarray:
-        """The discounted return of each plan. Their arrays are (plans, time, ...)."""
-        count, horizon = plans[""].shape[:2]
+    def returns(self, plans: np.ndarray, obs: Leaves, reward: Reward | None, discount: float) -> np.ndarray:
+        """The discounted return of each plan. `plans` holds actions, shaped (plans, horizon, ...)."""
+        count, horizon = plans.shape[:2]
         with threads_for(heavy=False):
             if self._demos.steps > (1 + _GROWTH) * self._fitted_to:
                 self._fit()
-            batches, seen = [], {"": start[""].repeat(count, 0)}
-            for time in range(horizon):
-                batches.append(self.step(seen, {"": plans[""][:, time]}))
-                seen = batches[-1].next_obs
+            obs = {"": obs[""].repeat(count, 0)}
+            batches = []
+            for t in range(horizon):
+                batches.append(self.step(obs, {"": plans[:, t]}))
+                obs = batches[-1].next_obs
         steps = Batch.concatenate(batches)
         ends = steps.terminated.reshape(horizon, count)
         is_alive = ends.cumsum(0) - ends == 0
@@ -68,30 +71,28 @@ class LearnedDynamics:
     @torch.no_grad()
     def step(self, observations: Leaves, actions: Leaves) -> Batch:
         outputs, space = self.network(self._inputs(observations, actions)), self._space
-        changes = (outputs[:, :-1] * self._scale + self._centre).numpy()
-        after = (observations[""] + changes[:, :-1].reshape(-1, *space.shape)).clip(space.low, space.high)
+        changes = (outputs[:, :-1] * self._std + self._mean).numpy()
+        next_obs = (observations[""] + changes[:, :-1].reshape(-1, *space.shape)).clip(space.low, space.high)
         ends = (outputs[:, -1] > 0).numpy()
-        return Batch(observations, actions, {"": after.astype(space.dtype)}, changes[:, -1], ends, ends)
+        return Batch(observations, actions, {"": next_obs.astype(space.dtype)}, changes[:, -1], ends, ends)
 
     def _fit(self) -> None:
         transitions = self._demos.transitions().with_known_outcome()
         steps = transitions.batch()
         inputs, ends = self._inputs(steps.obs, steps.actions), torch.tensor(steps.terminated).float()
-        targets = ((self._changes(steps) - self._centre) / self._scale).float()
+        targets = ((self._targets(steps) - self._mean) / self._std).float()
         targets[torch.tensor(~transitions.has_next), :-1] = np.nan
         is_known, targets = targets.isfinite(), targets.nan_to_num()
-        optimiser, rng = (
-            torch.optim.Adam(self.network.parameters(), fused=True),
-            np.random.default_rng(self._fitted_to),
-        )
+        optimiser = torch.optim.Adam(self.network.parameters(), fused=True)
+        rng = np.random.default_rng(self._fitted_to)
         for share in np.linspace(1, 0, _LATER_UPDATES if self._fitted_to else _FIRST_UPDATES, endpoint=False):
-            rows = torch.from_numpy(rng.integers(len(inputs), size=_BATCH))
+            rows = torch.from_numpy(rng.integers(len(inputs), size=_BATCH_SIZE))
             outputs = self.network(inputs[rows])
             errors = functional.smooth_l1_loss(outputs[:, :-1], targets[rows], reduction="none", beta=0.1)
             loss = (errors * is_known[rows]).mean() + functional.binary_cross_entropy_with_logits(
                 outputs[:, -1], ends[rows]
             )
-            optimiser.param_groups[0]["lr"] = _RATE * share
+            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * share
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -99,13 +100,10 @@ class LearnedDynamics:
 
     def _inputs(self, observations: Leaves, actions: Leaves) -> Tensor:
         return torch.cat(
-            [
-                encoder(as_tensors(each))
-                for encoder, each in zip(self._encoders, (observations, actions), strict=True)
-            ],
-            1,
+            [self._obs_encoder(as_tensors(observations)), self._action_encoder(as_tensors(actions))], 1
         )
 
-    def _changes(self, steps: Batch) -> Tensor:
+    def _targets(self, steps: Batch) -> Tensor:
+        """The regression's targets: s′ − s, and the reward."""
         change = steps.next_obs[""].astype(float) - steps.obs[""]
         return torch.tensor(np.column_stack([change.reshape(len(steps), -1), steps.rewards]))

@@ -1,7 +1,10 @@
-"""lqr and ilqr."""
+"""The linear-quadratic regulator (LQR) and iterative LQR, on local models from finite differences.
 
-from dataclasses import replace
-from typing import Any
+For deviations x and u, with z = (x, u):   x′ = F z + drift,   cost = g·z + ½ zᵀ H z.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 import gymnasium as gym
 import numpy as np
@@ -9,134 +12,222 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from irlkit.data.spaces import Leaves
 from irlkit.errors import IrlkitError
-from irlkit.experts.planners.copies import Copier, StateModel
-from irlkit.experts.planners.planner import Planner
-from irlkit.experts.planners.riccati import CostToGo, Law, Local, backup, local_models, steady_law
+from irlkit.experts.planners import Planner
+from irlkit.experts.planners.copies import EnvCopier, StateModel
 from irlkit.models.reward import Reward
 from irlkit.options import BaseOptions
 
-_LEAST_DAMPING = 1e-9
-_STEP_SIZES = np.array([1.0, 0.4, 0.1])
-_FIRST_EFFORT = 6
-"""How much harder it works at an episode's start, where there is no plan to go on from."""
+_EPSILON = 3e-3
+"""The step of the finite differences."""
+_MAX_SWEEPS = 5000
+_LINE_SEARCH = np.array([1.0, 0.4, 0.1])
+_COLD_START_EFFORT = 6
+"""How many times more restarts and iterations an episode's first step gets, since it has no warm start."""
+
+Bounds = tuple[np.ndarray, np.ndarray]
 
 
-class Differentiating(Planner):
-    def __init__(self, env: gym.Env, reward: Reward | None, name: str) -> None:
-        super().__init__(env, reward)
-        copier = Copier(env)
-        self.rng, self._model, self._name = copier.rng, StateModel(copier, reward, name), name
-
-    def _check_slope(self, models: list[Local]) -> None:
-        if not any(local.g.any() or local.h.any() for local in models):
-            raise IrlkitError(
-                f"The reward is flat here, so {self._name} has no slope to follow. Use cem or mcts."
-            )
+@dataclass(frozen=True, eq=False)
+class LocalModel:
+    F: np.ndarray
+    g: np.ndarray
+    H: np.ndarray
+    drift: np.ndarray
 
 
-class Lqr(Differentiating):
-    """The regulator for the model around the present state, with its action clipped.
+@dataclass(frozen=True, eq=False)
+class Controller:
+    """u = k + K x."""
+
+    k: np.ndarray
+    K: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class CostToGo:
+    """V(x) = V_x·x + ½ xᵀ V_xx x."""
+
+    V_x: np.ndarray
+    V_xx: np.ndarray
+
+
+class LQR(Planner):
+    """The infinite-horizon regulator for the local model at the present state, with its action clipped.
 
     That is optimal for linear dynamics and a quadratic cost. Otherwise it only holds a state that is near a good one.
     """
 
     def __init__(self, env: gym.Env, reward: Reward | None, options: BaseOptions) -> None:
-        super().__init__(env, reward, "lqr")
+        super().__init__(env, reward)
+        self._model = StateModel(EnvCopier(env, self.rng), reward, "lqr")
 
-    def _plan(self, observation: Leaves, carried: Any) -> tuple[Any, Any]:
+    def _plan(self, obs: Leaves, warm_start: bool | None) -> tuple[np.ndarray, bool]:
         model = self._model
-        state, rest = model.sync(), np.zeros(len(model.low)).clip(model.low, model.high)
-        (local,) = local_models(model, state[None], rest[None])
-        if carried is None:
-            self._check_slope([local])
-        return (rest + steady_law(local, _LEAST_DAMPING)[0].offset).clip(model.low, model.high), True
+        zero_action = np.zeros(len(model.low)).clip(model.low, model.high)
+        (local,) = linearise(model, model.sync()[None], zero_action[None], check=warm_start is None)
+        controller, _ = solve_riccati(local, damping=1e-9)
+        return (zero_action + controller.k).clip(model.low, model.high), True
 
 
-class IlqrOptions(BaseOptions):
+class ILQROptions(BaseOptions):
     horizon: PositiveInt = 40
     """Steps that it looks ahead."""
     iterations: PositiveInt = 2
-    """Of linearising and solving, at each step."""
+    """Rounds of linearising and solving at each step."""
     restarts: NonNegativeInt = 3
     """Random plans that are tried against the last one at each step, as a way out of local optima."""
 
 
-class Ilqr(Differentiating):
+class ILQR(Planner):
     """Iterative LQR (Li and Todorov, 2004) within the actions' bounds, replanned at each step from the last plan."""
 
-    Options = IlqrOptions
+    Options = ILQROptions
 
-    def __init__(self, env: gym.Env, reward: Reward | None, options: IlqrOptions) -> None:
-        super().__init__(env, reward, "ilqr")
+    def __init__(self, env: gym.Env, reward: Reward | None, options: ILQROptions) -> None:
+        super().__init__(env, reward)
+        self._model = StateModel(EnvCopier(env, self.rng), reward, "ilqr")
         self._options = options
 
-    def _plan(self, observation: Leaves, carried: Any) -> tuple[Any, Any]:
+    def _plan(self, obs: Leaves, warm_start: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         model, options = self._model, self._options
-        state, effort = model.sync(), _FIRST_EFFORT if carried is None else 1
-        last = (
-            np.zeros((options.horizon, len(model.low)))
-            if carried is None
-            else np.vstack([carried[1:], carried[-1:]])
-        )
-        guesses = np.concatenate(
-            [last.clip(model.low, model.high)[None], self._random_plans(effort * options.restarts)]
-        )
-        states, actions, cost = self._best(state, guesses)
+        state = model.sync()
+        if warm_start is None:
+            effort, plan = _COLD_START_EFFORT, np.zeros((options.horizon, len(model.low)))
+        else:
+            effort, plan = 1, np.vstack([warm_start[1:], warm_start[-1:]])
+        guesses = np.concatenate([plan[None], self._random_plans(effort * options.restarts)])
+        states, actions, cost = self._forward_pass(state, guesses)
         damping = 1e-4
         for _ in range(effort * options.iterations):
-            models = local_models(model, states, actions)
-            if carried is None:
-                self._check_slope(models)
-            laws = self._laws(
-                models, actions, damping * (np.mean([np.trace(each.h) for each in models]) or 1)
-            )
-            steps = actions + _STEP_SIZES[:, None, None] * np.array([law.offset for law in laws])
-            *better, lower = self._best(state, steps, states, laws)
-            gain = cost - lower
-            if gain > 0:
-                (states, actions), cost = better, lower
-            if abs(gain) <= 1e-3 * abs(cost):
+            models = linearise(model, states, actions, check=warm_start is None)
+            cost_scale = float(np.mean([np.trace(local.H) for local in models])) or 1
+            controllers = self._backward_pass(models, actions, damping * cost_scale)
+            candidates = actions + _LINE_SEARCH[:, None, None] * np.array([each.k for each in controllers])
+            new_states, new_actions, new_cost = self._forward_pass(state, candidates, (states, controllers))
+            improvement = cost - new_cost
+            if improvement > 0:
+                states, actions, cost = new_states, new_actions, new_cost
+            if abs(improvement) <= 1e-3 * abs(cost):
                 break
-            damping *= 0.3 if gain > 0 else 30
+            damping *= 0.3 if improvement > 0 else 30
         return actions[0], actions
 
     def _random_plans(self, count: int) -> np.ndarray:
-        """Each pushes as hard as it can, and changes its direction twice."""
+        """Bang-bang plans, each of which changes its direction twice."""
         model, horizon = self._model, self._options.horizon
-        low, high = (
-            np.where(np.isfinite(bound), bound, side) for bound, side in ((model.low, -1), (model.high, 1))
-        )
-        turns = np.sum(
-            np.arange(horizon)[:, None] >= self.rng.integers(horizon, size=(2, count, 1, len(low))), 0
-        )
-        return np.where((turns + self.rng.integers(2, size=(count, 1, len(low)))) % 2, low, high)
+        low = np.where(np.isfinite(model.low), model.low, -1)
+        high = np.where(np.isfinite(model.high), model.high, 1)
+        switch_times = self.rng.integers(horizon, size=(2, count, 1, len(low)))
+        switches = np.sum(np.arange(horizon)[:, None] >= switch_times, 0)
+        return np.where((switches + self.rng.integers(2, size=(count, 1, len(low)))) % 2, low, high)
 
-    def _laws(self, models: list[Local], actions: np.ndarray, damping: float) -> list[Law]:
-        model, n = self._model, len(models[0].drift)
-        ahead, laws = CostToGo(np.zeros(n), np.zeros((n, n))), []
+    def _backward_pass(
+        self, models: list[LocalModel], actions: np.ndarray, damping: float
+    ) -> list[Controller]:
+        n = len(models[0].drift)
+        value, controllers = CostToGo(np.zeros(n), np.zeros((n, n))), []
         for local, action in zip(models[::-1], actions[::-1], strict=True):
-            # Deviations are from a path that the dynamics do follow, so nothing drifts.
-            law, ahead = backup(
-                replace(local, drift=np.zeros(n)), ahead, damping, (model.low - action, model.high - action)
-            )
-            laws.append(law)
-        return laws[::-1]
+            bounds = self._model.low - action, self._model.high - action
+            # Deviations are from a trajectory that the dynamics do follow, so nothing drifts.
+            controller, value = riccati_step(replace(local, drift=np.zeros(n)), value, damping, bounds)
+            controllers.append(controller)
+        return controllers[::-1]
 
-    def _best(
+    def _forward_pass(
         self,
         state: np.ndarray,
         plans: np.ndarray,
-        path: np.ndarray | None = None,
-        laws: list[Law] | None = None,
+        tracking: tuple[np.ndarray, list[Controller]] | None = None,
     ) -> tuple[np.ndarray, np.ndarray, float]:
-        """The states, actions and cost of the cheapest. With `laws`, each is steered towards `path`."""
-        model, now = self._model, np.tile(state, (len(plans), 1))
+        """Roll the plans out, and return the cheapest one's states, actions and cost.
+
+        `tracking` holds nominal states, and the controllers whose feedback steers towards them.
+        """
+        model = self._model
+        x = np.tile(state, (len(plans), 1))
         states, actions, costs = [], [], np.zeros(len(plans))
-        for time in range(plans.shape[1]):
-            feedback = 0 if laws is None or path is None else (now - path[time]) @ laws[time].gain.T
-            states.append(now)
-            actions.append((plans[:, time] + feedback).clip(model.low, model.high))
-            now, rewards = model.step(now, actions[-1])
+        for t in range(plans.shape[1]):
+            feedback = (x - tracking[0][t]) @ tracking[1][t].K.T if tracking else 0
+            states.append(x)
+            actions.append((plans[:, t] + feedback).clip(model.low, model.high))
+            x, rewards = model.step(x, actions[-1])
             costs -= rewards
         best = int(np.nan_to_num(costs, nan=np.inf).argmin())
         return np.array(states)[:, best], np.array(actions)[:, best], float(costs[best])
+
+
+def linearise(model: StateModel, states: np.ndarray, actions: np.ndarray, check: bool) -> list[LocalModel]:
+    """Fit a local model at each state and action. The cost is −reward, with any concave direction flattened.
+
+    With `check`, a reward that is flat at all of them is refused.
+    """
+    n, size = states.shape[1], states.shape[1] + actions.shape[1]
+    # A simulator clips its actions, so on a bound the differences are taken just inside it.
+    margin = np.minimum(_EPSILON, (model.high - model.low) / 2)
+    points = np.hstack([states, actions.clip(model.low + margin, model.high - margin)])
+    # Cross terms take a step for each pair, which only a small state can afford.
+    pairs = list(combinations(range(size), 2)) if size <= 8 else []
+    unit = np.eye(size)
+    offsets = _EPSILON * np.vstack([np.zeros(size), unit, -unit, *(unit[i] + unit[j] for i, j in pairs)])
+    next_states, rewards = model.step(*np.hsplit((points[:, None] + offsets).reshape(-1, size), [n]))
+    up, down = slice(1, 1 + size), slice(1 + size, 1 + 2 * size)
+    models = []
+    for x, next_x, cost in zip(
+        states, next_states.reshape(len(points), -1, n), -rewards.reshape(len(points), -1), strict=True
+    ):
+        H = np.diag(cost[up] + cost[down] - 2 * cost[0])
+        for (i, j), both in zip(pairs, cost[1 + 2 * size :], strict=True):
+            H[i, j] = H[j, i] = both - cost[1 + i] - cost[1 + j] + cost[0]
+        eigenvalues, eigenvectors = np.linalg.eigh(H / _EPSILON**2)
+        F = (next_x[up] - next_x[down]).T / (2 * _EPSILON)
+        g = (cost[up] - cost[down]) / (2 * _EPSILON)
+        models.append(LocalModel(F, g, eigenvectors * eigenvalues.clip(0) @ eigenvectors.T, next_x[0] - x))
+    if check and not any(local.g.any() or local.H.any() for local in models):
+        raise IrlkitError(
+            f"The reward is flat here, so {model.name} has no slope to follow. Use cem or mcts."
+        )
+    return models
+
+
+def riccati_step(
+    local: LocalModel, value: CostToGo, damping: float, bounds: Bounds | None = None
+) -> tuple[Controller, CostToGo]:
+    """Take one step of the Riccati recursion. An action held by `bounds` gets no feedback (Tassa et al., 2014)."""
+    n = len(value.V_x)
+    Q_z = local.g + local.F.T @ (value.V_x + value.V_xx @ local.drift)
+    Q_zz = local.H + local.F.T @ value.V_xx @ local.F
+    Q_x, Q_u = Q_z[:n], Q_z[n:]
+    Q_xx, Q_ux, Q_uu = Q_zz[:n, :n], Q_zz[n:, :n], Q_zz[n:, n:]
+    damped = Q_uu + damping * np.eye(len(Q_u))
+    k, free = _box_qp(damped, Q_u, bounds)
+    K = np.zeros(Q_ux.shape)
+    K[free] = -np.linalg.solve(damped[free][:, free], Q_ux[free])
+    V_x = Q_x + K.T @ (Q_uu @ k + Q_u) + Q_ux.T @ k
+    V_xx = Q_xx + K.T @ (Q_uu @ K + Q_ux) + Q_ux.T @ K
+    return Controller(k, K), CostToGo(V_x, (V_xx + V_xx.T) / 2)
+
+
+def solve_riccati(local: LocalModel, damping: float = 0.0) -> tuple[Controller, CostToGo]:
+    """Iterate the recursion until the controller settles. V_xx then solves the algebraic Riccati equation."""
+    n = len(local.drift)
+    controller, value = riccati_step(local, CostToGo(np.zeros(n), local.H[:n, :n]), damping)
+    for sweep in range(_MAX_SWEEPS):
+        previous = controller
+        controller, value = riccati_step(local, value, damping)
+        change = np.abs(controller.K - previous.K).max() + np.abs(controller.k - previous.k).max()
+        size = np.abs(controller.K).max() + np.abs(controller.k).max()
+        if (sweep > n and change <= 1e-10 * size) or value.V_xx.max() > 1e14:
+            break
+    return controller, value
+
+
+def _box_qp(H: np.ndarray, g: np.ndarray, bounds: Bounds | None) -> tuple[np.ndarray, np.ndarray]:
+    """Minimise g·u + ½ uᵀ H u in a box by coordinate descent. Also return which coordinates are off the bounds."""
+    u = -np.linalg.solve(H, g)
+    if bounds is None or ((bounds[0] < u) & (u < bounds[1])).all():
+        return u, np.ones(len(u), bool)
+    low, high = bounds
+    u = u.clip(low, high)
+    for i in list(range(len(u))) * (20 if len(u) > 1 else 0):
+        u[i] = min(max(u[i] - (g[i] + H[i] @ u) / H[i, i], low[i]), high[i])
+    return u, (low < u) & (u < high)

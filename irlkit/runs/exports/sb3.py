@@ -67,19 +67,20 @@ def write_sb3(network: PolicyNetwork, solver: str | None, path: Path) -> str:
 def _obstacle(network: PolicyNetwork) -> str | None:
     if network.components > 1:
         return "a mixture"
-    seen, done = network.observation_space, network.action_space
-    parts = list(seen.values()) if isinstance(seen, Dict) else [seen]
-    if any(isinstance(space, Dict | Tuple) for space in (*parts, done)):
+    obs_space, action_space = network.observation_space, network.action_space
+    parts = list(obs_space.values()) if isinstance(obs_space, Dict) else [obs_space]
+    if any(isinstance(space, Dict | Tuple) for space in (*parts, action_space)):
         return "nested observations, or actions in several parts"
-    if has_images(seen) and not is_image(seen):
+    if has_images(obs_space) and not is_image(obs_space):
         return "this network's way of joining images with other observations"
-    for leaf in (*parts, done):
+    for leaf in (*parts, action_space):
         if isinstance(leaf, Categories) or (not isinstance(leaf, Box) and category_ranges(leaf)[0].any()):
             return f"{leaf}, whose values do not count from 0"
-    if isinstance(done, MultiBinary) or (
-        isinstance(done, Box) and not (done.is_bounded() and done.low.dtype.kind == "f")
+    if isinstance(action_space, MultiBinary) or (
+        isinstance(action_space, Box)
+        and not (action_space.is_bounded() and action_space.low.dtype.kind == "f")
     ):
-        return f"this network's actions in {done}"
+        return f"this network's actions in {action_space}"
     if any(
         isinstance(part, Standardise) and (part.mean.abs() > 1e4 * part.scale).any()
         for part in network.encoder.parts
