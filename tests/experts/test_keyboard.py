@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
@@ -32,8 +33,8 @@ def screen(monkeypatch):
 def play(screen):
     games = []
 
-    def start(line, verb="record", out="d.h5"):
-        command = [sys.executable, *f"-m irlkit {verb} {line} --expert keyboard --out {out}".split()]
+    def start(line):
+        command = [sys.executable, *f"-m irlkit record {line} --expert keyboard --out d.h5".split()]
         games.append(subprocess.Popen(command))
         wait_until(lambda: picture().any())
         xdotool("mousemove 360 360")
@@ -93,12 +94,18 @@ def test_real_time_with_custom_keys_pause_and_speed(play):
     assert (actions[0], actions[-1], set(actions)) == (2, 1, {1, 2})
 
 
-def test_in_dagger_the_person_labels_only_where_they_step_in(play):
-    irlkit.record("MountainCar-v0", lambda seen: 0, 1, out="given.h5")
-    game = play("given.h5 --max-updates 20 --round-updates 20 --steps 200", "fit dagger", "run")
-    xdotool("keydown Right sleep 0.7 keyup Right sleep 0.7 key Tab sleep 0.7 key Tab")
-    assert game.wait(90) == 0
-    run = irlkit.load_run("run")
+@pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+def test_in_dagger_the_person_labels_only_where_they_step_in(screen):
+    def person():
+        wait_until(lambda: picture().any())
+        xdotool("mousemove 360 360 sleep 0.5")
+        xdotool("keydown Right sleep 0.7 keyup Right sleep 0.7 key Tab sleep 0.7 key Tab")
+
+    demos = irlkit.record("MountainCar-v0", lambda obs: 0, 1)
+    with ThreadPoolExecutor(1) as thread:
+        playing = thread.submit(person)
+        run = irlkit.fit("dagger", demos, expert="keyboard", max_updates=20, round_updates=20, steps=200)
+        playing.result()
     pushed, coasted = run.aggregated[1:]
     assert (set(pushed.expert_actions), set(coasted.expert_actions), pushed.expert) == ({2}, {1}, "keyboard")
     assert run.diagnostics["queries"] == len(pushed) + len(coasted) < run.env_steps / 2

@@ -166,7 +166,9 @@ def test_mcts_balances_the_pole_or_drops_it_as_its_reward_says(cli):
     assert irlkit.record("CartPole-v1", "mcts", 1, reward=hurry).mean_return < 15
 
 
-def test_cem_plans_on_learned_dynamics_which_new_episodes_correct():
+def test_cem_plans_on_learned_dynamics_which_new_episodes_correct(monkeypatch):
+    monkeypatch.setattr("irlkit.experts.planners.dynamics._FIRST_UPDATES", 300)
+    monkeypatch.setattr("irlkit.experts.planners.dynamics._LATER_UPDATES", 300)
     env, options = cart(limit=3.0).make(), {"horizon": 10, "samples": 60}
     optimum = irlkit.record(env, "ilqr", 1).mean_return
     idle = irlkit.record(env, lambda _: [0.0], 2)

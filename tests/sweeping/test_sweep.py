@@ -17,6 +17,7 @@ import irlkit
 from irlkit import IrlkitError
 from irlkit.sweeping.plan import jobs_of
 from irlkit.sweeping.results import interquartile_mean, summary_of
+from irlkit.sweeping.workers import run_job
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -60,12 +61,22 @@ def _files(_in_a_scratch_folder):
     Path("study/expert.py").write_text(EXPERT)
 
 
+@pytest.fixture
+def _in_this_process(monkeypatch):
+    """Spares a test the seconds that each worker takes to import torch."""
+    monkeypatch.setattr(
+        "irlkit.sweeping.run_locally",
+        lambda jobs, runs, _: ((job, run_job(job, runs / job.name)) for job in jobs),
+    )
+
+
 def ages():
     return {path.parent.name: path.stat().st_mtime_ns for path in Path("out/runs").glob("*/run.json")}
 
 
+@pytest.mark.usefixtures("_in_this_process")
 def test_every_combination_is_a_row_and_only_what_changed_runs_again(cli):
-    assert "12 now" in cli("sweep study/sweep.toml --out out --jobs 2").out
+    assert "12 now" in cli("sweep study/sweep.toml --out out").out
     results, before = pd.read_csv("out/results.csv"), ages()
     assert (
         len(results.drop_duplicates(["algorithm", "max_updates", "episodes", "seed"])) == len(results) == 12
@@ -81,8 +92,8 @@ def test_every_combination_is_a_row_and_only_what_changed_runs_again(cli):
 
     assert "0 now" in cli("sweep study/sweep.toml --out out").out
     assert pd.read_csv("out/results.csv").equals(results)
-    Path("study/sweep.toml").write_text(SWEEP.replace("[1, 300]", "[1, 200]"))
-    assert "4 now" in cli("sweep study/sweep.toml --out out --jobs 1").out
+    Path("study/sweep.toml").write_text(SWEEP.replace("[1, 300]", "[1, 2]"))
+    assert "4 now" in cli("sweep study/sweep.toml --out out").out
     assert before.items() <= ages().items()
 
 
@@ -103,18 +114,22 @@ def test_changed_demonstrations_options_or_code_change_a_jobs_inputs():
 
 
 def test_a_failed_run_is_a_row_and_stops_no_other():
-    experts = [f"study/expert.py:{name}" for name in ("raises", "dies", "right")]
+    experts = [f"study/expert.py:{name}" for name in ("right", "raises", "dies")]
     sweep = {
         "demos": ["study/lake.h5"],
         "algorithms": ["dagger"],
+        "eval_episodes": 5,
         "options": {"dagger": DAGGER | {"expert": experts}},
     }
-    results = irlkit.sweep(sweep, "out", jobs=1)
-    raised, died, fine = results["error"]
+    results = irlkit.sweep(sweep, "out", jobs=2)
+    fine, raised, died = results["error"]
     assert "on fire" in raised
     assert "died" in died
     assert pd.isna(fine)
-    assert results["mean_return"].notna().tolist() == [False, False, True]
+    assert results["mean_return"].notna().tolist() == [True, False, False]
+    irlkit.fit("dagger", "study/lake.h5", expert=experts[0], out="alone", **DAGGER)
+    weights = {Path(run, "policy.safetensors").read_bytes() for run in ("alone", f"out/{results['run'][0]}")}
+    assert len(weights) == 1
     assert "2 of 3 runs failed" in Path("out/report.html").read_text()
 
 
