@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import (
-    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -59,10 +59,10 @@ def parse_literal(text: object) -> Any:
         return text
 
 
-def _as_dict(given: list[str] | dict[str, Any] | None) -> dict[str, Any] | None:
-    if not isinstance(given, list):
+def _as_dict(given: object) -> object:
+    if not isinstance(given, str | list):
         return given
-    pairs = [word.partition("=") for word in given]
+    pairs = [str(word).partition("=") for word in ([given] if isinstance(given, str) else given)]
     if not all(key and equals for key, equals, _ in pairs):
         raise ValueError("Write each as key=value")
     return {key: parse_literal(text) for key, _, text in pairs}
@@ -71,7 +71,7 @@ def _as_dict(given: list[str] | dict[str, Any] | None) -> dict[str, Any] | None:
 if TYPE_CHECKING:
     KeyValues = dict[str, Any] | None
 else:
-    KeyValues = Annotated[list[str] | dict[str, Any] | None, AfterValidator(_as_dict)]
+    KeyValues = Annotated[list[str] | dict[str, Any] | None, BeforeValidator(_as_dict)]
     """An option that is a dict, and may be given as words like `g=5.0`."""
 
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Space
 
-from irlkit.data.episode import Episode
+from irlkit.data.episode import Episode, success_after
 from irlkit.data.spaces import Leaves, flatten, leaves, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
 from irlkit.errors import IrlkitError, user_code_errors, warn
@@ -46,6 +46,7 @@ class EpisodeBuilder:
         self._actions: list[Leaves] = []
         self._chosen: list[Leaves] = []
         self._rewards: list[float] = []
+        self._success: bool | None = None
 
     def __len__(self) -> int:
         return len(self._actions)
@@ -56,7 +57,8 @@ class EpisodeBuilder:
         if chosen is not None:
             self._chosen.append(_snapshot(self._action_space, chosen, "action"))
 
-    def observe(self, observation: Any, reward: Any) -> None:
+    def observe(self, observation: Any, reward: Any, info: dict[str, Any]) -> None:
+        self._success = success_after(self._success, info)
         self._observations.append(_snapshot(self._observation_space, observation, "observation"))
         self._rewards.append(np.asarray(reward, np.float64).item())
 
@@ -68,6 +70,7 @@ class EpisodeBuilder:
             terminated=bool(terminated),
             truncated=bool(truncated),
             seed=self._seed,
+            success=self._success,
             expert_actions=unflatten(self._action_space, stack(self._chosen)) if self._chosen else None,
             **marks,
         )
@@ -104,8 +107,8 @@ def run_episodes(
             action = _for_env(env, intervene(chosen)) if intervene else chosen
             builder.act(action, chosen if intervene else None)
             with user_code_errors("the environment"):
-                observations[index], reward, terminated, truncated, _ = env.step(action)
-            builder.observe(observations[index], reward)
+                observations[index], reward, terminated, truncated, info = env.step(action)
+            builder.observe(observations[index], reward, info)
             if len(builder) == limit and not (terminated or truncated):
                 truncated = True
                 if step_limit is None:

@@ -252,7 +252,7 @@ class Recorder(gym.Wrapper):
             raise gym.error.ResetNeeded("Call reset() before step(), and again after each episode.")
         episode.act(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        episode.observe(observation, reward)
+        episode.observe(observation, reward, info)
         self._episode = episode
         if terminated or truncated:
             self._store(terminated, truncated)

@@ -1,7 +1,9 @@
 """merge, split and filter. Each writes new files and leaves its sources alone."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 import irlkit
 from irlkit.cli.common import one_line
@@ -53,6 +55,7 @@ def filter_(
     min_length: int | None = None,
     max_length: int | None = None,
     ending: Literal["terminated", "truncated"] | None = None,
+    success: Annotated[bool | None, Parameter(negative="--no-success")] = None,
     whole: bool = False,
     unique: bool = False,
     force: bool = False,
@@ -69,6 +72,7 @@ def filter_(
         min_length: Keep episodes of at least this many steps.
         max_length: Keep episodes of at most this many steps.
         ending: Keep episodes that end this way.
+        success: Keep episodes that succeeded; with --no-success, those that failed.
         whole: Drop partial episodes.
         unique: Drop episodes that duplicate an earlier one.
         force: Replace the file if it exists.
@@ -82,6 +86,7 @@ def filter_(
         min_length=min_length,
         max_length=max_length,
         ending=ending,
+        success=success,
         whole=whole,
         unique=unique,
     )

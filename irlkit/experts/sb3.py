@@ -21,10 +21,10 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import VecTransposeImage
 
+from irlkit.data.inert_pickle import StandIn, as_array, name_of, read_inertly
 from irlkit.data.limits import check_zip
 from irlkit.data.spaces import Leaves, flatten, leaves, unflatten
 from irlkit.errors import IrlkitError, warn
-from irlkit.experts.inert_pickle import StandIn, as_array, name_of, read_inertly
 from irlkit.files import PathLike
 from irlkit.models.networks import seeded, threads_for
 from irlkit.models.policy import Policy

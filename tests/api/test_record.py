@@ -120,6 +120,18 @@ def test_python_takes_what_the_command_takes(cli):
         irlkit.record("Pendulum-v1", nois=0.1)
 
 
+def test_success_is_recorded_and_can_be_filtered_on(cli):
+    class Succeeds(gym.Wrapper):
+        def step(self, action):
+            observation, *outcome, _ = self.env.step(action)
+            return observation, *outcome, {"is_success": observation[0] > 0}
+
+    demos = irlkit.record(Succeeds(gym.make("CartPole-v1", max_episode_steps=1)), "random", 9, out="d.h5")
+    failed = [episode for episode in demos if episode.observations[-1, 0] <= 0]
+    cli("filter d.h5 --no-success --out failed.h5")
+    assert_same(failed, irlkit.load_demos("failed.h5"))
+
+
 def test_recording_from_ones_own_loop():
     with irlkit.Recorder(gym.make("CartPole-v1", max_episode_steps=4), "d.h5") as env:
         env.reset(seed=0)

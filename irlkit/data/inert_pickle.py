@@ -66,7 +66,7 @@ def name_of(value: Any) -> str:
 def as_array(value: Any) -> np.ndarray:
     """The numbers of a pickled NumPy array or scalar."""
     if not isinstance(value, StandIn):
-        return np.asarray(value, float)
+        return np.asarray(value)
     match value.name.rpartition(".")[2]:
         case "_reconstruct":
             _, shape, dtype, fortran, data = value.state
@@ -78,4 +78,4 @@ def as_array(value: Any) -> np.ndarray:
         case _:
             raise ValueError(f"{value.name} is not an array")
     numbers = np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1])
-    return np.frombuffer(data, numbers).reshape(shape, order="F" if fortran else "C").astype(float)
+    return np.frombuffer(data, numbers).reshape(shape, order="F" if fortran else "C")
