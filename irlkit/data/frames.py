@@ -1,28 +1,64 @@
 """Columns of images, which stay compressed until a row is asked for."""
 
+import io
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import DTypeLike
+from PIL import Image
 
-from irlkit.errors import IrlkitError
+from irlkit.errors import IrlkitError, listing
 
 GZIP_LEVEL = 1
+JPEG_START = b"\xff\xd8\xff"
 
 Source = Callable[[int], bytes]
-"""Gives one row, deflated: the same bytes as its HDF5 chunk, so files are copied without recompressing."""
+"""Gives one row as the bytes of its HDF5 chunk, so that files are copied without recompressing.
+
+A chunk is a zlib stream or, for pictures that were lossy at their source, a JPEG followed by its CRC-32.
+"""
+
+Rows = int | np.integer | slice | Sequence[int] | np.ndarray
 
 
-def holds_frames(row_shape: tuple[int, ...], dtype: Any) -> bool:
+def holds_frames(row_shape: tuple[int, ...], dtype: DTypeLike) -> bool:
     """Whether rows are large enough to be worth compressing one by one. Nothing is lost either way."""
     return len(row_shape) >= 2 and math.prod(row_shape) * np.dtype(dtype).itemsize >= 1024
 
 
 def deflate(frame: np.ndarray) -> bytes:
     return zlib.compress(np.ascontiguousarray(frame).data, GZIP_LEVEL)
+
+
+def jpeg_chunk(jpeg: bytes) -> bytes:
+    return jpeg + zlib.crc32(jpeg).to_bytes(4)
+
+
+def _decode(chunk: bytes, frame: np.ndarray) -> None:
+    """Check a chunk against its checksum, and unpack it into `frame`."""
+    if not chunk.startswith(JPEG_START):
+        inflater = zlib.decompressobj()
+        values = np.frombuffer(inflater.decompress(chunk, frame.nbytes + 1), frame.dtype)
+        if not inflater.eof:  # zlib checks its checksum at the end of the stream.
+            raise ValueError("its length is wrong")
+    elif jpeg_chunk(chunk[:-4]) != chunk:
+        raise ValueError("its checksum differs")
+    else:
+        with Image.open(io.BytesIO(chunk), formats=["JPEG"]) as image:
+            if image.size != frame.shape[1::-1]:
+                raise ValueError("its size is wrong")
+            values = np.asarray(image)
+    frame[...] = values.reshape(frame.shape)
+
+
+def _check_alike(kinds: Iterable[tuple[tuple[int, ...], np.dtype]]) -> None:
+    if len(distinct := set(kinds)) > 1:
+        found = listing(sorted(f"{shape} of {dtype}" for shape, dtype in distinct))
+        raise IrlkitError(f"The pictures differ: {found}. To bring them to one size, add --resize.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +70,14 @@ class Frames:
     sources: Sequence[Source]
     places: np.ndarray
     """For each row, its source and its position there."""
+    has_jpeg: bool = False
+    """Whether any row may be a JPEG."""
 
     @classmethod
-    def over(cls, source: Source, shape: tuple[int, ...], dtype: Any) -> Self:
+    def over(cls, source: Source, shape: tuple[int, ...], dtype: DTypeLike, has_jpeg: bool = False) -> Self:
         places = np.zeros((shape[0], 2), np.int64)
         places[:, 1] = np.arange(shape[0])
-        return cls(tuple(shape[1:]), np.dtype(dtype), [source], places)
+        return cls(tuple(shape[1:]), np.dtype(dtype), [source], places, has_jpeg)
 
     @classmethod
     def of(cls, column: "np.ndarray | Frames") -> "Frames":
@@ -48,25 +86,30 @@ class Frames:
         return cls.over(lambda row: deflate(column[row]), column.shape, column.dtype)
 
     @classmethod
-    def collect(cls, frames: Iterable[np.ndarray]) -> "Frames":
-        """Frames that are compressed as they arrive, and kept in memory so."""
-        chunks, kinds = [], set()
-        for frame in frames:
-            chunks.append(deflate(frame))
-            kinds.add((frame.shape, frame.dtype))
-        if len(kinds) != 1:
-            raise IrlkitError(f"The pictures differ in shape: {sorted(shape for shape, _ in kinds)}.")
-        shape, dtype = kinds.pop()
-        return cls.over(chunks.__getitem__, (len(chunks), *shape), dtype)
+    def collect(
+        cls, frames: Iterable[np.ndarray], encode: Callable[[np.ndarray], bytes] = deflate
+    ) -> "Frames":
+        """Compress frames as they arrive, and keep them in memory so."""
+        return cls.of_chunks((encode(frame), frame.shape, frame.dtype) for frame in frames)
+
+    @classmethod
+    def of_chunks(cls, rows: Iterable[tuple[bytes, tuple[int, ...], np.dtype]]) -> "Frames":
+        """Keep chunks in memory. Each comes with its frame's shape and dtype."""
+        chunks, shapes, dtypes = zip(*rows, strict=True)
+        _check_alike(zip(shapes, dtypes, strict=True))
+        has_jpeg = any(chunk.startswith(JPEG_START) for chunk in chunks)
+        return cls.over(chunks.__getitem__, (len(chunks), *shapes[0]), dtypes[0], has_jpeg)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Frames"]) -> "Frames":
+        _check_alike((part.row_shape, part.dtype) for part in parts)
         sources: list[Source] = []
         places = []
         for part in parts:
             places.append(part.places + np.array([len(sources), 0]))
             sources += part.sources
-        return replace(parts[0], sources=sources, places=np.concatenate(places))
+        has_jpeg = any(part.has_jpeg for part in parts)
+        return replace(parts[0], sources=sources, places=np.concatenate(places), has_jpeg=has_jpeg)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,24 +122,21 @@ class Frames:
     def __len__(self) -> int:
         return len(self.places)
 
-    def select(self, rows: Any) -> Self:
-        """Some of the rows, still unread."""
+    def select(self, rows: Rows) -> Self:
+        """Choose rows without reading them."""
         return replace(self, places=self.places[rows].reshape(-1, 2))
 
     def deflated(self) -> Iterator[bytes]:
         return (self.sources[source](row) for source, row in self.places.tolist())
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: Rows) -> np.ndarray:
         chosen = self.select(rows)
         frames = np.empty(chosen.shape, self.dtype)
-        for frame, chunk in zip(frames, chosen.deflated(), strict=True):
-            try:
-                inflated = zlib.decompressobj().decompress(chunk, frame.nbytes + 1)
-                frame[...] = np.frombuffer(inflated, self.dtype).reshape(self.row_shape)
-            except (zlib.error, ValueError) as error:
-                raise IrlkitError(
-                    f"A stored frame is damaged ({error}). Restore the file from a copy."
-                ) from None
+        try:
+            for frame, chunk in zip(frames, chosen.deflated(), strict=True):
+                _decode(chunk, frame)
+        except (zlib.error, ValueError, OSError, RuntimeError) as error:
+            raise IrlkitError(f"A stored frame is damaged ({error}). Restore the file from a copy.") from None
         return frames[0] if isinstance(rows, int | np.integer) else frames
 
 
@@ -104,6 +144,7 @@ Column = np.ndarray | Frames
 
 
 def compacted(rows: np.ndarray) -> Column:
+    """Compress the rows if they are frames."""
     return Frames.collect(rows) if len(rows) and holds_frames(rows.shape[1:], rows.dtype) else rows
 
 
@@ -111,7 +152,7 @@ def select_rows(column: Column, rows: np.ndarray) -> Column:
     return column.select(rows) if isinstance(column, Frames) else column[rows]
 
 
-def concatenate_rows(columns: Sequence[Any]) -> Column:
+def concatenate_rows(columns: Sequence[Column]) -> Column:
     if any(isinstance(column, Frames) for column in columns):
         return Frames.concatenate([Frames.of(column) for column in columns])
-    return np.concatenate(columns)
+    return np.concatenate([column[:] for column in columns])

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from irlkit.data.columns import Episodes
 from irlkit.data.frames import Frames, Source
-from irlkit.data.layout import read_file, read_header, verify_file, write_file
+from irlkit.data.layout import read_file, read_header, release_file, verify_file, write_file
 from irlkit.errors import IrlkitError, warn
 from irlkit.files import PathLike, refuse_overwrite, replacing
 
@@ -59,7 +59,7 @@ class Journal:
             )
 
         columns = {
-            name: Frames.over(source(name), column.shape, column.dtype)
+            name: Frames.over(source(name), column.shape, column.dtype, column.has_jpeg)
             if isinstance(column, Frames)
             else column
             for name, column in demos.columns.items()
@@ -96,31 +96,34 @@ def save_demos(demos: Episodes, path: PathLike, *, force: bool = False) -> None:
     refuse_overwrite(path, force)
     journal = Journal(path.resolve())
     if not journal.folder.is_dir():
-        _write(journal.file, demos, uuid4().hex)
+        with _replacing(journal.file) as draft:
+            _write(draft, demos, uuid4().hex)
         return
     with journal.locked():
         start_afresh(journal, demos)
 
 
-def read_with_journal(journal: Journal) -> tuple[Episodes, str, list[Path]]:
+def read_with_journal(journal: Journal) -> Episodes:
     # The journal is listed first: whatever a merge takes from it afterwards is in the file by then.
     listed = journal.entries()
     demos, file_id = read_file(journal.file)
     entries = [entry for entry in listed if entry.name.startswith(file_id)]
     if not entries:
-        return demos, file_id, entries
+        return demos
     try:
         waiting = Episodes.join([journal.read(entry) for entry in entries])
     except FileNotFoundError:
         return read_with_journal(journal)
     unmerged = ~np.isin(waiting.table["id"], demos.table["id"])
-    return Episodes.join([demos, waiting[unmerged]]), file_id, entries
+    return Episodes.join([demos, waiting[unmerged]])
 
 
 def merge(journal: Journal) -> None:
-    if journal.entries(read_header(journal.file)[1]):
-        demos, file_id, entries = read_with_journal(journal)
-        _write(journal.file, demos, file_id, drafts=journal.folder)
+    """Move the entries into the file. Call it while `locked`."""
+    file_id = read_header(journal.file)[1]
+    if entries := journal.entries(file_id):
+        with _replacing(journal.file, drafts=journal.folder) as draft:
+            _write(draft, read_with_journal(journal), file_id)
         for entry in entries:
             entry.unlink()
     journal.sweep()
@@ -134,7 +137,8 @@ def start_afresh(journal: Journal, demos: Episodes) -> str:
     with suppress(IrlkitError, FileNotFoundError):
         replaced = journal.entries(read_header(journal.file)[1])
     file_id = uuid4().hex
-    _write(journal.file, demos, file_id)
+    with _replacing(journal.file) as draft:
+        _write(draft, demos, file_id)
     for entry in replaced:
         entry.unlink()
     journal.sweep()
@@ -145,10 +149,18 @@ def start_afresh(journal: Journal, demos: Episodes) -> str:
     return file_id
 
 
-def _write(path: Path, demos: Episodes, file_id: str, drafts: Path | None = None) -> None:
+@contextmanager
+def _replacing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
+    """Like `replacing`, but this process holds neither the file nor a journal entry open at the rename."""
     with replacing(path, drafts=drafts) as draft:
-        write_file(draft, demos, file_id)
-        verify_file(draft, demos)
+        yield draft
+        _reopen.cache_clear()
+        release_file(path)
+
+
+def _write(draft: Path, demos: Episodes, file_id: str) -> None:
+    write_file(draft, demos, file_id)
+    verify_file(draft, demos)
 
 
 @lru_cache(maxsize=8)

@@ -32,7 +32,7 @@ def load_demos(path: PathLike) -> Demos:
         with suppress(OSError), journal.locked(wait=False):
             if not journal.has_writer():
                 merge(journal)
-    stored = read_with_journal(journal)[0]
+    stored = read_with_journal(journal)
     return Demos(stored.schema, stored.table, stored.columns, stored.versions, journal.file)
 
 

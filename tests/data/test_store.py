@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from irlkit import Demos, IrlkitError, Schema, load_demos, replay
-from irlkit.data.frames import Frames
+from irlkit.data.frames import Frames, jpeg_chunk
 from irlkit.data.spaces import Categories
 from irlkit.data.store import Writer
 from tests.helpers import PICTURES, VECTORS, assert_same, random_demos, random_episode
@@ -159,6 +161,44 @@ def test_a_bad_file_is_explained_and_left_alone(spoil, message):
     with pytest.raises(IrlkitError, match=message):
         load_demos(path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["observations", "actions", "rewards", "episodes/terminated", "schema"])
+def test_one_changed_bit_is_caught(name):
+    path = Path("d.h5")
+    random_demos().save(path)
+    with h5py.File(path) as file:
+        offset = file[name].id.get_offset()
+    flip_a_bit(path, offset)
+    with pytest.raises(IrlkitError, match=f"{name} does not match its checksum"):
+        load_demos(path)
+
+
+def flip_a_bit(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def as_jpeg(frame):
+    Image.fromarray(frame).save(buffer := io.BytesIO(), "JPEG")
+    return jpeg_chunk(buffer.getvalue())
+
+
+def test_jpeg_and_lossless_frames_share_a_file_and_each_has_a_checksum():
+    exact, lossy = random_demos([0], PICTURES), random_demos([1], PICTURES)
+    lossy.columns["observations"] = Frames.collect(lossy[0].observations, as_jpeg)
+    path = Path("d.h5")
+    (exact + lossy).save(path)
+    assert_same([exact[0], lossy[0]], load_demos(path))
+    with h5py.File(path) as file:
+        assert file.attrs["version"] == 2
+        assert_same(file["observations"][:6], exact[0].observations)
+        chunks = [file["observations"].id.get_chunk_info(row) for row in (0, 6)]
+    for episode, chunk in enumerate(chunks):
+        flip_a_bit(path, chunk.byte_offset + chunk.size - 20)
+        with pytest.raises(IrlkitError, match="frame is damaged"):
+            load_demos(path)[episode]
 
 
 def test_the_hash_follows_the_data():

@@ -157,6 +157,32 @@ def test_frames_read_during_a_recording_survive_the_merge():
     assert_same(random_demos(range(3), PICTURES), meanwhile)
 
 
+@pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="lists open files through /proc")
+@pytest.mark.filterwarnings("error")
+def test_no_open_file_is_replaced_or_removed_since_windows_refuses_that(monkeypatch):
+    def refusing(real):
+        def operation(*paths, **options):
+            held = {os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()}
+            if held & {os.path.realpath(path) for path in paths if str(path).endswith((".h5", ".draft"))}:
+                raise PermissionError(errno.EACCES, "The file is being used")
+            return real(*paths, **options)
+
+        return operation
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    with Writer("d.h5", PICTURES) as writer:
+        for seed in range(3):
+            writer.add(random_demos([seed], PICTURES))
+    assert not Path("d.h5.journal").exists()
+    held = load_demos("d.h5")
+    with Writer("d.h5", PICTURES, append=True) as writer:
+        writer.add(random_demos([3], PICTURES))
+    load_demos("d.h5")[1:].save("d.h5", force=True)
+    assert stored_seeds(PICTURES) == {1, 2, 3}
+    assert_same(random_demos(range(3), PICTURES), held)
+
+
 def test_a_journal_whose_file_was_moved_is_neither_mixed_in_nor_deleted():
     crashed_recording([0, 1])
     Path("d.h5").rename("moved.h5")
