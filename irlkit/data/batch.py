@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from irlkit.data.spaces import Leaves, concatenate
+from irlkit.data.spaces import Leaves, concatenate, take
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +25,23 @@ class Batch:
     """Terminated or truncated."""
     extras: Leaves = field(default_factory=dict)
     """Whatever the acting learner wants back in its update, such as its samples before they were clipped."""
+    episodes: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """Of a rollout: a number for the episode of each step. The steps of one episode come in order."""
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(
+            take(self.obs, rows),
+            take(self.actions, rows),
+            take(self.next_obs, rows),
+            self.rewards[rows],
+            self.terminated[rows],
+            self.dones[rows],
+            take(self.extras, rows),
+            self.episodes[rows] if len(self.episodes) else self.episodes,
+        )
 
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
@@ -39,4 +53,5 @@ class Batch:
             np.concatenate([batch.terminated for batch in batches]),
             np.concatenate([batch.dones for batch in batches]),
             concatenate([batch.extras for batch in batches]),
+            np.concatenate([batch.episodes for batch in batches]),
         )

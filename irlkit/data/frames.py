@@ -2,6 +2,7 @@
 
 import io
 import math
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -150,6 +151,11 @@ def compacted(rows: np.ndarray) -> Column:
 
 def select_rows(column: Column, rows: np.ndarray) -> Column:
     return column.select(rows) if isinstance(column, Frames) else column[rows]
+
+
+def frames_differ(first: Frames, second: Frames) -> np.ndarray:
+    """Compare two columns row by row, as they are stored, without unpacking them."""
+    return np.fromiter(map(operator.ne, first.deflated(), second.deflated()), bool, len(first))
 
 
 def concatenate_rows(columns: Sequence[Column]) -> Column:

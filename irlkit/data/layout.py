@@ -2,7 +2,6 @@
 
 import json
 import math
-import operator
 import os
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from irlkit.data.columns import Episodes
 from irlkit.data.episode import EPISODE_TABLE
-from irlkit.data.frames import GZIP_LEVEL, JPEG_START, Column, Frames, holds_frames
+from irlkit.data.frames import GZIP_LEVEL, JPEG_START, Column, Frames, frames_differ, holds_frames
 from irlkit.data.hdf5 import member, new_hdf5, open_hdf5, reporting_damage
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import leaves
@@ -138,7 +137,7 @@ def _holds(reader: _Reader, name: str, column: Column) -> bool:
     if dataset.shape != column.shape:
         return False
     if dataset.chunks:
-        return all(map(operator.eq, Frames.of(reader.column(name)).deflated(), Frames.of(column).deflated()))
+        return not frames_differ(Frames.of(reader.column(name)), Frames.of(column)).any()
     block = max(1, 2**17 // max(1, math.prod(column.shape[1:])))
     return all(
         dataset[i : i + block].tobytes() == column[i : i + block].tobytes()
