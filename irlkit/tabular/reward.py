@@ -59,7 +59,7 @@ class TabularReward(Reward):
         )
 
     def on_ending(self, final_observations: Leaves) -> np.ndarray:
-        # A grid's endings go to its sink, which is the state next_obs its cells.
+        # A grid's endings go to its sink, which is the state after its cells.
         states = self.index.states(final_observations)
         if self.index.grid is not None and len(self.table) > self.index.grid.size:
             states = np.full(len(states), self.index.grid.size)
