@@ -12,7 +12,7 @@ import numpy as np
 
 import irlkit
 from experiments.common import SEEDS, report
-from irlkit.evaluation.controls import untrained
+from irlkit.evaluation.candidates import untrained
 from irlkit.models.reward import ConstantReward
 from irlkit.planning import read_table
 

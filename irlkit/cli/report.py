@@ -26,9 +26,14 @@ def report(
         seed: Decides the episodes and the controls.
         force: Replace the file if it exists.
     """
-    chosen = task.apply(env, irlkit.load_run(runs[0]).schema)
     judgements = irlkit.report(
-        runs, out, force=force, env=chosen, episodes=episodes, seed=seed, **vars(judging)
+        runs,
+        out,
+        force=force,
+        env=lambda run: task.apply(env, run.schema),
+        episodes=episodes,
+        seed=seed,
+        **vars(judging),
     )
     print_fields({"report": out})
     for name, judgement in judgements.items():

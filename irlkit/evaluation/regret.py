@@ -8,18 +8,25 @@ import pandas as pd
 from irlkit.api.train import train
 from irlkit.envs.task import EnvLike, Task, as_task, choose_task
 from irlkit.errors import IrlkitError
-from irlkit.evaluation.behaviours import Simulator
-from irlkit.evaluation.candidates import as_reward, loaded, published_model, usual_discount
-from irlkit.evaluation.controls import constants, untrained
+from irlkit.evaluation.candidates import (
+    EnvTable,
+    RewardLike,
+    as_reward,
+    constants,
+    default_discount,
+    env_table,
+    loaded,
+    untrained,
+)
 from irlkit.evaluation.returns import evaluate
-from irlkit.models.features import Features
+from irlkit.evaluation.rollouts import SimulatorRollouts
 from irlkit.models.reward import Reward
-from irlkit.runs.run import Run, features_of
+from irlkit.runs.run import Run
 from irlkit.tabular.discretise import can_discretise, discretise
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.index import TabularIndex
 from irlkit.tabular.planning import policy_iteration, policy_values
-from irlkit.tabular.reward import TabularReward, table_of
+from irlkit.tabular.reward import TabularReward, reward_table
 
 RETRAINING_STEPS = 150_000
 _UNTRAINED_PLANS = 5
@@ -27,7 +34,7 @@ _EPISODES = 30
 
 
 def regret(
-    reward: Any,
+    reward: RewardLike,
     env: EnvLike | None = None,
     *,
     solver: str | None = None,
@@ -55,20 +62,19 @@ def regret(
         raise IrlkitError("Regret is scored by an environment's reward. Name one with `env`.")
     table = None if solver else table_for(task, run.reward if run else None, seed)
     with task.make() as simulator:
-        candidate = as_reward(source, simulator.observation_space, simulator.action_space, table and table[0])
-    features = features_of(run) if run else None
+        candidate = as_reward(
+            source, simulator.observation_space, simulator.action_space, table.model if table else None
+        )
     if table is None:
-        return retrained(candidate, task, features, solver or "ppo", steps or RETRAINING_STEPS, seed)
-    return planned(
-        candidate, *table, features, usual_discount([source], task) if discount is None else discount, seed
-    )
+        return retrained(candidate, task, solver or "ppo", steps or RETRAINING_STEPS, seed)
+    return planned(candidate, table, default_discount([source], task) if discount is None else discount, seed)
 
 
-def table_for(task: Task, reward: Reward | None, seed: int) -> tuple[FittedModel, np.ndarray] | None:
+def table_for(task: Task, reward: Reward | None, seed: int) -> EnvTable | None:
     """The environment's own model and reward; or, for a reward on a grid, those of the simulator on that grid."""
     grid = reward.index.grid if isinstance(reward, TabularReward) else None
     if grid is None:
-        return published_model(task)
+        return env_table(task)
     with task.make() as env:
         if not can_discretise(env) or len(set(grid.bins)) > 1:
             return None
@@ -78,18 +84,12 @@ def table_for(task: Task, reward: Reward | None, seed: int) -> tuple[FittedModel
             return None
         starts = mdp.grid.cell_of(np.array([np.array(env.reset(seed=each)[0]) for each in range(200)]))
         mdp.initial = np.bincount(starts, minlength=mdp.n_states) / len(starts)
-    return FittedModel(mdp, TabularIndex.of(mdp, env.observation_space)), truth
+    return EnvTable(FittedModel(mdp, TabularIndex.of(mdp, env.observation_space)), truth)
 
 
-def planned(
-    reward: Reward,
-    model: FittedModel,
-    truth: np.ndarray,
-    features: Features | None,
-    discount: float,
-    seed: int,
-) -> pd.DataFrame:
+def planned(reward: Reward, table: EnvTable, discount: float, seed: int) -> pd.DataFrame:
     """Discounted returns. Ties are shared out, so that a reward earns nothing by the order of the actions."""
+    model, truth = table.model, table.rewards
     mdp, rng = model.mdp, np.random.default_rng([seed, *b"controls"])
     starts = ~mdp.is_terminal if mdp.initial is None else mdp.initial
 
@@ -97,21 +97,19 @@ def planned(
         return float(np.average(policy_values(mdp, policy, truth, discount), weights=starts))
 
     def earned(each: Reward) -> float:
-        return value(policy_iteration(mdp, table_of(each, mdp, model.index, discount), discount).policy)
+        return value(policy_iteration(mdp, reward_table(each, mdp, model.index, discount), discount).policy)
 
     return _scored(
         reward=earned(reward),
         constant=max(map(earned, constants(reward))),
-        untrained=np.median([earned(untrained(reward, rng, features)) for _ in range(_UNTRAINED_PLANS)]),
+        untrained=np.median([earned(untrained(reward, rng)) for _ in range(_UNTRAINED_PLANS)]),
         true=value(policy_iteration(mdp, truth, discount).policy),
         random=value(mdp.uniform_policy),
     )
 
 
-def retrained(
-    reward: Reward, task: Task, features: Features | None, solver: str, steps: int, seed: int
-) -> pd.DataFrame:
-    sample = Simulator(task, None, seed).play(None)
+def retrained(reward: Reward, task: Task, solver: str, steps: int, seed: int) -> pd.DataFrame:
+    sample = SimulatorRollouts(task, None, seed).play(None)
 
     def scores(each: Reward | None) -> Any:
         return evaluate(train(solver, task, reward=each, steps=steps, seed=seed), task, _EPISODES, seed=seed)
@@ -123,7 +121,7 @@ def retrained(
     returns["constant"] = (
         max(scores(each).mean_return for each in constants(reward)) if ends else true.random_return
     )
-    control = untrained(reward, np.random.default_rng([seed, *b"controls"]), features, sample.transitions())
+    control = untrained(reward, np.random.default_rng([seed, *b"controls"]), sample.transitions())
     return _scored(
         **returns, untrained=scores(control).mean_return, true=true.mean_return, random=true.random_return
     )

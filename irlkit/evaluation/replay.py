@@ -1,21 +1,23 @@
-"""Playing stored actions in the environment, to see whether it still does what the file says."""
+"""Replay stored actions to check them against the environment, and record episodes as GIFs."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import flatten, row_count, take, unflatten
 from irlkit.envs.probe import Probe
-from irlkit.envs.task import EnvLike, check_fits, choose_task
+from irlkit.envs.task import EnvLike, Task, check_fits, choose_task
 from irlkit.errors import IrlkitError
-from irlkit.evaluation.animation import Camera
-from irlkit.files import PathLike, refuse_overwrite
+from irlkit.files import PathLike, refuse_overwrite, replacing
+from irlkit.models.policy import Policy
+from irlkit.rollout import run_episodes
 
 
 def replay(
@@ -27,7 +29,7 @@ def replay(
     gif: PathLike | None = None,
     force: bool = False,
 ) -> pd.DataFrame:
-    """One row an episode: the step where it first diverges (missing if it never does), and why.
+    """Play the stored actions, and give a row for each episode: the step where it first diverges, if any, and why.
 
     Args:
         demos: The demonstrations.
@@ -61,7 +63,7 @@ def _replay(env: gym.Env, episode: Episode, settable: bool, tolerance: float) ->
     )
 
     def gap(observation: Any, t: int) -> float:
-        """The largest difference that is past the tolerance, or 0."""
+        """Return the largest difference that is past the tolerance, or 0."""
         if t >= row_count(stored):
             return 0.0
         pairs = [
@@ -106,3 +108,61 @@ def _replay(env: gym.Env, episode: Episode, settable: bool, tolerance: float) ->
         "diverges_at": step,
         "cause": cause,
     }
+
+
+_MAX_FRAMES, _MAX_SIDE, _MAX_RATE = 500, 400, 25
+
+
+class Camera(gym.Wrapper):
+    """Keeps a small frame of each step. A long episode is thinned out, so that memory stays bounded."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        if env.render_mode != "rgb_array" or "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise IrlkitError('A GIF needs an environment that renders with render_mode="rgb_array".')
+        self._rate = env.metadata.get("render_fps") or 30
+        self._frames: list[Image.Image] = []
+        self._steps, self._stride = 0, int(np.ceil(self._rate / _MAX_RATE))
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(**kwargs)
+        self._capture()
+        return result
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        self._steps += 1
+        if self._steps % self._stride == 0 or result[2] or result[3]:
+            self._capture()
+        return result
+
+    def save(self, path: Path) -> None:
+        first, *rest = self._frames
+        with replacing(path) as draft:
+            first.save(
+                draft,
+                "GIF",
+                save_all=True,
+                append_images=rest,
+                duration=1000 * self._stride / self._rate,
+                loop=0,
+            )
+
+    def _capture(self) -> None:
+        if len(self._frames) == _MAX_FRAMES:
+            self._frames, self._stride = self._frames[::2], 2 * self._stride
+        try:
+            picture = Image.fromarray(np.asarray(self.env.render()))
+        except Exception as error:  # Each simulator has its own way to say that there is no screen.
+            raise IrlkitError(
+                f"The environment could not render: {error}. With MuJoCo and no screen, set MUJOCO_GL=egl or osmesa."
+            ) from error
+        picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
+        self._frames.append(picture)
+
+
+def record_gif(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
+    with task.make("rgb_array") as env:
+        camera = Camera(env)
+        run_episodes([camera], policy, [seed], deterministic=deterministic)
+        camera.save(path)

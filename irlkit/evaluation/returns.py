@@ -9,17 +9,19 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from irlkit.envs.task import EnvLike, Task, check_fits, choose_task
+from irlkit.data.schema import Schema
+from irlkit.envs.task import EnvLike, Task, as_task, check_fits, choose_task
 from irlkit.errors import IrlkitError, warn
-from irlkit.evaluation.animation import Camera
+from irlkit.evaluation.candidates import PolicyLike, loaded, policy_in
+from irlkit.evaluation.replay import record_gif
+from irlkit.evaluation.rollouts import N_ENVS, n_envs_for
 from irlkit.files import PathLike, refuse_overwrite
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.progress import progress_bar
-from irlkit.rollout import episode_seeds, opened, run_episodes, run_in_waves
-from irlkit.runs.run import Run, as_run
+from irlkit.rollout import episode_seeds, opened, run_in_waves
+from irlkit.runs.run import Run
 from irlkit.versions import SIMULATORS, installed_versions
 
-_AT_ONCE = 10
 _RANDOM_STEPS = 50_000  # A random policy can wander for very long.
 
 
@@ -66,7 +68,7 @@ class Evaluation:
 
 
 def evaluate(
-    run: Run | PathLike,
+    run: PolicyLike,
     env: EnvLike | None = None,
     episodes: int = 50,
     *,
@@ -79,7 +81,7 @@ def evaluate(
     """Play a run's policy, and a random one from the same starts.
 
     Args:
-        run: A run, or its folder.
+        run: A run or its folder, a `Policy`, a Stable-Baselines3 model, or a function of one observation.
         env: The environment; by default the run's own.
         episodes: How many to play.
         seed: Decides the episodes' starts, which are never those that `record` uses.
@@ -92,20 +94,26 @@ def evaluate(
         raise IrlkitError(f"The number of episodes must be at least 1, not {episodes}.")
     if gif is not None:
         refuse_overwrite(Path(gif), force)
-    run = as_run(run)
-    task = choose_task(env, run.schema)
+    source = loaded(run)
+    fitted = source if isinstance(source, Run) else None
+    task = choose_task(env, fitted.schema) if fitted else None if env is None else as_task(env)
     if task is None:
-        raise IrlkitError("This run has no environment to play in. Name one with --env.")
+        raise IrlkitError("There is no environment to play in. Name one with --env.")
     seeds = list(islice(episode_seeds(seed, "evaluate"), episodes))
-    with opened(task, min(episodes, _AT_ONCE)) as envs:
-        check_fits(run.schema, envs[0], "the run")
+    with opened(task, min(episodes, N_ENVS)) as envs:
+        policy = policy_in(source, Schema(envs[0].observation_space, envs[0].action_space))
+        check_fits(
+            Schema(policy.observation_space, policy.action_space),
+            envs[0],
+            "the run" if fitted else "the policy",
+        )
         if gif is not None:
-            record_gif(task, run.policy, seeds[0], deterministic, Path(gif))
-        ours = _play("Evaluating", envs, run.policy, seeds, deterministic)
+            record_gif(task, policy, seeds[0], deterministic, Path(gif))
+        ours = _play("Evaluating", envs[: n_envs_for(policy)], policy, seeds, deterministic)
         baseline = RandomPolicy(envs[0].observation_space, envs[0].action_space)
         random = _play("Random policy", envs, baseline, seeds, enough_steps=_RANDOM_STEPS)
-    if expert_return is None:
-        expert_return = _demonstrated_return(run, task)
+    if expert_return is None and fitted:
+        expert_return = _demonstrated_return(fitted, task)
     return Evaluation(task.id, ours, float(random["return"].mean()), expert_return)
 
 
@@ -125,13 +133,6 @@ def _play(
             if len(rows) % len(envs) == 0 and sum(row[2] for row in rows) >= enough_steps:
                 break
     return pd.DataFrame(rows, columns=["seed", "return", "length", "terminated"])
-
-
-def record_gif(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
-    with task.make("rgb_array") as env:
-        camera = Camera(env)
-        run_episodes([camera], policy, [seed], deterministic=deterministic)
-        camera.save(path)
 
 
 def _demonstrated_return(run: Run, task: Task) -> float | None:

@@ -14,6 +14,8 @@ from irlkit.data.spaces import Leaves, as_batch, flatten, row_count, take, unfla
 class Policy(ABC):
     has_memory = False
     """Whether an action depends on the episode's earlier observations."""
+    is_soft = False
+    """Whether the policy is soft-optimal for its run's reward, and so errs as the expert is believed to."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space

@@ -1,4 +1,4 @@
-"""Reward: transitions in, one number each out."""
+"""Reward: a function from a batch of transitions to one number each."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from irlkit.data.batch import Batch
-from irlkit.data.spaces import Leaves, as_batch, row_count, take, unflatten
+from irlkit.data.spaces import NO_ACTIONS, Leaves, as_batch, row_count, take, unflatten
 from irlkit.errors import IrlkitError, user_code_errors
 
 Reads = Literal["s", "s,a", "s,s'", "s,a,s'"]
@@ -18,32 +18,32 @@ class Reward(ABC):
     """A state-only reward is paid for the state that the agent is in, not for the one it moves to."""
 
     is_signal = False
-    """True of a discriminator: it steered one learner, and does not explain the expert."""
+    """True for a discriminator, which is a training signal for one learner and not a recovered reward."""
 
     def __init__(self, observation_space: Space, action_space: Space, reads: Reads) -> None:
         self.observation_space, self.action_space, self.reads = observation_space, action_space, reads
 
     def __call__(self, obs: Any, action: Any = None, next_obs: Any = None) -> np.ndarray:
-        """Batches in, shape (N,) out. Arguments that the reward does not read may be left out."""
+        """Return the (N,) rewards of a batch. Arguments that the reward does not read may be left out."""
         given = {
             "s": (self.observation_space, obs),
             "a": (self.action_space, action),
             "s'": (self.observation_space, next_obs),
         }
-        wanted = self.reads.split(",")
-        if any(given[name][1] is None for name in wanted):
-            raise IrlkitError(f"This reward reads ({self.reads}), so it needs {len(wanted)} arguments.")
-        batches = {name: as_batch(*given[name])[0] for name in wanted}
+        needed = self.reads.split(",")
+        if any(given[name][1] is None for name in needed):
+            raise IrlkitError(f"This reward reads ({self.reads}), so it needs {len(needed)} arguments.")
+        batches = {name: as_batch(*given[name])[0] for name in needed}
         if len(sizes := {row_count(batch) for batch in batches.values()}) > 1:
             raise IrlkitError(f"The batches differ in length: {sorted(sizes)}.")
         return self.evaluate(*(batches.get(name, {}) for name in given))
 
     @abstractmethod
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
-        """The same on flattened batches."""
+        """Return the rewards of a batch that is given as one array for each leaf of a space."""
 
     def on_ending(self, final_observations: Leaves) -> np.ndarray:
-        """The value of the state where an episode terminates."""
+        """Return the value of each state in which an episode terminates."""
         return np.zeros(row_count(final_observations))
 
     def untrained(self, rng: np.random.Generator) -> "Reward | None":
@@ -51,13 +51,16 @@ class Reward(ABC):
         return None
 
     def of_step(self, obs: Any, action: Any, next_obs: Any, terminated: bool, discount: float) -> float:
-        """What a learner gets for one step: its reward and, at a termination, the value of ending there."""
+        """Return one step's reward plus, at a termination, the value of ending there."""
         ending = self.on_ending(as_batch(self.observation_space, next_obs)[0])[0] if terminated else 0.0
         return float(self(obs, action, next_obs)[0] + discount * ending)
 
 
 def relabel(batch: Batch, reward: Reward | None, discount: float) -> np.ndarray:
-    """Each step's reward plus, at a termination, the discounted value of ending there. None keeps the batch's own."""
+    """Return each step's reward plus, at a termination, the discounted value of ending there.
+
+    A `reward` of None keeps the batch's own.
+    """
     if reward is None:
         return checked_rewards(batch.rewards, None)
     rewards = np.array(reward.evaluate(batch.obs, batch.actions, batch.next_obs), float)
@@ -77,7 +80,7 @@ def checked_rewards(rewards: np.ndarray, reward: Reward | None) -> np.ndarray:
 
 
 class ConstantReward(Reward):
-    """The same for every step, so it only says how long an episode should last."""
+    """The same reward for every step, which only says how long an episode should last."""
 
     def __init__(self, observation_space: Space, action_space: Space, value: float = 1.0) -> None:
         super().__init__(observation_space, action_space, "s")
@@ -91,17 +94,21 @@ class FunctionReward(Reward):
     """The user's `function(obs, action, next_obs)`, of batches. Where there are no actions, it gets None."""
 
     def __init__(self, observation_space: Space, action_space: Space, function: Callable[..., Any]) -> None:
-        super().__init__(observation_space, action_space, "s,s'" if action_space.shape == (0,) else "s,a,s'")
+        super().__init__(
+            observation_space, action_space, "s,s'" if action_space.shape == NO_ACTIONS.shape else "s,a,s'"
+        )
         self._function = function
 
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:
-        seen, then = (unflatten(self.observation_space, each) for each in (observations, next_observations))
-        done = unflatten(self.action_space, actions) if "a" in self.reads else None
+        obs, next_obs = (
+            unflatten(self.observation_space, each) for each in (observations, next_observations)
+        )
+        action = unflatten(self.action_space, actions) if "a" in self.reads else None
         with user_code_errors("the reward function"):
-            paid = np.asarray(self._function(seen, done, then), float)
-        if paid.shape != (row_count(observations),):
+            rewards = np.asarray(self._function(obs, action, next_obs), float)
+        if rewards.shape != (row_count(observations),):
             raise IrlkitError(
-                f"The reward function gave shape {paid.shape} for {row_count(observations):,} steps. "
+                f"The reward function gave shape {rewards.shape} for {row_count(observations):,} steps. "
                 "It is given batches, and must return one number for each step."
             )
-        return paid
+        return rewards

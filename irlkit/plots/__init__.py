@@ -1,10 +1,9 @@
 """Pictures. Each function draws on the matplotlib axes `ax`, or on new ones, and returns them."""
 
 from irlkit.plots.behaviour import feature_counts, trajectories
-from irlkit.plots.curves import discriminator_curve, learning_curve
+from irlkit.plots.curves import discriminator_curve, learning_curve, scores
 from irlkit.plots.maps import policy_map, reward_map, value_map
 from irlkit.plots.rewards import distance_matrix, inputs, reward_slice, weights
-from irlkit.plots.sweeps import scores
 
 __all__ = [
     "discriminator_curve",

@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import flatten, scalar_count
-from irlkit.evaluation.judging import Judgement
-from irlkit.evaluation.judging.case import EvalContext, case_of
-from irlkit.evaluation.judging.inquiry import Inquiry
+from irlkit.evaluation.context import EvalContext, open_context
+from irlkit.evaluation.judging import Checks, Judgement
 from irlkit.plots.rewards import position_of
 from irlkit.plots.style import EXPERT, LEARNER, NothingToDraw, axes, down_the_side, labelled, legend
 
@@ -26,13 +25,13 @@ def trajectories(
     ax: Axes | None = None,
 ) -> Axes:
     """Of a run or a `Judgement`: two numbers of the observation, by name or position, or `y` alone against time."""
-    case = case_of(subject, demos, None)
-    played = subject.reproduced if isinstance(subject, Judgement) else Inquiry(case, None).reproduced
-    if case.demos is None or played is None or scalar_count(played.observation_space) > _MOST_NUMBERS:
+    context = open_context(subject, demos)
+    played = subject.reproduced if isinstance(subject, Judgement) else Checks(context, None).reproduced
+    if context.demos is None or played is None or scalar_count(played.observation_space) > _MOST_NUMBERS:
         raise NothingToDraw(
             "This needs demonstrations that are not pictures, and somewhere to play the policy."
         )
-    names, board = case.observation_names, _board_of(case)
+    names, board = context.observation_names, _board_of(context)
     if board is not None:
         names, x, y = ["column", "row"], 0, 1
     elif y is None:
@@ -41,9 +40,9 @@ def trajectories(
             if isinstance(played.observation_space, Box) and len(names) == 2
             else (x, len(names) - 1 if x is not None else 0)
         )
-    ax, rng, keys = axes(ax), case.rng("trajectories"), {}
+    ax, rng, keys = axes(ax), context.rng("trajectories"), {}
     sides = {
-        "expert": (case.demos[case.seen :] or case.demos, EXPERT, "-"),
+        "expert": (context.test_demos or context.demos, EXPERT, "-"),
         "learner": (played, LEARNER, "--"),
     }
     for side, (episodes, colour, dashes) in sides.items():
@@ -82,7 +81,7 @@ def trajectories(
 
 def feature_counts(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
     """Demonstrated against reproduced. Of many, the largest."""
-    if "feature counts" not in judgement.tables or not judgement.case.features:
+    if "feature counts" not in judgement.tables or not judgement.context.features:
         raise NothingToDraw("This judgement has no counts of a reward's features.")
     counts, ax = judgement.tables["feature counts"], axes(ax)
     counts = counts.iloc[
@@ -97,10 +96,10 @@ def feature_counts(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
     return labelled(ax, "sum over an episode", "feature", "Feature counts")
 
 
-def _board_of(case: EvalContext) -> np.ndarray | None:
+def _board_of(context: EvalContext) -> np.ndarray | None:
     """The row and column of each state, where they have any."""
-    positions = case.model and case.model.mdp.coordinates
-    is_discrete = case.demos is not None and isinstance(case.demos.observation_space, Discrete)
+    positions = context.model and context.model.mdp.coordinates
+    is_discrete = context.demos is not None and isinstance(context.demos.observation_space, Discrete)
     return (
         positions if is_discrete and isinstance(positions, np.ndarray) and positions.shape[1] == 2 else None
     )

@@ -11,12 +11,12 @@ from matplotlib.ticker import MaxNLocator
 
 from irlkit.data.demos import Demos
 from irlkit.envs.task import EnvLike
-from irlkit.evaluation.judging.case import EvalContext, case_of
-from irlkit.evaluation.judging.reproduction import reached_states
+from irlkit.evaluation.checks.reproduction import reached_states
+from irlkit.evaluation.context import EvalContext, open_context
 from irlkit.plots.style import COLOURS, MUTED, NothingToDraw, axes, labelled, legend, scale_for, text
 from irlkit.tabular.planning import Plan, policy_iteration
 from irlkit.tabular.policy import TabularPolicy
-from irlkit.tabular.reward import table_of
+from irlkit.tabular.reward import reward_table
 
 _HATCH: dict[str, Any] = {"facecolor": "#e6e6e6", "edgecolor": "#bbbbbb", "hatch": "///"}
 _MOST_ARROWS, _MOST_NAMES = 1024, 25
@@ -24,10 +24,10 @@ _UNREACHED = "never reached"
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class StateLayout:
     """Where each observable state lies: on a plane, or else along a line."""
 
-    case: EvalContext
+    context: EvalContext
     points: np.ndarray
     """(S, 1), or (S, 2) as x and y."""
     names: list[str]
@@ -36,39 +36,39 @@ class Layout:
     """Whether y counts down from the top."""
 
     @classmethod
-    def of(cls, subject: Any, demos: Demos | None, env: EnvLike | None) -> "Layout":
-        case = case_of(subject, demos, env)
-        if case.model is None or case.reward is None or case.is_routing:
+    def of(cls, subject: Any, demos: Demos | None, env: EnvLike | None) -> "StateLayout":
+        context = open_context(subject, demos, env)
+        if context.model is None or context.reward is None or context.is_routing:
             raise NothingToDraw(
                 "A map needs a reward over a model's states. For a continuous one, use reward_slice."
             )
-        mdp, index, count = case.model.mdp, case.model.index, case.model.index.n_states
-        reached = reached_states(case) if case.choices else np.ones(count, bool)
-        names = case.observation_names
+        mdp, index, count = context.model.mdp, context.model.index, context.model.index.n_states
+        reached = reached_states(context) if context.choices else np.ones(count, bool)
+        names = context.observation_names
         if index.grid is not None:
             if len(index.grid.bins) > 2:
                 raise NothingToDraw("A map shows two axes at most. Use reward_slice.")
-            return cls(case, index.grid.centres, names, reached)
+            return cls(context, index.grid.centres, names, reached)
         if mdp.coordinates is not None and mdp.coordinates.shape[1] == 2:
             points = mdp.coordinates[:count]
             is_board = (points % 1 == 0).all() and np.prod(np.ptp(points, axis=0) + 1) == count
             if is_board:
-                return cls(case, points[:, ::-1], ["column", "row"], reached, has_rows=True)
+                return cls(context, points[:, ::-1], ["column", "row"], reached, has_rows=True)
         numbers = mdp.states if mdp.states is not None and mdp.states.dtype.kind != "U" else np.arange(count)
-        return cls(case, numbers[:, None], names[:1], reached)
+        return cls(context, numbers[:, None], names[:1], reached)
 
     @property
     def table(self) -> np.ndarray:
-        case = self.case
-        assert case.model
-        assert case.reward
-        return table_of(case.reward, case.model.mdp, case.model.index, case.discount)
+        context = self.context
+        assert context.model
+        assert context.reward
+        return reward_table(context.reward, context.model.mdp, context.model.index, context.discount)
 
     @property
     def plan(self) -> Plan:
-        assert self.case.model
-        soft = self.case.run is not None and self.case.run.algorithm == "maxent"
-        return policy_iteration(self.case.model.mdp, self.table, self.case.discount, soft=soft)
+        assert self.context.model
+        soft = bool(self.context.policy and self.context.policy.is_soft)
+        return policy_iteration(self.context.model.mdp, self.table, self.context.discount, soft=soft)
 
     def shown(self, values: np.ndarray) -> np.ndarray:
         return np.where(self.reached, values[: len(self.reached)], np.nan)
@@ -88,8 +88,8 @@ class Layout:
 
     def trace(self, ax: Axes, series: dict[str, np.ndarray]) -> dict[str, Any]:
         """Returns the lines by name."""
-        assert self.case.model
-        x, labels = self.points[:, 0], self.case.model.mdp.states
+        assert self.context.model
+        x, labels = self.points[:, 0], self.context.model.mdp.states
         is_text = labels is not None and labels.dtype.kind == "U"
         if is_text and len(x) <= _MOST_NAMES:
             ax.set_xticks(x, [text(each) for each in labels], rotation=30, ha="right")  # type: ignore[union-attr]
@@ -120,8 +120,8 @@ class Layout:
 
     def draw(self, ax: Axes | None, values: np.ndarray, title: str, quantity: str) -> Axes:
         """`values` is (S,) or (S, A)."""
-        assert self.case.model
-        ax, mdp = axes(ax), self.case.model.mdp
+        assert self.context.model
+        ax, mdp = axes(ax), self.context.model.mdp
         if (
             values.ndim == 2
             and self.points.shape[1] == 1
@@ -145,7 +145,7 @@ def reward_map(
     subject: Any, demos: Demos | None = None, *, env: EnvLike | None = None, ax: Axes | None = None
 ) -> Axes:
     """Of a run, a `Judgement`, or a reward or array with `env`. "true" is the environment's own."""
-    layout = Layout.of(subject, demos, env)
+    layout = StateLayout.of(subject, demos, env)
     return layout.draw(ax, layout.table, "Reward", "reward")
 
 
@@ -153,7 +153,7 @@ def value_map(
     subject: Any, demos: Demos | None = None, *, env: EnvLike | None = None, ax: Axes | None = None
 ) -> Axes:
     """What each state is worth to an agent that acts on the reward."""
-    layout = Layout.of(subject, demos, env)
+    layout = StateLayout.of(subject, demos, env)
     return layout.draw(ax, layout.plan.values, "Value", "value")
 
 
@@ -161,16 +161,18 @@ def policy_map(
     subject: Any, demos: Demos | None = None, *, env: EnvLike | None = None, ax: Axes | None = None
 ) -> Axes:
     """The likeliest action in each state: on a small board as an arrow, and along a line with its probability."""
-    layout = Layout.of(subject, demos, env)
-    assert layout.case.model
-    mdp, policy = layout.case.model.mdp, layout.case.run and layout.case.run.policy
+    layout = StateLayout.of(subject, demos, env)
+    assert layout.context.model
+    mdp, policy = layout.context.model.mdp, layout.context.policy
     is_own = isinstance(policy, TabularPolicy) and policy.probabilities.shape == mdp.available.shape
-    chances = policy.probabilities if is_own else layout.plan.policy  # type: ignore[union-attr]
-    best = chances.argmax(1)
+    probabilities = policy.probabilities if is_own else layout.plan.policy  # type: ignore[union-attr]
+    best = probabilities.argmax(1)
     if mdp.action_labels.ndim > 1 or mdp.n_actions > len(COLOURS):
         raise NothingToDraw(f"A policy map shows at most {len(COLOURS)} actions, the same in every state.")
     if layout.points.shape[1] == 1:
-        return layout.draw(ax, np.where(mdp.is_terminal[:, None], np.nan, chances), "Policy", "probability")
+        return layout.draw(
+            ax, np.where(mdp.is_terminal[:, None], np.nan, probabilities), "Policy", "probability"
+        )
     ax = axes(ax)
     if layout.has_rows and len(layout.points) <= _MOST_ARROWS:
         layout.paint(ax, np.zeros(len(best)), cmap=ListedColormap(["white"]))
@@ -185,10 +187,10 @@ def policy_map(
     return layout.finish(ax, "Policy", "", keys)
 
 
-def _arrows(ax: Axes, layout: Layout, best: np.ndarray) -> None:
+def _arrows(ax: Axes, layout: StateLayout, best: np.ndarray) -> None:
     """Each points the way that its action moves on average, over the whole board."""
-    assert layout.case.model
-    mdp, count = layout.case.model.mdp, len(layout.points)
+    assert layout.context.model
+    mdp, count = layout.context.model.mdp, len(layout.points)
     points = np.vstack([layout.points, np.zeros((mdp.n_states - count, 2))])
     moves = (mdp.expected_next(points) - points[:, None])[~mdp.is_terminal]
     headings = np.median(moves, 0)

@@ -11,8 +11,8 @@ from scipy.spatial import KDTree
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import take
 from irlkit.errors import unknown
+from irlkit.evaluation.context import open_context
 from irlkit.evaluation.judging import Judgement
-from irlkit.evaluation.judging.case import case_of
 from irlkit.plots.style import (
     LEARNER,
     MUTED,
@@ -76,20 +76,22 @@ def reward_slice(
 
     At each point, everything else is as in the nearest demonstrated steps.
     """
-    case = case_of(subject, demos, None)
-    space = case.demos and case.demos.observation_space
-    if not (case.reward and case.demos and isinstance(space, Box) and 2 <= space.low.size <= _MOST_AXES):
+    context = open_context(subject, demos)
+    space = context.demos and context.demos.observation_space
+    if not (
+        context.reward and context.demos and isinstance(space, Box) and 2 <= space.low.size <= _MOST_AXES
+    ):
         raise NothingToDraw(
             "A slice needs a reward, and demonstrations whose observation is a vector of numbers."
         )
-    if "a" in case.reward.reads and not case.demos.has_actions:
+    if "a" in context.reward.reads and not context.demos.has_actions:
         raise NothingToDraw("This reward reads actions, and the demonstrations have none.")
-    names = case.observation_names
+    names = context.observation_names
     pair = [position_of(each, names) for each in (x, y)]
-    steps = case.demos.transitions()
-    shown = steps[np.sort(case.rng("slice").permutation(len(steps))[:_POINTS])].batch()
-    seen, then = (each[""].reshape(len(shown), -1) for each in (shown.obs, shown.next_obs))
-    points = seen[:, pair].astype(float)
+    steps = context.demos.transitions()
+    batch = steps[np.sort(context.rng("slice").permutation(len(steps))[:_POINTS])].batch()
+    obs, next_obs = (each[""].reshape(len(batch), -1) for each in (batch.obs, batch.next_obs))
+    points = obs[:, pair].astype(float)
     span = np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     low = np.maximum(points.min(0) - span / 5, np.minimum(space.low.ravel()[pair], points.min(0)))
     high = np.minimum(points.max(0) + span / 5, np.maximum(space.high.ravel()[pair], points.max(0)))
@@ -98,15 +100,16 @@ def reward_slice(
     nearest = (
         KDTree(points / span).query(cells / span, min(_NEIGHBOURS, len(points)))[1].reshape(len(cells), -1)
     )
-    paid = []
+    rewards = []
     for rows in nearest.T:
-        shift = np.zeros(seen[rows].shape)
+        shift = np.zeros(obs[rows].shape)
         shift[:, pair] = cells - points[rows]
         before, after = (
-            {"": (each[rows] + shift).astype(space.dtype).reshape(-1, *space.shape)} for each in (seen, then)
+            {"": (each[rows] + shift).astype(space.dtype).reshape(-1, *space.shape)}
+            for each in (obs, next_obs)
         )
-        paid.append(case.reward.evaluate(before, take(shown.actions, rows), after))
-    values, ax = np.mean(paid, 0), axes(ax)
+        rewards.append(context.reward.evaluate(before, take(batch.actions, rows), after))
+    values, ax = np.mean(rewards, 0), axes(ax)
     mesh = ax.pcolormesh(xs, ys, values.reshape(_CELLS, _CELLS), rasterized=True, **scale_for(values))
     ax.figure.colorbar(mesh, ax=ax, label="reward")
     dots = ax.scatter(points[:, 0], points[:, 1], s=9, color="black", edgecolor="white", linewidth=0.4)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from irlkit import plots
 from irlkit.data.demos import Demos
+from irlkit.envs.task import EnvLike
 from irlkit.errors import IrlkitError, IrlkitWarning
 from irlkit.evaluation.distances import reward_distances
 from irlkit.evaluation.judging import Judgement, judge
@@ -46,6 +47,7 @@ def report(
     demos: Demos | PathLike | None = None,
     *,
     force: bool = False,
+    env: EnvLike | Callable[[Run], EnvLike | None] | None = None,
     **options: Any,
 ) -> dict[str, Judgement]:
     """Judge runs, write one HTML page, and return the judgements by name.
@@ -55,11 +57,15 @@ def report(
         out: The page's file.
         demos: As for `judge`.
         force: Replace the file if it exists.
+        env: As for `judge`, or a function that gives it for each run.
         options: Those of `judge`.
     """
     refuse_overwrite(Path(out), force)
     named = _named(runs)
-    judgements = {name: judge(run, demos, **options) for name, run in named.items()}
+    judgements = {
+        name: judge(run, demos, env=env(run) if callable(env) else env, **options)
+        for name, run in named.items()
+    }
     write_page(Path(out), judgements, _comparison(judgements) if len(judgements) > 1 else Overview())
     return judgements
 
@@ -96,7 +102,7 @@ def _named(runs: Any) -> dict[str, Run]:
 
 
 def _section(name: str, judgement: Judgement) -> dict[str, Any]:
-    run, animation = judgement.case.run, animation_of(judgement)
+    run, animation = judgement.context.run, animation_of(judgement)
     assert run
     tables = {"Weights": largest_weights(run, _MOST_ROWS)} if has_weights(run) else {}
     for key, title in _TABLES.items():
@@ -134,7 +140,7 @@ def _returns(judgement: Judgement) -> dict[str, Any]:
 def _comparison(judgements: dict[str, Judgement]) -> Overview:
     rows = {name: _returns(each) | each.figures["value"].to_dict() for name, each in judgements.items()}
     table = pd.DataFrame(rows).drop(["95% interval"], errors="ignore").rename_axis("")
-    runs = {name: each.case.run for name, each in judgements.items() if each.case.run}
+    runs = {name: each.context.run for name, each in judgements.items() if each.context.run}
     practised = {name: run for name, run in runs.items() if "return" in run.metrics}
     pictures = list(_distance_matrix(judgements))
     if len(practised) > 1 and len({run.env for run in practised.values()}) == 1:
@@ -149,18 +155,18 @@ def _comparison(judgements: dict[str, Judgement]) -> Overview:
 def _distance_matrix(judgements: dict[str, Judgement]) -> Iterator[Picture]:
     """Of the rewards that are of one task."""
     cases = {
-        name: each.case
+        name: each.context
         for name, each in judgements.items()
-        if len(each.checks) and each.case.reward and each.case.run
+        if len(each.checks) and each.context.reward and each.context.run
     }
     if not cases:
         return
     name, first = next(iter(cases.items()))
     assert first.run
     rewards: dict[str, Any] = {
-        name: case.run
-        for name, case in cases.items()
-        if case.run and not case.run.schema.difference(first.run.schema)
+        name: context.run
+        for name, context in cases.items()
+        if context.run and not context.run.schema.difference(first.run.schema)
     }
     if "STARC distance" in judgements[name].checks.index:
         rewards["the true reward"] = "true"

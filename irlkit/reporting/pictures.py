@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from irlkit import plots
 from irlkit.errors import IrlkitError
-from irlkit.evaluation.candidates import published_model
+from irlkit.evaluation.candidates import env_table
 from irlkit.evaluation.judging import Judgement
-from irlkit.evaluation.returns import record_gif
+from irlkit.evaluation.replay import record_gif
 from irlkit.plots.style import NothingToDraw
 from irlkit.rollout import episode_seeds
 
@@ -42,7 +42,7 @@ def drawn(draw: Callable[..., Any], caption: str, title: str | None = None) -> I
 
 
 def pictures_of(judgement: Judgement) -> Iterator[Picture]:
-    case, run = judgement.case, judgement.case.run
+    context, run = judgement.context, judgement.context.run
     assert run
     maps = list(
         drawn(
@@ -52,8 +52,8 @@ def pictures_of(judgement: Judgement) -> Iterator[Picture]:
         )
     )
     yield from maps
-    if maps and case.task and "STARC distance" in judgement.checks.index and published_model(case.task):
-        truth = partial(plots.reward_map, "true", env=case.task)
+    if maps and context.task and "STARC distance" in judgement.checks.index and env_table(context.task):
+        truth = partial(plots.reward_map, "true", env=context.task)
         yield from drawn(
             truth,
             "The environment's own, which the fit never saw. Rewards can differ and still lead to the same choices.",
@@ -66,9 +66,9 @@ def pictures_of(judgement: Judgement) -> Iterator[Picture]:
         )
         yield from drawn(partial(plots.policy_map, judgement), "What that agent does.")
     ranked = judgement.tables["inputs"].index if "inputs" in judgement.tables else []
-    names = [name for name in ranked if name in case.observation_names]
-    pair: Any = sorted(names[:2], key=case.observation_names.index) if len(names) > 1 else ()
-    if not maps and case.reward:
+    names = [name for name in ranked if name in context.observation_names]
+    pair: Any = sorted(names[:2], key=context.observation_names.index) if len(names) > 1 else ()
+    if not maps and context.reward:
         yield from drawn(
             partial(plots.reward_slice, judgement, None, *pair),
             "The reward over the two inputs that matter most, under the demonstrations.",
@@ -100,20 +100,20 @@ def pictures_of(judgement: Judgement) -> Iterator[Picture]:
 
 def animation_of(judgement: Judgement) -> Picture | str | None:
     """Or why there is none, where the task claims to render."""
-    case = judgement.case
-    if case.run is None or case.task is None:
+    context = judgement.context
+    if context.policy is None or context.task is None:
         return None
-    with case.task.make() as env:
+    with context.task.make() as env:
         if "rgb_array" not in env.metadata.get("render_modes", ()) or (
-            case.task.instance and env.render_mode != "rgb_array"
+            context.task.instance and env.render_mode != "rgb_array"
         ):
             return None
     with TemporaryDirectory() as folder:
         try:
             record_gif(
-                case.task,
-                case.run.policy,
-                next(episode_seeds(case.seed, "evaluate")),
+                context.task,
+                context.policy,
+                next(episode_seeds(context.seed, "evaluate")),
                 True,
                 path := Path(folder, "episode.gif"),
             )

@@ -1,4 +1,4 @@
-"""A run in a notebook."""
+"""A run's facts and weights, for a notebook or a report."""
 
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ def has_weights(run: "Run") -> bool:
 
 
 def largest_weights(run: "Run", most: int = MOST_WEIGHTS) -> pd.DataFrame:
-    """In their own order if they all fit. Columns that the method does not fill are left out."""
+    """Return the rows of `run.summary()` with the largest weights, without the empty columns."""
     table = run.summary().dropna(axis="columns", how="all").drop(columns="identified", errors="ignore")
     if len(table) <= most:
         return table
@@ -46,9 +46,9 @@ def facts_of(run: "Run") -> dict[str, Any]:
 def as_html(run: "Run") -> str:
     parts = [f"<b>{escape(repr(run)[1:-1])}</b>", pd.Series(facts_of(run)).to_frame().to_html(header=False)]
     if has_weights(run):
-        shown = largest_weights(run)
-        if len(shown) < (count := len(run.summary())):
-            parts.append(f"<p>The {len(shown)} largest of {count:,} weights:</p>")
-        parts.append(shown.to_html(float_format="{:.4g}".format, index_names=False))
+        weights = largest_weights(run)
+        if len(weights) < (count := len(run.summary())):
+            parts.append(f"<p>The {len(weights)} largest of {count:,} weights:</p>")
+        parts.append(weights.to_html(float_format="{:.4g}".format, index_names=False))
     parts += [f"<p>{escape(str(note))}</p>" for note in run.diagnostics.get("notes", ())]
     return "\n".join(parts)

@@ -147,3 +147,16 @@ def test_a_coarse_grid_does_not_make_the_expert_look_random():
     judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9), refits=0, truth=False)
     assert judgement.checks["cloning"]["action agreement"] > 0.9
     assert "random behaviour" not in judgement.verdict
+
+
+def test_any_policy_is_evaluated_and_judged():
+    from stable_baselines3 import PPO
+
+    from irlkit.experts.controllers import cart_pole
+
+    demos = irlkit.record("CartPole-v1", episodes=2)
+    assert irlkit.evaluate(cart_pole, env="CartPole-v1", episodes=2).mean_return == 500
+    assert irlkit.evaluate(PPO("MlpPolicy", "Pendulum-v1", seed=0), "Pendulum-v1", 2).mean_return < -600
+    assert irlkit.judge(cart_pole, demos, episodes=2, truth=False).grade == "good"
+    with pytest.raises(irlkit.IrlkitError, match="--env"):
+        irlkit.evaluate(cart_pole)

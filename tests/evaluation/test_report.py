@@ -71,6 +71,7 @@ def test_runs_are_compared_and_nothing_is_overwritten(cli):
 
 
 @pytest.mark.parametrize("width", [360, 1280])
+@pytest.mark.slow
 def test_the_page_fits_a_real_browser(width, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not installed")

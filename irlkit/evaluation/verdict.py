@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from irlkit.evaluation.judging.cloning import Prediction
-from irlkit.evaluation.judging.dossier import CheckResults, CheckScore
+from irlkit.evaluation.checks import CheckResults, CheckScore
+from irlkit.evaluation.checks.actions import Prediction
 from irlkit.evaluation.returns import Evaluation
 
 Grade = Literal["good", "partial", "length", "no-better", "backwards", "unknown"]
@@ -28,20 +28,20 @@ _BY_LIKENESS = {
 }
 
 
-def on_reward(dossier: CheckResults, episodes_can_end: bool, trained_afresh: bool) -> Verdict:
-    if dossier.is_constant:
+def on_reward(results: CheckResults, episodes_can_end: bool, trained_afresh: bool) -> Verdict:
+    if results.is_constant:
         if episodes_can_end:
             return "length", "The reward is constant. Episode length alone explains whatever it achieves."
         return (
             "no-better",
             "The reward is constant, so it prefers nothing, and is no better than the controls.",
         )
-    if dossier.demos_look_random:
+    if results.demos_look_random:
         return "no-better", (
             "The reward is no better than the controls. The demonstrations cannot be told from random behaviour, "
             "so there was nothing to recover."
         )
-    by_demos, by_truth = dossier.by_demos, dossier.by_truth
+    by_demos, by_truth = results.by_demos, results.by_truth
     first = by_truth if trained_afresh and by_truth else by_demos or by_truth
     if first is None:
         return (
@@ -96,7 +96,7 @@ def _on_standing(standing: CheckScore) -> Verdict:
 def on_policy(
     played: Evaluation | None, distances: dict[str, float], prediction: Prediction | None
 ) -> Verdict:
-    """By the true return if the expert's is known; else by likeness to the demonstrations; else by their actions."""
+    """Grade by the return if the expert's is known, else by likeness to the demonstrations, else by actions."""
     if played and played.normalised_score is not None:
         grade = _by_score(score := played.normalised_score)
         figures = f"It returns {played.mean_return:.4g}, and the expert {played.expert_return:.4g}"

@@ -12,8 +12,8 @@ from irlkit.data.batch import Batch
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, leaves, scalar_count
 from irlkit.data.transitions import Transitions
-from irlkit.evaluation.judging.case import EvalContext
-from irlkit.evaluation.judging.dossier import CheckResults
+from irlkit.evaluation.checks import CheckResults
+from irlkit.evaluation.context import EvalContext
 from irlkit.models.features import dense
 from irlkit.models.reward import Reward, relabel
 from irlkit.models.reward_forms import LinearForm
@@ -23,26 +23,28 @@ _STEPS, _NUMBERS = 2000, 2**22
 _MOST_NUMBERS_APART = 400
 
 
-def check_inputs(case: EvalContext, dossier: CheckResults, steps: Transitions) -> None:
-    """A reward over a model's discrete states depends on its features; any other, on what it observes."""
-    assert case.reward
-    rng = case.rng("inputs")
+def check_inputs(context: EvalContext, results: CheckResults, steps: Transitions) -> None:
+    """Share the reward's variation among its inputs: a tabular reward's features, or else the observation."""
+    assert context.reward
+    rng = context.rng("inputs")
     count = min(len(steps), _STEPS, max(32, _NUMBERS // scalar_count(steps.demos.observation_space)))
-    if isinstance(case.reward, TabularReward) and case.reward.index.grid is None:
-        if not (case.features and case.choices):
+    if isinstance(context.reward, TabularReward) and context.reward.index.grid is None:
+        if not (context.features and context.choices):
             return
-        rows = rng.integers(len(case.choices.state), size=_STEPS)
+        rows = rng.integers(len(context.choices.state), size=_STEPS)
         changes = _by_feature(
-            case.reward, case.features.of_pairs(case.choices.state[rows], case.choices.action[rows]), rng
+            context.reward,
+            context.features.of_pairs(context.choices.state[rows], context.choices.action[rows]),
+            rng,
         )
     else:
-        schema = case.demos.schema if case.demos else steps.demos.schema
+        schema = context.demos.schema if context.demos else steps.demos.schema
         changes = _by_input(
-            case.reward, steps[np.sort(rng.choice(len(steps), count, replace=False))].batch(), schema, rng
+            context.reward, steps[np.sort(rng.choice(len(steps), count, replace=False))].batch(), schema, rng
         )
     if changes.sum() > 0:
         shares = (changes / changes.sum()).sort_values(ascending=False, kind="stable")
-        dossier.tables["inputs"] = shares.rename("share").rename_axis("input").to_frame()
+        results.tables["inputs"] = shares.rename("share").rename_axis("input").to_frame()
 
 
 def _by_feature(reward: TabularReward, rows: np.ndarray, rng: np.random.Generator) -> pd.Series:
@@ -51,10 +53,10 @@ def _by_feature(reward: TabularReward, rows: np.ndarray, rng: np.random.Generato
         variance = dense((rows * rows).mean(0)).ravel() - dense(rows.mean(0)).ravel() ** 2
         return pd.Series(form.weights**2 * variance.clip(0).round(14), form.names)
     rows = dense(rows)
-    usual = form(rows)
+    rewards = form(rows)
     return pd.Series(
         [
-            np.mean((form(_shuffled(rows, k, rng.permutation(len(rows)))) - usual) ** 2)
+            np.mean((form(_shuffled(rows, k, rng.permutation(len(rows)))) - rewards) ** 2)
             for k in range(rows.shape[1])
         ],
         form.names,
@@ -62,7 +64,7 @@ def _by_feature(reward: TabularReward, rows: np.ndarray, rng: np.random.Generato
 
 
 def _by_input(reward: Reward, steps: Batch, schema: Schema, rng: np.random.Generator) -> pd.Series:
-    usual, order = relabel(steps, reward, 0), rng.permutation(len(steps))
+    rewards, order = relabel(steps, reward, 0), rng.permutation(len(steps))
     variants = {
         name: replace(steps, obs=mix(steps.obs), next_obs=mix(steps.next_obs))
         for name, mix in _shuffles(schema.observation_space, schema.observation_columns, order)
@@ -71,14 +73,14 @@ def _by_input(reward: Reward, steps: Batch, schema: Schema, rng: np.random.Gener
         shuffles = _shuffles(reward.action_space, schema.action_columns if schema.has_actions else [], order)
         variants |= {name: replace(steps, actions=mix(steps.actions)) for name, mix in shuffles}
     return pd.Series(
-        {name: np.mean((relabel(each, reward, 0) - usual) ** 2) for name, each in variants.items()}
+        {name: np.mean((relabel(each, reward, 0) - rewards) ** 2) for name, each in variants.items()}
     )
 
 
 def _shuffles(
     space: Space, names: list[str], order: np.ndarray
 ) -> Iterator[tuple[str, Callable[[Leaves], Leaves]]]:
-    """One for each number, or for each whole part that has very many."""
+    """Yield a shuffle of each number of the space, or of each whole part that has very many numbers."""
     first = 0
     for path, leaf in leaves(space).items():
         size = scalar_count(leaf)

@@ -1,18 +1,18 @@
 """How well a policy predicts held-out actions, beside a clone and beside chance."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from irlkit.algorithms import ALGORITHMS
 from irlkit.api.fit import check_fit, fit
-from irlkit.data.demos import Demos
 from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, clipped, leaves, take
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
-from irlkit.evaluation.judging.case import EvalContext
-from irlkit.evaluation.judging.dossier import CheckResults
+from irlkit.evaluation.checks import CheckResults
+from irlkit.evaluation.context import EvalContext, without_task
 from irlkit.models.encoder import has_images
 from irlkit.models.policy import Policy
 
@@ -29,36 +29,37 @@ class Prediction:
     is_held_out: bool
 
 
-def can_clone(case: EvalContext) -> bool:
-    if case.demos is None or case.demos.steps < 10:
+def can_clone(context: EvalContext) -> bool:
+    if context.demos is None or context.demos.steps < 10:
         return False
     try:
-        check_fit("bc", _offline(case.demos), None, {})
+        check_fit("bc", without_task(context.demos), None, {})
     except IrlkitError:
         return False
     return True
 
 
-def _offline(demos: Demos) -> Demos:
-    return replace(demos, schema=replace(demos.schema, task=None))
+def is_clone(context: EvalContext) -> bool:
+    """Whether the run was fitted with the options of cloning, so that a clone with them can stand in for it."""
+    return bool(context.config) and context.config.keys() <= ALGORITHMS["bc"].options.model_fields.keys()
 
 
-def clone_of(steps: Transitions, case: EvalContext, updates: int = _UPDATES) -> Policy:
+def clone_of(steps: Transitions, context: EvalContext, updates: int = _UPDATES) -> Policy:
     """A short fit. That of a run of bc has the run's own options."""
-    own = case.config if case.run and case.run.algorithm == "bc" else {}
+    own = context.config if is_clone(context) else {}
     ceiling = _IMAGE_UPDATES if has_images(steps.demos.observation_space) else updates
     settings = {
         "max_updates": min(ceiling, own.get("max_updates", ceiling)),
-        "seed": case.seed,
+        "seed": context.seed,
         "device": "auto",
     }
     demos = steps.demos[np.unique(steps.episode)]
     if len(demos) == 1:
         demos = stretches(demos, np.isin(np.arange(demos.steps), steps.time))
-    return fit("bc", _offline(demos), **own | settings).policy
+    return fit("bc", without_task(demos), **own | settings).policy
 
 
-def chances_under(policy: Policy, steps: Transitions, trained_on: int) -> np.ndarray | None:
+def action_probabilities(policy: Policy, steps: Transitions, trained_on: int) -> np.ndarray | None:
     """(steps, actions), for one discrete action. None is rarer than its training could have shown."""
     space, obs = steps.demos.action_space, steps.obs
     if not isinstance(space, Discrete):
@@ -73,29 +74,31 @@ def chances_under(policy: Policy, steps: Transitions, trained_on: int) -> np.nda
 def _likelihoods(policies: list[Policy], training: Transitions, held_out: Transitions) -> list[float] | None:
     """Of a held-out choice, by chance and then by each policy. None unless they all give it a probability."""
     space = training.demos.action_space
-    chances = [
-        each for policy in policies if (each := chances_under(policy, held_out, len(training))) is not None
+    probabilities = [
+        each
+        for policy in policies
+        if (each := action_probabilities(policy, held_out, len(training))) is not None
     ]
-    if not isinstance(space, Discrete) or len(chances) < len(policies):
+    if not isinstance(space, Discrete) or len(probabilities) < len(policies):
         return None
     counts = np.bincount(training.expert_acts[""] - space.start, minlength=int(space.n)) + 0.5
     taken = np.arange(len(held_out)), held_out.expert_acts[""] - space.start
-    chances.insert(0, np.tile(counts / counts.sum(), (len(held_out), 1)))
-    return [float(np.log(each[taken]).mean()) for each in chances]
+    probabilities.insert(0, np.tile(counts / counts.sum(), (len(held_out), 1)))
+    return [float(np.log(each[taken]).mean()) for each in probabilities]
 
 
-def check_actions(case: EvalContext, dossier: CheckResults) -> Prediction:
-    assert case.demos
-    steps = case.demos.transitions()
-    if is_held_out := 0 < case.seen < len(case.demos):
-        training, held_out = steps[steps.episode < case.seen], steps[steps.episode >= case.seen]
+def check_actions(context: EvalContext, results: CheckResults) -> Prediction:
+    assert context.demos
+    steps = context.demos.transitions()
+    if is_held_out := 0 < context.n_fitted < len(context.demos):
+        training, held_out = steps[steps.episode < context.n_fitted], steps[steps.episode >= context.n_fitted]
     else:
-        training, held_out = steps.split(0.25, case.rng("split"))
+        training, held_out = steps.split(0.25, context.rng("split"))
     held_out = held_out[np.isin(held_out.episode, np.unique(held_out.episode)[:_MOST_EPISODES])]
     held_out = held_out[held_out.time - held_out.time.min() < _LONGEST]
-    clone = clone_of(training, case)
-    stands_in = case.run is None or (case.run.algorithm == "bc" and case.seen > 0 and not is_held_out)
-    is_held_out |= stands_in or not case.seen
+    clone = clone_of(training, context)
+    stands_in = context.policy is None or (is_clone(context) and context.n_fitted > 0 and not is_held_out)
+    is_held_out |= stands_in or not context.n_fitted
 
     space, wanted = steps.demos.action_space, clipped(steps.demos.action_space, held_out.expert_acts)
     usual = _usual_action(training)
@@ -110,7 +113,7 @@ def check_actions(case: EvalContext, dossier: CheckResults) -> Prediction:
         ]
         return float(np.mean(shares))
 
-    policy = clone if stands_in or case.run is None else case.run.policy
+    policy = clone if stands_in or context.policy is None else context.policy
     chance, cloning = error(usual), error(_actions_along(clone, held_out))
     ours = cloning if policy is clone else error(_actions_along(policy, held_out))
     skill, clone_skill = (1 - each / chance if chance else float(each == 0) for each in (ours, cloning))
@@ -118,8 +121,8 @@ def check_actions(case: EvalContext, dossier: CheckResults) -> Prediction:
     which += "." + " It is fitted again, briefly, without them." * stands_in
 
     def add(check: str, meaning: str, by_chance: float, by_policy: float, by_clone: float) -> None:
-        if case.run:
-            dossier.add(check, meaning, by_policy, cloning=None if stands_in else by_clone, chance=by_chance)
+        if context.policy:
+            results.add(check, meaning, by_policy, cloning=None if stands_in else by_clone, chance=by_chance)
 
     what = "actions" if is_discrete else "the actions' variance"
     add(
@@ -168,8 +171,8 @@ def _actions_along(policy: Policy, steps: Transitions) -> Leaves:
     _, first, counts = np.unique(steps.episode, return_index=True, return_counts=True)
     state, chosen = None, []
     for time in range(counts.max()):
-        seen = steps[first + np.minimum(time, counts - 1)].obs
-        actions, state = policy.act(seen, state, np.full(len(first), time == 0), True)
+        obs = steps[first + np.minimum(time, counts - 1)].obs
+        actions, state = policy.act(obs, state, np.full(len(first), time == 0), True)
         chosen.append(actions)
     by_episode = {path: np.stack([each[path] for each in chosen], 1) for path in chosen[0]}
     return take(by_episode, np.arange(counts.max()) < counts[:, None])

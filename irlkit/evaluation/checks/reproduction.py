@@ -7,8 +7,8 @@ from gymnasium.spaces import Box
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import leaves, scalar_count
 from irlkit.data.transitions import Transitions
-from irlkit.evaluation.judging.case import EvalContext
-from irlkit.evaluation.judging.dossier import CheckResults
+from irlkit.evaluation.checks import CheckResults
+from irlkit.evaluation.context import EvalContext
 from irlkit.models.features import dense
 from irlkit.models.linear_reward import LinearReward
 from irlkit.training.trajectory_distance import TrajectoryDistance
@@ -24,53 +24,55 @@ def observed_columns(steps: Transitions, names: list[str]) -> pd.DataFrame:
     )
 
 
-def check_likeness(
-    case: EvalContext, dossier: CheckResults, horizon: int, played: dict[str, Demos]
+def check_trajectory_distance(
+    context: EvalContext, results: CheckResults, horizon: int, played: dict[str, Demos]
 ) -> dict[str, float]:
     """`played` has the episodes of the run ("value"), and perhaps of "cloning" and "chance"."""
-    assert case.demos
-    steps = case.demos.transitions()
-    likeness = TrajectoryDistance(steps[steps.time < horizon], horizon)
-    distances = {name: likeness.distance(demos) for name, demos in played.items()}
+    assert context.demos
+    steps = context.demos.transitions()
+    trajectory_distance = TrajectoryDistance(steps[steps.time < horizon], horizon)
+    distances = {name: trajectory_distance.distance(demos) for name, demos in played.items()}
     if "value" in distances:
         meaning = "By where episodes go, how long they last and where they end. Below 0.3 is much alike."
-        dossier.add("distance from the demonstrations", meaning, **distances)
+        results.add("distance from the demonstrations", meaning, **distances)
     return distances
 
 
 def check_counts(
-    case: EvalContext, dossier: CheckResults, shown: Demos, reproduced: Demos, horizons: np.ndarray
+    context: EvalContext, results: CheckResults, shown: Demos, reproduced: Demos, horizons: np.ndarray
 ) -> None:
     sides = {"demonstrated": shown.transitions(), "reproduced": reproduced.transitions()}
     sides = {name: steps[steps.time < horizons[steps.episode]] for name, steps in sides.items()}
-    if (counts := [_feature_sums(case, steps) for steps in sides.values()])[0] is not None:
+    if (counts := [_feature_sums(context, steps) for steps in sides.values()])[0] is not None:
         table = pd.DataFrame(dict(zip(sides, counts, strict=True))) / len(horizons)
-        dossier.tables["feature counts"] = table.rename_axis("feature")
-    if case.model and not case.is_routing and case.choices:
-        index = case.model.index
+        results.tables["feature counts"] = table.rename_axis("feature")
+    if context.model and not context.is_routing and context.choices:
+        index = context.model.index
         states = {name: index.states(steps.obs) for name, steps in sides.items()}
         visits = pd.DataFrame(
             {name: np.bincount(each, minlength=index.n_states) / len(each) for name, each in states.items()}
         )
         visits.index = pd.Index([index.state_label(each) for each in range(index.n_states)], name="state")
-        dossier.tables["visits"] = visits[visits.any(axis=1)]
+        results.tables["visits"] = visits[visits.any(axis=1)]
         meaning = "How far the policy's and the expert's shares of time in each state coincide."
-        dossier.add("visit overlap", meaning, visits.min(axis=1).sum())
+        results.add("visit overlap", meaning, visits.min(axis=1).sum())
 
 
-def _feature_sums(case: EvalContext, steps: Transitions) -> pd.Series | None:
+def _feature_sums(context: EvalContext, steps: Transitions) -> pd.Series | None:
     """Of the reward's features or, without any, of the observation's continuous numbers."""
     demos, has_actions = steps.demos, steps.demos.has_actions
-    if case.features and case.model and (has_actions or not case.features.per_action):
-        state = case.model.index.states(steps.obs)
-        action = case.model.index.slots(state, steps.acts) if has_actions else state
-        return pd.Series(dense(case.features.of_pairs(state, action).sum(0)).ravel(), case.features.names)
-    if isinstance(case.reward, LinearReward):
-        features = case.reward.features
+    if context.features and context.model and (has_actions or not context.features.per_action):
+        state = context.model.index.states(steps.obs)
+        action = context.model.index.action_indices(state, steps.acts) if has_actions else state
+        return pd.Series(
+            dense(context.features.of_pairs(state, action).sum(0)).ravel(), context.features.names
+        )
+    if isinstance(context.reward, LinearReward):
+        features = context.reward.features
         return pd.Series(features(steps.obs, steps.clipped_acts).sum(0), features.names)
-    if case.demos is None or not (continuous := _continuous(demos)).any():
+    if context.demos is None or not (continuous := _continuous(demos)).any():
         return None
-    return observed_columns(steps, case.demos.schema.observation_columns).loc[:, continuous].sum()
+    return observed_columns(steps, context.demos.schema.observation_columns).loc[:, continuous].sum()
 
 
 def _continuous(demos: Demos) -> np.ndarray:
@@ -81,34 +83,34 @@ def _continuous(demos: Demos) -> np.ndarray:
     return np.concatenate([[isinstance(leaf, Box)] * scalar_count(leaf) for leaf in leaves(space).values()])
 
 
-def reached_states(case: EvalContext) -> np.ndarray:
+def reached_states(context: EvalContext) -> np.ndarray:
     """A mask over the model's states that can be observed."""
-    assert case.model
-    assert case.choices
-    reached = np.zeros(case.model.mdp.n_states, bool)
-    reached[case.choices.state] = reached[case.choices.next_state] = True
-    return reached[: case.model.index.n_states]
+    assert context.model
+    assert context.choices
+    reached = np.zeros(context.model.mdp.n_states, bool)
+    reached[context.choices.state] = reached[context.choices.next_state] = True
+    return reached[: context.model.index.n_states]
 
 
-def check_coverage(case: EvalContext, dossier: CheckResults, reproduced: Demos | None) -> None:
-    assert case.demos
-    if case.model and case.choices:
-        index, reached = case.model.index, reached_states(case)
+def check_coverage(context: EvalContext, results: CheckResults, reproduced: Demos | None) -> None:
+    assert context.demos
+    if context.model and context.choices:
+        index, reached = context.model.index, reached_states(context)
         missed = np.flatnonzero(~reached)
         table = pd.DataFrame({"state": [index.state_label(each) for each in missed.tolist()]})
         if index.grid:
-            table = pd.DataFrame(index.grid.centres[missed], columns=case.demos.schema.observation_columns)
-        dossier.tables["unreached"] = table
-        dossier.add(
+            table = pd.DataFrame(index.grid.centres[missed], columns=context.demos.schema.observation_columns)
+        results.tables["unreached"] = table
+        results.add(
             "states reached", "The share of the model's states that the demonstrations visit.", reached.mean()
         )
         if len(missed):
-            dossier.findings.append(
+            results.findings.append(
                 f"The data never reached {len(missed):,} of the {len(reached):,} states. The reward there is a guess."
             )
-    elif (continuous := _continuous(case.demos)).any():
-        names = case.demos.schema.observation_columns
-        shown = observed_columns(case.demos.transitions(), names).loc[:, continuous]
+    elif (continuous := _continuous(context.demos)).any():
+        names = context.demos.schema.observation_columns
+        shown = observed_columns(context.demos.transitions(), names).loc[:, continuous]
         table = pd.DataFrame({"lowest shown": shown.min(), "highest shown": shown.max()}).rename_axis("input")
         if reproduced:
             ours, margin = (
@@ -118,7 +120,7 @@ def check_coverage(case: EvalContext, dossier: CheckResults, reproduced: Demos |
             outside = (ours < shown.min() - margin) | (ours > shown.max() + margin)
             table["policy's time outside"] = outside.mean()
             if (share := outside.any(axis=1).mean()) > _OFTEN_OUTSIDE:
-                dossier.findings.append(
+                results.findings.append(
                     f"The policy spends {share:.0%} of its time outside the range that was demonstrated."
                 )
-        dossier.tables["unreached"] = table
+        results.tables["unreached"] = table
