@@ -109,11 +109,10 @@ def test_the_file_is_checked_before_the_expert_is_opened():
 
 
 def test_python_takes_what_the_command_takes(cli):
-    cli(
-        "record Pendulum-v1 --expert cem --planner horizon=3 --env-kwargs g=2.0 --time-limit 4 --stochastic --out d.h5"
-    )
+    flags = "--planner horizon=3 --env-kwargs g=2.0 --time-limit 4 --stochastic"
+    cli(f"record Pendulum-v1 --expert cem --episodes 1 {flags} --out d.h5")
     options = {"planner": {"horizon": 3}, "env_kwargs": {"g": 2.0}, "time_limit": 4, "stochastic": True}
-    demos = irlkit.record("Pendulum-v1", "cem", **options)
+    demos = irlkit.record("Pendulum-v1", "cem", 1, **options)
     assert_same(demos, irlkit.load_demos("d.h5"))
     assert demos.schema.task == irlkit.Task("Pendulum-v1", {"g": 2.0}, 4).to_json()
     with pytest.raises(IrlkitError, match="Did you mean 'noise'"):
