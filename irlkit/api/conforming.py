@@ -1,24 +1,28 @@
-"""Putting imported demonstrations right with what their environment is known to do."""
+"""Checking imported demonstrations against their environment, and correcting them where it knows better."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 
 from irlkit.api.simulated_checks import states_follow_actions, with_simulated_endings
 from irlkit.data.demos import Demos
 from irlkit.data.editing import pair_actions_with_earlier_states
+from irlkit.data.frames import Column
 from irlkit.data.relabelling import recoded
-from irlkit.data.spaces import leaves
+from irlkit.data.spaces import flatten, leaves
 from irlkit.envs.probe import Probe
 from irlkit.envs.task import Task, check_fits, time_limit_of
-from irlkit.errors import warn
+from irlkit.errors import IrlkitError, warn
 
 _MOST_STEPS_TO_SIMULATE = 200_000
+_ROUNDING = 1e-3
 
 
 def in_spaces_of(env: gym.Env, demos: Demos) -> Demos:
+    """Store the demonstrations in the environment's own spaces, which they must fit."""
     check_fits(demos.schema, env, "the demonstrations")
     return recoded(
         demos, env.observation_space, env.action_space if demos.has_actions else demos.action_space
@@ -26,13 +30,16 @@ def in_spaces_of(env: gym.Env, demos: Demos) -> Demos:
 
 
 def in_task(task: Task, demos: Demos) -> Demos:
+    """Tie demonstrations to a task."""
     with task.make() as env:
         demos = with_time_limit(in_spaces_of(env, demos), time_limit_of(env))
+        if demos.schema.task is None:
+            _check_bounds(env, demos)
     return replace(demos, schema=replace(demos.schema, task=task.to_json()))
 
 
 def with_time_limit(demos: Demos, limit: int | None) -> Demos:
-    """An episode that lasts exactly as long as the limit was cut off by it."""
+    """Mark the episodes that last exactly as long as the limit as truncated."""
     table = demos.table.copy()
     at_limit = demos.lengths == limit
     if table["truncated"].any():  # The source tells the two apart itself.
@@ -46,6 +53,12 @@ def with_time_limit(demos: Demos, limit: int | None) -> Demos:
 
 
 def checked_against(env: gym.Env, demos: Demos, state_after_action: bool | None) -> Demos:
+    """Refuse data that are not of this environment, and mend how the rest pair their rows and end."""
+    if clipped := _check_bounds(env, demos):
+        warn(
+            f"{clipped:.0%} of the action values lie outside the bounds. "
+            "They are stored as they are, and learned from as clipped."
+        )
     limit, shifted = time_limit_of(env), bool(state_after_action)
     if demos.has_actions and demos.steps <= _MOST_STEPS_TO_SIMULATE and Probe.works_on(env):
         probe = Probe(env)
@@ -63,12 +76,11 @@ def checked_against(env: gym.Env, demos: Demos, state_after_action: bool | None)
         )
     # Rows that hold the state after their action have lost the first step by now.
     demos = with_time_limit(demos, limit and limit - (shifted and limit not in demos.lengths))
-    _note_clipping(demos)
     return _marking_a_late_start(env, demos)
 
 
 def _marking_a_late_start(env: gym.Env, demos: Demos) -> Demos:
-    """A log can begin mid-episode. Then its first observation is far from every reset, unlike the others'."""
+    """Mark the first episode as partial if it starts far from every reset, as when a log begins mid-episode."""
     column = demos.columns.get("observations")
     if len(demos) < 3 or not isinstance(env.observation_space, Box) or not isinstance(column, np.ndarray):
         return demos
@@ -83,16 +95,38 @@ def _marking_a_late_start(env: gym.Env, demos: Demos) -> Demos:
     return demos
 
 
-def _note_clipping(demos: Demos) -> None:
-    for path, leaf in leaves(demos.action_space).items():
-        actions = demos.columns[f"actions{path}"]
-        if (
-            isinstance(leaf, Box)
-            and isinstance(actions, np.ndarray)
-            and actions.size
-            and (share := np.mean((actions < leaf.low) | (actions > leaf.high)))
-        ):
-            warn(
-                f"{share:.0%} of the action values lie outside the bounds. "
-                "They are stored as they are, and learned from as clipped."
-            )
+def _check_bounds(env: gym.Env, demos: Demos) -> float:
+    """Refuse data that lie mostly outside the bounds, and return the share of the action values that do."""
+    space, schema = env.observation_space, demos.schema
+    obs = _share_outside(space, demos.leaves("observations"))
+    if obs.max() > 0.5:  # Some environments overstep their own bounds.
+        reset = {path: array[None] for path, array in flatten(space, env.reset(seed=0)[0]).items()}
+        obs[_share_outside(space, reset) > 0] = 0
+    if obs.max() > 0.5:
+        raise IrlkitError(
+            f"{obs.max():.0%} of the values of {schema.observation_columns[obs.argmax()]!r} lie outside the "
+            f"environment's bounds, {space}. List the columns in the environment's order with --obs, check their "
+            "units, or leave out --env."
+        )
+    if not demos.has_actions:
+        return 0.0
+    # A policy's raw output often oversteps, and the simulator clips it. Other units overstep nearly always.
+    actions = _share_outside(demos.action_space, demos.leaves("actions"))
+    if actions.mean() > 0.5 or actions.max() > 0.9:
+        raise IrlkitError(
+            f"{actions.max():.0%} of the values of {schema.action_columns[actions.argmax()]!r} lie outside the "
+            f"environment's bounds, {demos.action_space}. Check the columns' order and units. If the environment "
+            "clipped them, clip them in the table too."
+        )
+    return float(actions.mean())
+
+
+def _share_outside(space: Space, columns: Mapping[str, Column]) -> np.ndarray:
+    """Return, for each scalar of the space, the share of its values that lie outside the bounds."""
+    shares = []
+    for path, leaf in leaves(space).items():
+        values, share = columns[path], np.zeros(leaf.shape or ())
+        if isinstance(leaf, Box) and isinstance(values, np.ndarray):
+            share = ((values < leaf.low - _ROUNDING) | (values > leaf.high + _ROUNDING)).mean(0)
+        shares.append(share.ravel())
+    return np.concatenate(shares)

@@ -14,24 +14,25 @@ _TRIALS = 200
 
 
 def states_follow_actions(probe: Probe, demos: Demos) -> bool:
+    """Whether the simulator explains the log only if each row holds the state after its action."""
     steps = demos.transitions()
     steps = steps[~steps.is_last]
     if demos.table["has_final_observation"].any() or not len(steps):
         return False
-    own, later = steps.acts[""], replace(steps, steps=steps.steps + 1).actions[""]
+    actions, next_actions = steps.acts[""], replace(steps, steps=steps.steps + 1).acts[""]
     # Only where the action changes can the two pairings differ.
-    telling = np.flatnonzero((own != later).reshape(len(steps), -1).any(1))
+    telling = np.flatnonzero((actions != next_actions).reshape(len(steps), -1).any(1))
     telling = telling[:: max(1, len(telling) // _TRIALS)]
     if not telling.size:
         return False
     as_is, shifted = (
-        _simulate(probe, steps[telling], actions[telling])[0].mean() for actions in (own, later)
+        _simulate(probe, steps[telling], each[telling])[0].mean() for each in (actions, next_actions)
     )
     return bool(shifted > 0.8 and as_is < 0.5)
 
 
 def with_simulated_endings(probe: Probe, demos: Demos) -> Demos:
-    """For episodes without flags: part them at resets, mark terminations, and drop rows that run on past one."""
+    """Part episodes without flags at resets, mark terminations, and drop rows that run on past one."""
     steps = demos.transitions()
     steps = steps[~(demos.table["terminated"] | demos.table["truncated"])[steps.episode]]
     if not steps.has_next.any():
@@ -57,7 +58,7 @@ def with_simulated_endings(probe: Probe, demos: Demos) -> Demos:
 
 
 def _simulate(probe: Probe, steps: Transitions, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each step, whether the simulator reaches the logged next observation, and whether it terminates."""
+    """Say for each step whether the simulator reaches the logged next observation, and whether it terminates."""
     reached, _, ends = zip(*map(probe.step, steps.obs[""], actions), strict=True)
     close = np.isclose(reached, steps.next_obs[""], rtol=1e-4, atol=1e-5)
     return np.asarray(close.reshape(len(steps), -1).all(1)), np.array(ends)

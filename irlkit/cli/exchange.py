@@ -1,4 +1,3 @@
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -6,7 +5,7 @@ from cyclopts import Parameter
 
 import irlkit
 from irlkit.cli.common import NO_TASK_FLAGS, TaskFlags, one_line, print_fields
-from irlkit.data.tables.options import ImportOptions
+from irlkit.data.tables.options import ImportOptions, Reading
 from irlkit.errors import listing
 
 _DEFAULTS = ImportOptions()
@@ -31,21 +30,37 @@ def import_(
         env: The environment, which gives the spaces and the time limit.
         force: Replace the file if it exists.
     """
-    given = {field.name: getattr(options, field.name) for field in fields(options)}
-    demos = irlkit.import_demos(source, env=task.apply(env), out=out, force=force, **given)
-    schema = demos.schema
-
-    def described(space: object, names: tuple[str, ...] | None) -> str:
-        return f"{space}" + (f"\nfrom {listing(names, most=12)}" if names else "")
-
+    demos = irlkit.import_demos(source, env=task.apply(env), out=out, force=force, **vars(options))
     print(f"{out}: {one_line(demos)}")
-    print_fields(
-        {
-            "observations": described(demos.observation_space, schema.observation_names),
-            "actions": described(demos.action_space, schema.action_names) if demos.has_actions else "none",
-            "partial episodes": int(demos.table["partial"].sum()) or None,
-        }
-    )
+    print_fields(_what_became_of_the_source(demos))
+
+
+def _what_became_of_the_source(demos: irlkit.Demos) -> dict[str, object]:
+    schema, reading = demos.schema, Reading(**demos.schema.reading)
+
+    def described(space: object, role: str, names: tuple[str, ...] | None) -> str:
+        columns = reading.columns.get(role, names)
+        return f"{space}" + (f"\nfrom {listing(columns, most=100)}" if columns else "")
+
+    # Without next-observation columns, each final observation took up a row.
+    finals = 0 if "next_obs" in reading.columns else int(demos.table["has_final_observation"].sum())
+    rows = {
+        "steps": demos.steps,
+        "final observations": finals,
+        "left out": reading.rows - demos.steps - finals,
+    }
+    others = {role: names for role, names in reading.columns.items() if role not in ("obs", "action")}
+    return {
+        "observations": described(demos.observation_space, "obs", schema.observation_names),
+        "actions": described(demos.action_space, "action", schema.action_names)
+        if demos.has_actions
+        else "none",
+        **{role: listing(names, most=100) or None for role, names in others.items()},
+        "rows": ", ".join(f"{count:,} {fate}" for fate, count in rows.items() if count)
+        if reading.rows
+        else None,
+        "partial episodes": int(demos.table["partial"].sum()) or None,
+    }
 
 
 def export(

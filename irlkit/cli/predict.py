@@ -1,18 +1,32 @@
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 import irlkit
 from irlkit.data.tables.exporting import spreadsheet_safe
-from irlkit.data.tables.files import read_table
 from irlkit.data.tables.options import ImportOptions
 
+_DEFAULTS = ImportOptions()
 
-def predict(run: Path, table: Path, /) -> None:
-    """Print, as CSV, the policy's action for each row of a table.
+
+def predict(
+    run: Path,
+    table: Path,
+    /,
+    *,
+    options: Annotated[ImportOptions, Parameter(name="*", group="Reading")] = _DEFAULTS,
+) -> None:
+    """Print, as CSV, the policy's action for each row of a table, beside the row's ids.
+
+    The table is read as the demonstrations' was, and import's flags change that. --obs names the columns if they
+    are called otherwise, and --episode and --time name the ids to print.
 
     Args:
         run: The run's folder.
         table: A table with the observation's columns.
     """
-    actions = irlkit.load_run(run).predict(read_table(table, ImportOptions()))
-    spreadsheet_safe(actions).to_csv(sys.stdout, index=False)
+    answers = irlkit.load_run(run).predict(table, **vars(options))
+    has_ids = answers.index.names != [None]
+    spreadsheet_safe(answers.reset_index(drop=not has_ids)).to_csv(sys.stdout, index=False)

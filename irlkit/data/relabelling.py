@@ -2,42 +2,41 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Space
 
+from irlkit.data.columns import E
+from irlkit.data.labels import respelled
 from irlkit.data.spaces import discrete_space, discrete_values, flatten, leaves, unflatten
 
-if TYPE_CHECKING:
-    from irlkit.data.demos import Demos
 
-
-def with_common_labels(parts: Sequence["Demos"]) -> Sequence["Demos"]:
-    """Two logs of one task seldom show all the same values. An environment's spaces are left as they are."""
+def with_common_labels(parts: Sequence[E]) -> Sequence[E]:
+    """Give logs that show different values one space. An environment's spaces are left as they are."""
     if any(part.schema.task for part in parts) or all(part.schema is parts[0].schema for part in parts):
         return parts
-    observations = _union([part.observation_space for part in parts])
-    actions = _union([part.action_space for part in parts])
-    return (
-        [recoded(part, observations, actions) for part in parts]
-        if observations is not None and actions is not None
-        else parts
-    )
+    keep_case = any(part.schema.reading.get("options", {}).get("keep_case") for part in parts)
+    observations = _union([part.observation_space for part in parts], keep_case)
+    actions = _union([part.action_space for part in parts], keep_case)
+    if observations is None or actions is None:
+        return parts
+    return [recoded(part, observations, actions) for part in parts]
 
 
-def recoded(demos: "Demos", observation_space: Space, action_space: Space) -> "Demos":
-    """The same values, stored as other spaces would store them."""
+def recoded(demos: E, observation_space: Space, action_space: Space) -> E:
+    """Store the same values as other spaces would store them."""
     columns = dict(demos.columns)
-    for group, ours, theirs in (
+    for group, old, new in (
         ("observations", demos.observation_space, observation_space),
         ("actions", demos.action_space, action_space),
         ("expert_actions", demos.action_space, action_space),
     ):
         for path, column in demos.leaves(group).items():
             if isinstance(column, np.ndarray):
-                values = unflatten(leaves(ours)[path], {"": column})
-                columns[group + path] = flatten(leaves(theirs)[path], values)[""]
+                values, leaf = unflatten(leaves(old)[path], {"": column}), leaves(new)[path]
+                if values.dtype.kind == "U":
+                    values = respelled(values, getattr(leaf, "labels", ()))
+                columns[group + path] = flatten(leaf, values)[""]
     same_order = list(leaves(demos.observation_space)) == list(leaves(observation_space))
     names = demos.schema.observation_names if same_order else None
     schema = replace(
@@ -46,19 +45,20 @@ def recoded(demos: "Demos", observation_space: Space, action_space: Space) -> "D
     return replace(demos, schema=schema, columns=columns)
 
 
-def _union(spaces: list[Any]) -> Space | None:
-    """None if they differ in more than their discrete values."""
+def _union(spaces: Sequence[Space], keep_case: bool) -> Space | None:
+    """Join the spaces' discrete values, or return None if they differ in more than those."""
     first = spaces[0]
     if all(type(space) is type(first) and space == first and space.dtype == first.dtype for space in spaces):
         return first
-    if all(isinstance(space, Dict) and list(space) == list(first) for space in spaces):
-        parts = [(key, _union([space[key] for space in spaces])) for key in first]
-        return None if any(part is None for _, part in parts) else Dict(parts)  # type: ignore[arg-type]
-    if not all(isinstance(space, Discrete) for space in spaces):
+    dicts = [space for space in spaces if isinstance(space, Dict)]
+    if len(dicts) == len(spaces) and all(list(space) == list(dicts[0]) for space in dicts):
+        parts = [(key, _union([space[key] for space in dicts], keep_case)) for key in dicts[0]]
+        joined = [(key, part) for key, part in parts if part is not None]
+        return Dict(joined) if len(joined) == len(parts) else None
+    labels = [discrete_values(space) for space in spaces if isinstance(space, Discrete)]
+    if len(labels) < len(spaces) or len({each.dtype.kind for each in labels}) > 1:
         return None
-    labels = [discrete_values(space) for space in spaces]
-    return (
-        discrete_space(np.unique(np.concatenate(labels)))
-        if len({each.dtype.kind for each in labels}) == 1
-        else None
-    )
+    known = labels[0]
+    for more in labels[1:]:  # The earlier log's spelling stands.
+        known = np.union1d(known, more if keep_case or more.dtype.kind != "U" else respelled(more, known))
+    return discrete_space(known)

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from irlkit.data.demos import Demos
+from irlkit.data.columns import Episodes
 from irlkit.data.frames import Frames
+from irlkit.data.labels import with_action_labels
 from irlkit.data.schema import numbered
 from irlkit.data.spaces import leaves, shape_of, unflatten
+from irlkit.data.transitions import Transitions
 from irlkit.errors import listing
 
 _DOMINANT_SHARE = 0.9
 _WIDEST_LISTED = 512  # Wider leaves, such as images, are not described number by number.
 
 
-def review(demos: Demos) -> dict[str, Any]:
-    """Plain JSON."""
+def review(demos: Episodes) -> dict[str, Any]:
+    """Describe the demonstrations in plain JSON."""
     table, returns = demos.table, demos.returns[demos.table["has_rewards"]]
     schema = demos.schema
     ranges, _ = _describe(demos, "observations", demos.observation_space, schema.observation_names, "obs")
@@ -29,6 +31,7 @@ def review(demos: Demos) -> dict[str, Any]:
         "steps": demos.steps,
         "env": demos.env,
         "mean_return": demos.mean_return,
+        "success_rate": demos.success_rate,
         "observation_space": str(demos.observation_space),
         "action_space": str(demos.action_space) if demos.has_actions else None,
         "experts": sorted(set(table["expert"]) - {""}),
@@ -47,9 +50,9 @@ def review(demos: Demos) -> dict[str, Any]:
     return facts | {"warnings": _warnings(demos, facts)}
 
 
-def duplicates(demos: Demos) -> np.ndarray:
-    """Which episodes repeat an earlier one's observations and actions exactly."""
-    seen: set[bytes] = set()
+def duplicates(demos: Episodes) -> np.ndarray:
+    """Find the episodes that repeat an earlier one's observations and actions exactly."""
+    digests: set[bytes] = set()
     repeated = np.zeros(len(demos), bool)
     for index in range(len(demos)):
         digest = hashlib.blake2b(digest_size=16)
@@ -60,12 +63,12 @@ def duplicates(demos: Demos) -> np.ndarray:
                     column.select(rows).deflated() if isinstance(column, Frames) else [column[rows].tobytes()]
                 ):
                     digest.update(block)
-        repeated[index] = digest.digest() in seen
-        seen.add(digest.digest())
+        repeated[index] = digest.digest() in digests
+        digests.add(digest.digest())
     return repeated
 
 
-def as_html(demos: Demos) -> str:
+def as_html(demos: Episodes) -> str:
     facts = review(demos)
     notes = "".join(f"<li>{html.escape(warning)}</li>" for warning in facts.pop("warnings"))
     rows = "".join(
@@ -77,7 +80,7 @@ def as_html(demos: Demos) -> str:
     return f"<table><caption>Demos</caption>{rows}</table><ul>{notes}</ul>"
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if isinstance(value, dict):
         return listing((f"{key}: {_brief(item)}" for key, item in value.items()), most=12)
     if isinstance(value, list):
@@ -94,9 +97,9 @@ def _spread(values: np.ndarray) -> dict[str, float] | None:
 
 
 def _describe(
-    demos: Demos, group: str, space: Space, names: tuple[str, ...] | None, prefix: str
+    demos: Episodes, group: str, space: Space, names: tuple[str, ...] | None, prefix: str
 ) -> tuple[dict[str, list[Any]], dict[str, dict[str, float]]]:
-    """Each column's least and greatest value and, where it is discrete, the share of each value."""
+    """Find each column's least and greatest value and, where it is discrete, the share of each value."""
     ranges, balance, position = {}, {}, 0
     for path, leaf in leaves(space).items():
         size, column = math.prod(shape_of(leaf)), demos.columns[group + path]
@@ -112,15 +115,40 @@ def _describe(
             ranges[name] = unflatten(leaf, {"": np.array([values.min(), values.max()])}).tolist()
             if group == "actions" and not isinstance(leaf, Box):
                 distinct, counts = np.unique(values, return_counts=True)
-                labels = map(str, unflatten(leaf, {"": distinct}).tolist())
+                labels = map(str, with_action_labels(demos.schema, unflatten(leaf, {"": distinct})).tolist())
                 balance[name] = dict(zip(labels, (counts / len(values)).tolist(), strict=True))
     return ranges, balance
 
 
-def _warnings(demos: Demos, facts: dict[str, Any]) -> list[str]:
+def _actions_copy_observations(demos: Episodes) -> bool:
+    """Whether each number of the action equals some number of the observation, in a sample of the steps."""
+    steps = Transitions.of(demos)[:: max(1, demos.steps // 1000)]
+
+    def columns(group: str, space: Space, rows: np.ndarray) -> set[bytes]:
+        narrow = {
+            path: leaf for path, leaf in leaves(space).items() if math.prod(shape_of(leaf)) <= _WIDEST_LISTED
+        }
+        arrays = [unflatten(leaf, {"": demos.columns[group + path][rows]}) for path, leaf in narrow.items()]
+        arrays = [each if each.dtype.kind == "U" else each.astype(np.float32) for each in arrays]
+        return {column.tobytes() for each in arrays for column in each.reshape(len(rows), -1).T}
+
+    if len(steps) < 10 or not demos.has_actions:
+        return False
+    actions = columns("actions", demos.action_space, steps.steps)
+    return bool(actions) and actions <= columns(
+        "observations", demos.observation_space, steps.observation_rows[0]
+    )
+
+
+def _warnings(demos: Episodes, facts: dict[str, Any]) -> list[str]:
     warnings = []
     if constant := [name for name, (low, high) in facts["ranges"].items() if low == high and demos.steps > 1]:
         warnings.append(f"Constant columns, from which nothing can be learned: {listing(constant)}.")
+    if _actions_copy_observations(demos):
+        warnings.append(
+            "Every action equals a part of its own observation, so a clone will only copy that. If the actions are "
+            "target positions, import the commanded ones, or shift them up a row with --state-after-action."
+        )
     if repeated := int(duplicates(demos).sum()):
         warnings.append(
             f"{repeated:,} episode(s) duplicate an earlier one, which flatters held-out scores. "

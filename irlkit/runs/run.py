@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
+from irlkit.data.labels import with_action_labels
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import row_count
+from irlkit.data.spaces import concatenate, row_count
 from irlkit.data.store import load_demos, save_demos
+from irlkit.data.tables.options import ImportOptions
+from irlkit.data.tables.predicting import NewRows
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike, refuse_replacing_folder, replacing
@@ -29,9 +33,6 @@ from irlkit.runs.manifest import FILE, Manifest, read_manifest
 from irlkit.stateful import State
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.reward import TabularReward
-
-if TYPE_CHECKING:
-    from irlkit.data.tables.table import Table
 
 AGGREGATED = "aggregated.h5"
 _ROLES = ("policy", "reward", "model")
@@ -95,23 +96,25 @@ class Run:
             raise IrlkitError(f"A run of {self.algorithm} has no weights to summarise.")
         return self.reward.summary(errors)  # type: ignore[union-attr]
 
-    def predict(self, table: "pd.DataFrame | Table") -> pd.DataFrame:
-        """The likeliest action for each row of a table, in the demonstrations' own column names and labels."""
-        from irlkit.data.tables.exporting import scalar_columns
-        from irlkit.data.tables.observing import observations_in
+    def predict(self, table: pd.DataFrame | PathLike, **options: Any) -> pd.DataFrame:
+        """Return the likeliest action for each row of a table, in the demonstrations' own names and labels.
 
+        Args:
+            table: A DataFrame, whose index the answers keep, or a file, whose id columns become their index.
+            options: The flags of `irlkit predict --help`, with underscores.
+        """
         if self.policy.has_memory:
             raise IrlkitError(
                 "This policy has a memory, so a row alone does not decide its action. Step through each episode with "
                 "`run.policy.predict`, passing the state on."
             )
-        observations = observations_in(table, self.schema)
-        actions, _ = self.policy.act(observations, None, np.ones(row_count(observations), bool), True)
-        columns = dict(
-            zip(self.schema.action_columns, scalar_columns(self.schema.action_space, actions), strict=True)
-        )
-        keeps_index = isinstance(table, pd.DataFrame) and len(table) == row_count(observations)
-        return pd.DataFrame(columns, index=table.index if keeps_index else None)  # type: ignore[union-attr]
+        rows = NewRows.read(table, self.schema, ImportOptions.checked(options))
+        actions = [
+            self.policy.act(obs, None, np.ones(row_count(obs), bool), True)[0] for obs in rows.blocks()
+        ]
+        columns = scalar_columns(self.schema.action_space, concatenate(actions))
+        named = zip(self.schema.action_columns, columns, strict=True)
+        return rows.answers({name: with_action_labels(self.schema, column) for name, column in named})
 
     def save(self, path: PathLike, *, force: bool = False, state: State | None = None) -> None:
         """Write the folder, whole or not at all. `state` is what a fit needs in order to be resumed."""

@@ -203,7 +203,7 @@ def test_columns_by_pattern_come_in_numerical_order():
         ("episode,T,x,action\n0,20.5,.1,0\n0,19.5,.2,0\n0,21,.3,0\n", "--time T"),
         ("time,x,action\n23:58,.1,0\n23:59,.2,0\n00:00,.3,0\n", "--time time"),
         ("a,b,push\n.1,.2,0\n", "--action"),
-        ("x,action\n10 kg,0\n20 kg,1\n", "'10 kg' is not a number"),
+        ("x,action\n10 kg,0\n20 kg,1\n500 g,1\n", "'500 g' is not in 'kg'"),
         ('{"obs": [[0.5], [0.2], [0.1]], "actions": [0, 1]}', "whole episode"),
         ("episode,x,action\na,.1,0\nA,.2,0\n", "--keep-case"),
         ("episode,x,action,done\n0,.1,0,1\n0,.2,0,1\n", "still set"),

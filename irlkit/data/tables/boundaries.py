@@ -1,33 +1,36 @@
-"""Where a table's episodes begin and end."""
+"""Where a table's episodes begin and end, and which of them can be used."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from irlkit.data.tables.cells import CellReader
+from irlkit.data.frames import Frames, frames_differ
+from irlkit.data.tables.cells import CellReader, Column, Selection
 from irlkit.data.tables.conventions import ANY_ENDING, matches
-from irlkit.data.tables.grouping import group_rows, order_rows
-from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.roles import Roles
+from irlkit.data.tables.table import Cells
+from irlkit.data.tables.times import Clock
 from irlkit.errors import IrlkitError, warn
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class EpisodeRows:
     """The table's rows in episode order. Each array has an entry for each of those rows."""
 
-    order: Any
-    """The rows of the table; a slice if they are all there, in order."""
+    order: Selection
     group: np.ndarray
+    """The row's file and id, as a position in `group_names`."""
     group_names: list[str]
     first: np.ndarray
     """Whether the row starts an episode."""
-    acts: np.ndarray
+    has_action: np.ndarray
     """False for a row that only carries an observation: an episode's last or, if states follow actions, first."""
     terminated: np.ndarray
     truncated: np.ndarray
+    at_gap: np.ndarray
+    """Whether steps are missing just before or just after the row."""
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -47,62 +50,141 @@ class Layout:
         return np.arange(len(self.first)) if isinstance(self.order, slice) else self.order
 
     def keep(self, rows: np.ndarray) -> Self:
-        """Only the rows of a mask, which covers whole episodes."""
-        arrays = {
-            name: getattr(self, name)[rows] for name in ("group", "first", "acts", "terminated", "truncated")
-        }
-        return replace(self, order=self.table_rows()[rows], **arrays)
+        """Keep only the rows of a mask, which covers whole episodes."""
+        names = ("group", "first", "has_action", "terminated", "truncated", "at_gap")
+        return replace(
+            self, order=self.table_rows()[rows], **{name: getattr(self, name)[rows] for name in names}
+        )
 
 
-def find_episodes(reader: CellReader, roles: Roles, options: ImportOptions) -> Layout:
-    size = len(reader.table)
-
-    def flags(name: str | None) -> np.ndarray:
-        return reader.flags(name) if name else np.zeros(size, bool)
-
-    terminated, truncated, start = flags(roles.terminated), flags(roles.truncated), flags(roles.start)
-    if roles.terminated and matches(ANY_ENDING, roles.terminated):
-        terminated = terminated & ~truncated
-    ends = terminated | truncated
-    idle = np.all([reader.values(name).missing for name in roles.action] or [flags(None)], 0)
-    group, group_names = group_rows(reader, roles)
-    order, restarts = order_rows(reader, roles, options, group, start | _shifted(ends | idle))
-    group, terminated, truncated, ends, idle = (
-        each[order] for each in (group, terminated, truncated, ends, idle)
+def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
+    """Part the rows by file, id, flags and clock, and put each episode's in order."""
+    options, nowhere = reader.options, np.zeros(len(reader.table), bool)
+    terminated, truncated, start = (
+        reader.flags(*names) if names else nowhere
+        for names in (roles.terminated, roles.truncated, roles.start)
     )
+    if any(matches(ANY_ENDING, name) for name in roles.terminated):
+        terminated = terminated & ~truncated
+    idle = np.all([reader.values(name).missing for name in roles.action] or [nowhere], 0)
 
-    first = (start | restarts)[order]
-    first[0] = True
-    first[1:] |= group[1:] != group[:-1]
+    group, group_names = _groups(reader, roles)
+    order: Selection = slice(None) if (group[1:] >= group[:-1]).all() else np.argsort(group, kind="stable")
+    first = np.append(True, np.diff(group[order]) != 0)
+    clock = Clock(reader, roles.time) if roles.time else None
+    if clock and not clock.runs_forward(order, first):
+        # A clock that starts again with each episode says nothing about their order.
+        may_start = start | _shifted(terminated | truncated | idle)
+        if roles.episode or (restarts := clock.restarts(group, may_start)) is None:
+            order = clock.order(group)
+        else:
+            start = start | restarts
+    group, terminated, truncated, idle = (each[order] for each in (group, terminated, truncated, idle))
+
+    first, ends = first | start[order], terminated | truncated
     if options.state_after_action:
         first |= _shifted(ends)
-        acts = ~(idle & first)
+        has_action = ~(idle & first)
     else:
         # An empty action closes an episode if it stands on the flagged row, just after it, or last.
         closes = ends | (_shifted(ends & ~idle) & ~first) | np.append(first[1:], True)
         if idle[-1] and not (roles.episode or ends.any() or first[1:].any()) and idle[:-1].any():
             warn("Nothing else marks episodes, so each row with an empty action was taken to close one.")
             closes = idle
-        acts = ~(idle & closes)
-        first |= _shifted(~acts) | (_shifted(ends) & acts)
-    layout = Layout(order, group, group_names, first, acts, terminated, truncated)
+        has_action = ~(idle & closes)
+        first |= _shifted(~has_action) | (_shifted(ends) & has_action)
+    episodes = EpisodeRows(order, group, group_names, first, has_action, terminated, truncated, nowhere)
     if roles.episode:
-        _check_flags_within_ids(reader, roles, layout)
-    return _cut_by_length(layout, options.episode_length) if options.episode_length else layout
+        _check_flags_within_ids(reader, roles, episodes)
+    if options.episode_length:
+        episodes = _cut_by_length(episodes, options.episode_length)
+    if clock and not roles.next_obs and (gaps := clock.gaps(order, episodes.first) & has_action).any():
+        remedy = f" To keep the episodes whole, add --ignore {clock.name}."
+        episodes = _split_at(reader, episodes, gaps, f"before which {clock.name!r} skips some steps", remedy)
+        return replace(episodes, at_gap=gaps | np.append(gaps[1:], False))
+    return episodes
+
+
+def split_at_jumps(reader: CellReader, stacked: list[Column], episodes: EpisodeRows) -> EpisodeRows:
+    """Start an episode wherever a row's observation is not the next observation of the row before.
+
+    In the `stacked` columns, row N + i holds the next observation of row i.
+    """
+    rows = episodes.table_rows()
+    promised, jumps = rows[:-1] + len(reader.table), np.zeros(len(rows), bool)
+    for column in stacked:
+        jumps[1:] |= (
+            _differ(column.take(rows[1:]).values, column.take(promised).values) & ~column.missing[promised]
+        )
+    jumps &= ~episodes.first & episodes.has_action
+    return _split_at(
+        reader, episodes, jumps, "whose observation is not the next observation of the row before"
+    )
+
+
+def usable_episodes(reader: CellReader, roles: Roles, episodes: EpisodeRows) -> EpisodeRows:
+    """Deal with missing cells as the options say, and leave out the episodes that hold no step."""
+    on_missing, incomplete = reader.options.on_missing, np.zeros(len(episodes.starts), bool)
+    for name in [*roles.obs, *roles.action, *roles.expert_action, *roles.reward]:
+        if not reader.values(name).missing.any():
+            continue
+        missing = reader.values(name).missing[episodes.order]
+        gaps = missing if name in roles.obs else missing & episodes.has_action
+        if name in roles.reward:  # An episode may do without rewards altogether.
+            gaps = gaps & episodes.for_each_row(episodes.any_in_episode(~missing & episodes.has_action))
+        if on_missing == "previous" and gaps.any():
+            gaps = reader.repeat_previous(name, episodes.table_rows(), gaps, episodes.first)
+        if on_missing != "skip-episode" and gaps.any():
+            raise reader.bad_cell(name, episodes.table_rows()[gaps.argmax()], "is missing")
+        incomplete |= episodes.any_in_episode(gaps)
+
+    empty = ~episodes.any_in_episode(episodes.has_action) & ~incomplete
+    for left_out, why in ((incomplete, "missing values"), (empty, "no action")):
+        if left_out.any():
+            rows = episodes.table_rows()[episodes.for_each_row(left_out)]
+            warn(
+                f"Left out {np.count_nonzero(left_out):,} episode(s) with {why}: {len(rows):,} row(s), first "
+                f"{reader.table.place(int(rows[0]))}."
+            )
+    usable = ~(incomplete | empty)
+    if not usable.any():
+        raise IrlkitError("No episode is left to import.")
+    return episodes if usable.all() else episodes.keep(episodes.for_each_row(usable))
+
+
+def _groups(reader: CellReader, roles: Roles) -> tuple[np.ndarray, list[str]]:
+    """Number each row's combination of file and ids, and name those."""
+    table = reader.table
+    keys = [] if table.source is None else [(table.source, list(table.source_names))]
+    keys += [reader.ids(name) for name in roles.episode]
+    group, names = keys[0] if keys else (np.zeros(len(table), np.int64), [""])
+    for ids, inner in keys[1:]:
+        pairs, group = np.unique(group * len(inner) + ids, return_inverse=True)
+        names = [f"{names[pair // len(inner)]}: {inner[pair % len(inner)]}" for pair in pairs]
+    return group, names
 
 
 def _shifted(flags: np.ndarray) -> np.ndarray:
-    """For each row, the flag of the row before."""
+    """Give each row the flag of the row before."""
     return np.append(False, flags[:-1])
 
 
-def _check_flags_within_ids(reader: CellReader, roles: Roles, layout: Layout) -> None:
-    ends = (layout.terminated | layout.truncated) & layout.acts
-    inside = layout.first & np.append(False, layout.group[1:] == layout.group[:-1])
+def _split_at(
+    reader: CellReader, episodes: EpisodeRows, rows: np.ndarray, which: str, remedy: str = ""
+) -> EpisodeRows:
+    if rows.any():
+        place = reader.table.place(int(episodes.table_rows()[rows.argmax()]))
+        warn(f"Started a new episode at {np.count_nonzero(rows):,} row(s) {which}, first at {place}.{remedy}")
+    return replace(episodes, first=episodes.first | rows)
+
+
+def _check_flags_within_ids(reader: CellReader, roles: Roles, episodes: EpisodeRows) -> None:
+    ends = (episodes.terminated | episodes.truncated) & episodes.has_action
+    inside = episodes.first & np.append(False, episodes.group[1:] == episodes.group[:-1])
     if (stuck := np.flatnonzero(inside[1:] & ends[1:] & ends[:-1])).size:
         raise IrlkitError(
-            f"The end flag is still set at {reader.table.place(int(layout.table_rows()[stuck[0] + 1]))}, after its "
-            f"episode ended. Delete the rows past the end, or add --ignore {roles.terminated or roles.truncated}."
+            f"The end flag is still set at {reader.table.place(int(episodes.table_rows()[stuck[0] + 1]))}, after its "
+            f"episode ended. Delete the rows past the end, or add --ignore {(roles.terminated + roles.truncated)[0]}."
         )
     if inside.any():
         warn(
@@ -110,9 +192,19 @@ def _check_flags_within_ids(reader: CellReader, roles: Roles, layout: Layout) ->
         )
 
 
-def _cut_by_length(layout: Layout, length: int) -> Layout:
-    rows = np.arange(len(layout.first))
-    elapsed = rows - np.maximum.accumulate(np.where(layout.first, rows, 0))
-    at_limit = (elapsed % length == length - 1) & layout.acts
-    first = layout.first | ((elapsed % length == 0) & layout.acts)
-    return replace(layout, first=first, truncated=layout.truncated | (at_limit & ~layout.terminated))
+def _cut_by_length(episodes: EpisodeRows, length: int) -> EpisodeRows:
+    rows = np.arange(len(episodes.first))
+    elapsed = rows - np.maximum.accumulate(np.where(episodes.first, rows, 0))
+    at_limit = (elapsed % length == length - 1) & episodes.has_action
+    first = episodes.first | ((elapsed % length == 0) & episodes.has_action)
+    return replace(episodes, first=first, truncated=episodes.truncated | (at_limit & ~episodes.terminated))
+
+
+def _differ(obs: Cells, other: Cells) -> np.ndarray:
+    """Compare row by row. Floats may differ by what a change of precision does."""
+    if isinstance(obs, Frames):
+        return frames_differ(obs, other)
+    unlike = obs != other
+    if obs.dtype.kind == "f":
+        unlike[unlike] = ~np.isclose(obs[unlike], other[unlike], rtol=1e-5, atol=1e-7)
+    return np.asarray(unlike.any(tuple(range(1, unlike.ndim))))

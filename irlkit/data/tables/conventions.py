@@ -2,51 +2,48 @@
 
 import re
 
-_ABOUT_ACTION = r"(log_?)?prob"
-_PART = r"(_?\d+|[_./].+)?"
+_NUMBERED = r"(_?(id|idx|index|no|num|number))?"
 ANY_ENDING = r"(is_)?done|dones|is_last|next\.done"
 """Flags that are set at time limits as well as terminations."""
-DOUBTFUL_TIME = r"t|period|month"
-"""Names that may as well be a feature's, or wrap round."""
+STEP_COUNTER = rf"(time_?)?step{_NUMBERED}|tick|frame(_?(id|idx|index))?"
+DOUBTFUL_TIME = r"t|time(_m?s)?|period|month"
+"""Names of a time that may as well be those of a temperature, a duration or a season."""
 
 # For each role, patterns of normalised names. The first pattern that matches any column is used.
 CONVENTIONS = {
-    "episode": [
-        r"(episodes?|ep)(_?(id|idx|index|no|num|number))?",
-        r"(trajectory|traj|trip|rollout|demo)(_?(id|idx|index|no|num|number))?",
-    ],
-    "time": [
-        r"(time_?)?step(_?(id|idx|index|no|num|number))?|t|tick|frame(_?(id|idx|index))?",
-        r"time(_?stamp|_m?s)?|date(_?time)?",
-        r"period|month",
-    ],
+    "episode": [rf"(episodes?|ep){_NUMBERED}", rf"(trajectory|traj|trip|rollout|demo){_NUMBERED}"],
+    "time": [STEP_COUNTER, "t", r"time_?stamp|date_?time", "date", r"time(_m?s)?", r"period|month"],
     "reward": [r"rewards?|rews?|next\.reward"],
-    "terminated": [
-        r"(is_)?(terminated|terminal)|terminals|terminations?",
-        ANY_ENDING,
-    ],
+    "terminated": [r"(is_)?(terminated|terminal)|terminals|terminations?", ANY_ENDING],
     "truncated": [r"(is_)?truncated|truncations?|time_?outs?|(next|timelimit)\.truncated"],
     "start": [r"episode_starts?|is_first"],
     "partial": [r"partial"],
     "seed": [r"seed"],
+    "success": [r"(next\.|infos?[./])?(is_)?success"],
     "action": [
         r"actions?|acts?",
-        rf"(action|act)(?!_?{_ABOUT_ACTION})(_?\d+|[_./].+)",
+        r"(action|act)(?!_?(log_?)?prob)(_?\d+|[_./].+)",
         r"decision|choice|move|command|control",
         r"u(_?\d+)?",
         r"a(_?\d+)?",
     ],
-    "obs": [rf"(obs|observations?){_PART}", r"states?(_?\d+|[./].+)?"],
+    "obs": [r"(obs|observations?)(?!_(id|date|time)\b)(_?\d+|[_./].+)?", r"states?(_?\d+|[./].+)?"],
 }
 
+WHOLE_ACTION = r"(action|act)(_?\d+|[./].+|_(taken|chosen|name|label|type|id|idx|index|code|[a-z]))"
+"""What a lone `action_*` column must be called to be taken for the action."""
+ABOUT_ACTION = r"(action|act)_(.*_)?(time(stamp)?|m?s|date|duration|delay|latency|count|cost|mask|reason|by)"
+
 IDENTIFIER = (
-    r"(.*_)?(id|idx|index|uuid)|unnamed.*|row(_?(no|num|number))|level_0|no\.?|#|__index_level_\d+__"
+    r"(.*_)?(id|uuid)|idx|index|unnamed.*|row(_?(no|num|number))|level_0|no\.?|#|__index_level_\d+__"
     r"|run|game|session|subject|participant|trial|user"
 )
 COMMENTARY = (
-    r"(episode|total|cumulative)_(return|reward|length)s?|returns?|(is_|next\.)?success|infos?([_./].+)?"
+    r"(episode|total|cumulative)_(return|reward|length)s?|infos?([_./].+)?"
     r"|(action_?)?log_?probs?|action_?probs?|(remark|note|comment)s?"
 )
+DOUBTFUL_FEATURE = "|".join([r".*_(idx|index)|returns?", *CONVENTIONS["time"]])
+"""Names of bookkeeping that features have too: `task_index` and `price_index`, or a second `time`."""
 
 
 def normalised(name: str) -> str:
@@ -57,14 +54,18 @@ def matches(pattern: str, name: str) -> bool:
     return re.fullmatch(pattern, normalised(name)) is not None
 
 
+def role_of(name: str) -> str | None:
+    """Return the role that a column of this name has by convention."""
+    return next((role for role, patterns in CONVENTIONS.items() if matches("|".join(patterns), name)), None)
+
+
 def is_conventional(name: str) -> bool:
-    """Leaving out the short names, which are as likely to be labels: a0, s1."""
-    patterns = (pattern for role in CONVENTIONS.values() for pattern in role)
-    return not matches(r".[_\d]*", name) and any(matches(pattern, name) for pattern in patterns)
+    """Whether the name has a role, and is not so short that it could as well be a label, like a0 or s1."""
+    return not matches(r".[_\d]*", name) and role_of(name) is not None
 
 
 def next_names(name: str) -> list[str]:
-    """What the column of an observation's next value may be called, normalised."""
+    """List the normalised names that the column of an observation's next value may have."""
     name = normalised(name)
     stem = name.rstrip("0123456789").removesuffix("_") if name[-1:].isdigit() else name
     spellings = ["next_{}", "next.{}", "next{}", "{}_next", "{}_prime", "{}'"]
@@ -73,7 +74,7 @@ def next_names(name: str) -> list[str]:
 
 
 def natural_order(name: str) -> list[str | int]:
-    """Sorts obs_2 before obs_10."""
+    """Return a key that sorts obs_2 before obs_10."""
     return [
         int(part) if position % 2 else part
         for position, part in enumerate(re.split(r"(\d+)", name.casefold()))

@@ -1,8 +1,8 @@
-"""How a source is to be read. One definition gives the Python options and the flags."""
+"""The options of `import` and `predict`, and the record of how a table was read."""
 
 import codecs
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, Self
 
 from cyclopts import Parameter
@@ -25,8 +25,8 @@ class ImportOptions:
     """The column of flags where the task ended."""
     truncated: str | None = None
     """The column of flags where a limit cut the episode off."""
-    time: str | None = None
-    """A column of numbers or dates that orders each episode's rows."""
+    time: Sequence[str] = ()
+    """A column of numbers or dates that orders each episode's rows, or several, like a date and a time."""
     next_obs: Sequence[str] = ()
     """Columns of the next observation, in the order of the observation's."""
     ignore: Sequence[str] = ()
@@ -35,7 +35,7 @@ class ImportOptions:
     """The source holds states only."""
     state_after_action: Annotated[bool | None, Parameter(negative="--no-state-after-action")] = None
     """Each row holds the state after its action. By default this is tested where the simulator allows."""
-    obs_space: Any = None
+    obs_space: Any = None  # The command line parses no union with Space.
     """discrete or continuous, instead of what is inferred; from Python, also a Gymnasium space."""
     action_space: Any = None
     """The same for actions."""
@@ -56,7 +56,7 @@ class ImportOptions:
     encoding: str | None = None
     """The text's encoding, if not UTF-8, UTF-16 or Windows-1252."""
     header_row: int | None = None
-    """The row with the column names, counting from 1."""
+    """The row with the column names, counting from 1. With 0 there is none, and they are called 1, 2, 3..."""
     sheet: str | None = None
     """The sheet of a workbook."""
     split: str | None = None
@@ -66,8 +66,8 @@ class ImportOptions:
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
-        """From Python's keyword arguments, where one name may stand for a list of one."""
-        defaults = {field.name: field.default for field in fields(cls)}
+        """Build the options from keyword arguments, where one name may stand for a list of one."""
+        defaults = {each.name: each.default for each in fields(cls)}
         tidy = {}
         for name, value in options.items():
             if name not in defaults:
@@ -78,18 +78,12 @@ class ImportOptions:
             tidy[name] = value
         return cls(**tidy)
 
-    @property
-    def named_columns(self) -> set[str]:
-        named = [
-            *self.episode,
-            *self.obs,
-            *self.action,
-            self.reward,
-            self.terminated,
-            self.truncated,
-            self.time,
-        ]
-        return {str(name).casefold() for name in named if name}
+    def stated(self, *names: str) -> dict[str, Any]:
+        """Return those of the named options that differ from their defaults."""
+        values = {name: getattr(self, name) for name in names}
+        return {
+            name: value for name, value in values.items() if value is not False and value not in (None, ())
+        }
 
     def __post_init__(self) -> None:
         try:
@@ -105,5 +99,26 @@ class ImportOptions:
             raise unknown(
                 "way to treat missing values", self.on_missing, ["error", "previous", "skip-episode"]
             )
-        if any(count is not None and count < 1 for count in (self.episode_length, self.header_row)):
-            raise IrlkitError("--episode-length and --header-row must be at least 1.")
+        if self.decimal not in (None, ".", ","):
+            raise IrlkitError(f"--decimal must be a point or a comma, not {self.decimal!r}.")
+        if (self.episode_length is not None and self.episode_length < 1) or (self.header_row or 0) < 0:
+            raise IrlkitError("--episode-length must be at least 1, and --header-row at least 0.")
+
+
+FILE_OPTIONS = ("separator", "encoding", "header_row", "sheet")
+"""The options that say where a file's cells are, as against what they mean."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a table was read. Demonstrations and their runs keep it as JSON, in `Schema.reading`."""
+
+    rows: int = 0
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """The columns of each role, and those that were "unused"."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The options that hold for new rows too."""
+    decimal: str | None = None
+    """The decimal mark, for new numbers that do not show theirs."""
+    units: dict[str, str] = field(default_factory=dict)
+    """The unit that each column's numbers were written with."""

@@ -1,39 +1,46 @@
 """Tables that are not demonstrations, such as models and features, read with the same tolerance."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from irlkit.data.tables.cells import CellReader, Column
 from irlkit.data.tables.conventions import IDENTIFIER, matches
-from irlkit.data.tables.files import read_table
+from irlkit.data.tables.files import load_table
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.table import Table
 from irlkit.errors import IrlkitError, listing, warn
+from irlkit.files import PathLike
 
 
 class PlainTable:
     """Columns by conventional name, with no cell missing."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: pd.DataFrame | PathLike) -> None:
         options = ImportOptions()
         table = (
             Table.of_dataframe(source)
             if isinstance(source, pd.DataFrame)
-            else read_table(Path(source), options)
+            else load_table(Path(source), options)
         )
-        if not len(table):
-            raise IrlkitError("The table has no rows of data.")
-        self._reader, self._names, self.place = CellReader(table, options), list(table.columns), table.place
+        table = table.with_data()
+        self._names, self.place = list(table.columns), table.place
+        self._reader = CellReader(
+            table, options, [name for name in self._names if not matches(IDENTIFIER, name)]
+        )
         self._found: dict[str, str] = {}
 
     def find(self, pattern: str) -> str | None:
-        """The matching column; of several, the one with the most telling (longest) name."""
+        """Find the column whose name matches. A word wins over a letter, and between two words there is no choosing."""
         free = [name for name in self._names if name not in self._found.values() and matches(pattern, name)]
+        free = [name for name in free if len(name) > 1] or free
         if pattern not in self._found and free:
-            self._found[pattern] = max(free, key=len)
+            if len(free) > 1:
+                raise IrlkitError(
+                    f"The columns {listing(free)} are named for the same role. Rename all but one."
+                )
+            self._found[pattern] = free[0]
         return self._found.get(pattern)
 
     def required(self, pattern: str, example: str) -> str:
@@ -42,7 +49,8 @@ class PlainTable:
         return name
 
     def labels(self, name: str) -> np.ndarray:
-        """Text or integers."""
+        """Read a column as text or as integers."""
+        self._reader.kinds[name] = "discrete"
         column = self._whole(self._reader.values(name))
         if column.labels is not None:
             return column.labels[column.values]
@@ -60,8 +68,9 @@ class PlainTable:
         return self._reader.flags(name)
 
     def remaining_numbers(self) -> dict[str, np.ndarray]:
-        """The numeric columns that have no other part to play, ids aside."""
+        """Read the numeric columns that have no other role, ids aside."""
         rest = [name for name in self._names if name not in self._found.values()]
+        self._reader.kinds |= dict.fromkeys(rest, "continuous")
         usable = [
             name
             for name in rest
@@ -72,6 +81,8 @@ class PlainTable:
         return {name: self.numbers(name).astype(float) for name in usable}
 
     def _whole(self, column: Column) -> Column:
+        if column.values.ndim > 1:
+            raise IrlkitError(f"Column {column.name!r} holds vectors. Give each number a column of its own.")
         if column.missing.any():
             raise IrlkitError(
                 f"In column {column.name!r}, {self.place(int(column.missing.argmax()))}, a value is missing."

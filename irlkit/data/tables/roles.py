@@ -1,47 +1,76 @@
-"""Which column is what: as the user says, or else by convention."""
+"""Which column is what: as the user says, or else by its name and, in doubt, by its values."""
 
 import re
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
+from gymnasium.spaces import Discrete
+
+from irlkit.data.tables.cells import CellReader, Selection
 from irlkit.data.tables.conventions import (
+    ABOUT_ACTION,
     COMMENTARY,
     CONVENTIONS,
+    DOUBTFUL_FEATURE,
     IDENTIFIER,
+    WHOLE_ACTION,
     is_conventional,
     matches,
     natural_order,
     next_names,
     normalised,
+    role_of,
 )
 from irlkit.data.tables.options import ImportOptions
-from irlkit.errors import IrlkitError, listing, unknown
+from irlkit.data.tables.table import is_arrow, is_blank
+from irlkit.data.tables.times import Clock, is_time_of_day
+from irlkit.errors import IrlkitError, listing, unknown, warn
 
-_SINGLE = ("time", "reward", "terminated", "truncated", "start", "partial", "seed")
+_SINGLE = ("reward", "terminated", "truncated", "start", "partial", "seed", "success")
+_ENOUGH_ROWS = 8  # Fewer can look like anything by chance.
 
 
 @dataclass(frozen=True)
 class Roles:
-    obs: list[str]
-    action: list[str]
-    next_obs: list[str]
-    expert_action: list[str]
+    """The columns of each role. The roles from `reward` to `success` have one column at most."""
+
     episode: list[str]
-    time: str | None
-    reward: str | None
-    terminated: str | None
-    truncated: str | None
-    start: str | None
-    partial: str | None
-    seed: str | None
+    time: list[str]
+    obs: list[str]
+    next_obs: list[str]
+    action: list[str]
+    expert_action: list[str]
+    reward: list[str]
+    terminated: list[str]
+    truncated: list[str]
+    start: list[str]
+    partial: list[str]
+    seed: list[str]
+    success: list[str]
     unused: list[str]
+    """What has no role, and was not ignored on purpose."""
     obs_guessed: bool
     """Whether the observation is merely every column that was left over."""
 
+    def moved(self, names: Sequence[str], role: str) -> "Roles":
+        """Give guessed features or unused columns another role, ahead of the columns that have it."""
+        kept = [position for position, name in enumerate(self.obs) if name not in names]
+        rest = replace(
+            self,
+            obs=[self.obs[position] for position in kept],
+            next_obs=[self.next_obs[position] for position in kept] if self.next_obs else [],
+            unused=[name for name in self.unused if name not in names],
+        )
+        return Roles(**vars(rest) | {role: [*names, *getattr(rest, role)]})
+
 
 def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
+    """Assign the roles from the options and the columns' names alone."""
     ignored = set(select(names, options.ignore))
     chosen = _as_named([name for name in names if name not in ignored], options)
 
@@ -51,72 +80,41 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
 
     # A column that has a next value is an observation, whatever it is called.
     spelled = set(map(normalised, names))
-    followed = {name for name in names if spelled.intersection(next_names(name))}
-    for role in ("episode", *_SINGLE, "action"):
+    followed = {
+        name for name in names if spelled.intersection(next_names(name)) and not is_conventional(name)
+    }
+    for role in ("episode", "time", *_SINGLE, "action"):
         if role not in chosen:
-            chosen[role] = _by_convention(
-                role, [name for name in free() if name not in followed or is_conventional(name)]
-            )
-            if role != "action" and len(chosen[role]) > 1:
+            candidates = [name for name in free() if name not in followed]
+            chosen[role] = found = _by_convention(role, candidates)
+            if role in ("time", "success"):  # Several agree, so any will do.
+                del found[1:]
+            elif role == "action":
+                _check_action(found, candidates, names)
+            elif len(found) > 1:
                 flag = f"--{role}" if hasattr(options, role) else "--ignore"
-                raise IrlkitError(
-                    f"Each of {listing(chosen[role])} could be the {role} column. Choose with {flag}."
-                )
-    if not (chosen["action"] or options.no_actions):
-        raise IrlkitError(
-            f"Cannot tell which column is the action. Name it with --action, or add --no-actions if there is "
-            f"none. The columns are: {listing(names, most=30)}."
-        )
+                raise IrlkitError(f"Each of {listing(found)} could be the {role} column. Choose with {flag}.")
     if not chosen["reward"] and [normalised(name) for name in chosen["action"]] == ["a"]:
-        chosen["reward"] = [name for name in free() if normalised(name) == "r"]
+        chosen["reward"] = [name for name in free() if normalised(name) == "r"][:1]
     chosen["expert_action"] = _companions(
         [[f"expert_{normalised(name)}"] for name in chosen["action"]], free()
     )
     guessed = False
     if "obs" not in chosen:
-        chosen["obs"], guessed = _observation_among(free())
+        candidates = _without_next_values(free())
+        guessed = not (conventional := _by_convention("obs", candidates))
+        chosen["obs"] = conventional or list(filter(_may_be_feature, candidates))
     if "next_obs" not in chosen:
         chosen["next_obs"] = _companions([next_names(name) for name in chosen["obs"]], free())
     elif len(chosen["next_obs"]) != len(chosen["obs"]):
         raise IrlkitError(
             f"--next-obs names {len(chosen['next_obs'])} columns, but the observation has {len(chosen['obs'])}."
         )
-    roles: dict[str, Any] = chosen | {role: next(iter(chosen[role]), None) for role in _SINGLE}
-    return Roles(**roles, unused=free(), obs_guessed=guessed)
-
-
-def _as_named(names: list[str], options: ImportOptions) -> dict[str, list[str]]:
-    chosen = {
-        role: select(names, wanted)
-        for role in ("episode", "obs", "action", "next_obs")
-        if (wanted := getattr(options, role))
-    }
-    for role in _SINGLE:
-        if (wanted := getattr(options, role, None)) is not None:
-            chosen[role] = select(names, [str(wanted)])
-            if len(chosen[role]) > 1:
-                raise IrlkitError(
-                    f"--{role} takes one column, and {wanted!r} matches {listing(chosen[role])}."
-                )
-    if both := set(chosen.get("obs", ())) & set(chosen.get("action", ())):
-        raise IrlkitError(f"{listing(sorted(both))} cannot be both an observation and an action.")
-    return chosen | ({"action": []} if options.no_actions else {})
-
-
-def _observation_among(names: list[str]) -> tuple[list[str], bool]:
-    """The conventional columns or else, as a guess, all that could be features."""
-    followers = {follower for name in names for follower in next_names(name)}
-    names = [name for name in names if normalised(name) not in followers]
-    if conventional := _by_convention("obs", names):
-        return conventional, False
-    other_roles = [each for role in ("episode", *_SINGLE, "action") for each in CONVENTIONS[role][:2]]
-    return [
-        name for name in names if not matches("|".join([IDENTIFIER, COMMENTARY, *other_roles]), name)
-    ], True
+    return Roles(**chosen, unused=free(), obs_guessed=guessed)
 
 
 def select(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """Columns by exact name, by name in any letter case, or by a shell pattern."""
+    """Select columns by exact name, by name in any letter case, or by a shell pattern."""
     selected: list[str] = []
     known = set(names)
     for pattern in patterns:
@@ -126,11 +124,86 @@ def select(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
             selected += found
         elif found := [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]:
             selected += _in_numbered_order(found)
-        elif "," in pattern:
+        elif "," in pattern and all(pattern.split(",")):
             selected += select(names, pattern.split(","))
         else:
             raise unknown("column", pattern, names)
     return list(dict.fromkeys(selected))
+
+
+def with_full_keys(reader: CellReader, roles: Roles) -> Roles:
+    """Add the columns that the values show to be part of the time or of the episode's id."""
+    table = reader.table
+    spare = [
+        name for name in table.columns if name in roles.unused or (roles.obs_guessed and name in roles.obs)
+    ]
+    spare = [name for name in spare if is_arrow(table.columns[name]) and [name] != roles.obs]
+    if not reader.options.time and [normalised(name) for name in roles.time] == ["date"]:
+        hours = [name for name in spare if normalised(name) == "time" and is_time_of_day(reader, name)]
+        roles = replace(roles.moved(hours, "time"), time=roles.time + hours)
+    if len(roles.episode) == 1 and not roles.time:
+        before = list(table.columns)[: list(table.columns).index(roles.episode[0])]
+        for name in [*(name for name in spare if name in before), *roles.seed]:
+            if is_arrow(table.columns[name]) and _reuses_ids(reader, name, roles.episode[0]):
+                warn(
+                    f"The ids in {roles.episode[0]!r} recur for each {name!r}, so the two together mark an episode."
+                )
+                return roles.moved([name], "episode")
+    if roles.episode or roles.terminated or roles.truncated or roles.start or table.source is not None:
+        return roles
+    if roles.time and (restarts := np.diff(Clock(reader, roles.time).readings[0].astype(float)) < 0).any():
+        for name in spare:
+            if np.array_equal(_changes(reader, name), restarts):
+                warn(
+                    f"Took {name!r} for the episode id, since it changes just where {roles.time[0]!r} starts again."
+                )
+                return roles.moved([name], "episode")
+    for name in spare:
+        if matches(IDENTIFIER, name) or (name == next(iter(table.columns)) and name in roles.obs):
+            runs = 1 + np.count_nonzero(_changes(reader, name))
+            if 1 < runs <= len(table) / 4 and runs == len(table.columns[name].unique()):
+                raise IrlkitError(
+                    f"Column {name!r} looks like an id. If it marks episodes, add --episode {shlex.quote(name)}; "
+                    f"if it is a feature, list the features with --obs; otherwise add --ignore {shlex.quote(name)}."
+                )
+    return roles
+
+
+def with_sure_observation(reader: CellReader, roles: Roles, order: Selection, first: np.ndarray) -> Roles:
+    """Leave out of a guessed observation what cannot be a feature, and ask about what may or may not be one."""
+    if reader.options.obs or not roles.obs:
+        return roles
+    if not roles.obs_guessed:
+        _check_lone_name(reader, roles)
+        return roles
+    doubts = {name: _doubt(reader, name, order, first) for name in roles.obs}
+    useless = [name for name, doubt in doubts.items() if doubt == "useless"]
+    roles = roles.moved(useless, "unused") if len(useless) < len(roles.obs) else roles
+    doubtful = {name: doubt for name in roles.obs if (doubt := doubts[name]) not in (None, "useless")}
+    if doubtful and len(roles.obs) > 1 and not roles.next_obs:
+        raise IrlkitError(
+            " ".join(f"Column {name!r} {doubt}." for name, doubt in doubtful.items())
+            + f" To learn from it, add --obs {shlex.join(roles.obs)}; to leave it out, --ignore {shlex.join(doubtful)}."
+        )
+    return roles
+
+
+def _as_named(names: list[str], options: ImportOptions) -> dict[str, list[str]]:
+    chosen = {
+        role: select(names, patterns)
+        for role in ("episode", "time", "obs", "action", "next_obs")
+        if (patterns := getattr(options, role))
+    }
+    for role in _SINGLE:
+        if (pattern := getattr(options, role, None)) is not None:
+            chosen[role] = select(names, [str(pattern)])
+            if len(chosen[role]) > 1:
+                raise IrlkitError(
+                    f"--{role} takes one column, and {pattern!r} matches {listing(chosen[role])}."
+                )
+    if both := set(chosen.get("obs", ())) & set(chosen.get("action", ())):
+        raise IrlkitError(f"{listing(sorted(both))} cannot be both an observation and an action.")
+    return chosen | ({"action": []} if options.no_actions else {})
 
 
 def _by_convention(role: str, names: list[str]) -> list[str]:
@@ -138,19 +211,111 @@ def _by_convention(role: str, names: list[str]) -> list[str]:
         found = [name for name in names if matches(pattern, name)]
         # Beside a column b, a is just a letter.
         if found and not (normalised(found[0]) == "a" and "b" in map(normalised, names)):
-            # Several clocks agree about the order, so any will do.
-            return found[:1] if role == "time" else _in_numbered_order(found)
+            return _in_numbered_order(found)
     return []
 
 
+def _check_action(found: list[str], candidates: list[str], names: Sequence[str]) -> None:
+    """Refuse to choose between names, or to take what may only describe the action, like `action_time`."""
+    _, prefixed, synonyms, *_ = CONVENTIONS["action"]
+    rivals = [name for name in candidates if matches(synonyms, name)]
+    if found and matches(prefixed, found[0]):
+        is_whole = all(matches(WHOLE_ACTION, name) for name in found)
+        if is_whole and not (rivals and len(found) == 1):
+            return
+        if len(found) > 1 and not rivals and not any(matches(ABOUT_ACTION, name) for name in found):
+            return
+    elif found and (len(found) == 1 or found != rivals):
+        return
+    hint = f" It could be {listing(dict.fromkeys(found + rivals))}." if found else ""
+    raise IrlkitError(
+        f"Cannot tell which column is the action.{hint} Name it with --action, or add --no-actions if there is "
+        f"none. The columns are: {listing(names, most=30)}."
+    )
+
+
+def _may_be_feature(name: str) -> bool:
+    """Ids, commentary and second columns of a role, like `done` beside `terminated`, are not features."""
+    if matches("|".join([IDENTIFIER, COMMENTARY, *CONVENTIONS["action"][:2]]), name):
+        return False
+    return role_of(name) in (None, "time", "action", "obs")
+
+
+def _check_lone_name(reader: CellReader, roles: Roles) -> None:
+    """Refuse to let one column of single values displace others by its name: `state` may be CA or NY."""
+    cells = reader.table.columns
+    if len(roles.obs) > 1 or roles.next_obs or isinstance(reader.options.obs_space, Discrete):
+        return
+    rivals = [name for name in roles.unused if _may_be_feature(name) and not matches(DOUBTFUL_FEATURE, name)]
+    rivals = [name for name in rivals if is_arrow(cells[name]) and not is_blank(cells[name]).all()]
+    if rivals and is_arrow(cells[roles.obs[0]]) and reader.values(roles.obs[0]).values.ndim == 1:
+        raise IrlkitError(
+            f"Column {roles.obs[0]!r} is named like the whole observation, which would leave out {listing(rivals)}. "
+            f"If that is right, add --obs {shlex.join(roles.obs)}; otherwise --obs {shlex.join(roles.obs + rivals)}."
+        )
+
+
+def _doubt(reader: CellReader, name: str, order: Selection, first: np.ndarray) -> str | None:
+    """Say why a column may not be a feature: "useless" if it cannot be one, and None if there is no reason."""
+    if matches(DOUBTFUL_FEATURE, name):
+        with suppress(IrlkitError):
+            if Clock(reader, [name]).runs_forward(order, first):
+                return "useless"
+        return "is named like a time, a count or an outcome, but does not behave like one"
+    column = reader.values(name)
+    if column.missing.all():
+        return "useless"
+    if column.holds_dates:
+        return "holds dates or times, which as a feature would be a category each (--time orders the rows by one)"
+    if len(first) < _ENOUGH_ROWS or column.values.ndim > 1 or column.values.dtype.kind == "f":
+        return None
+    values, episodes = column.values[order], np.count_nonzero(first)
+    steps = np.diff(values)[~first[1:]]
+    names_episodes = steps.size and not steps.any() and 2 < episodes == len(np.unique(values[first]))
+    if column.labels is not None:
+        if not names_episodes and len(column.labels) < 0.9 * np.count_nonzero(~column.missing):
+            return None
+        # Free text teaches nothing. Numbers that could not be read, or names of files, might.
+        is_text = not any(re.match(r"\W?\d|.*\.\w{3,4}$", label) for label in column.labels[:100])
+        return "useless" if is_text else "has a label of its own in nearly every row or episode"
+    if episodes > 1 and column.values[0] in (0, 1) and (np.diff(column.values) == 1).all():
+        return "useless"  # The row's number.
+    if steps.size and (steps == 1).all():
+        return "rises by one at each step, as both a counter and an age do"
+    return "has one value for each episode, as both an id and a trait do" if names_episodes else None
+
+
+def _reuses_ids(reader: CellReader, outer: str, inner: str) -> bool:
+    """Whether `outer` comes in blocks of whole episodes, and an id recurs in different blocks but in no one."""
+    outer_changes, starts = _changes(reader, outer), np.append(True, _changes(reader, inner))
+    blocks = 1 + np.count_nonzero(outer_changes)
+    if blocks == 1 or blocks != len(reader.table.columns[outer].unique()) or 2 * starts.sum() > len(starts):
+        return False
+    pairs = np.column_stack([reader.ids(name)[0][starts] for name in (outer, inner)])
+    whole_episodes = not (outer_changes & ~starts[1:]).any()
+    return whole_episodes and len(np.unique(pairs, axis=0)) == len(pairs) > len(np.unique(pairs[:, 1]))
+
+
+def _changes(reader: CellReader, name: str) -> np.ndarray:
+    cells = reader.table.columns[name]
+    with suppress(NotImplementedError):  # Lists cannot be compared, and are no ids.
+        return np.asarray(pc.fill_null(pc.not_equal(cells[1:], cells[:-1]), False))
+    return np.zeros(len(cells) - 1, bool)
+
+
+def _without_next_values(names: list[str]) -> list[str]:
+    followers = {follower for name in names for follower in next_names(name)}
+    return [name for name in names if normalised(name) not in followers]
+
+
 def _in_numbered_order(names: list[str]) -> list[str]:
-    """obs_0, obs_1, obs_10, obs_2 are put in order. Other names keep the table's."""
+    """Put obs_0, obs_1, obs_10, obs_2 in order. Other names keep the table's."""
     one_stem = len({re.sub(r"\d+", "", name.casefold()) for name in names}) == 1
     return sorted(names, key=natural_order) if one_stem else names
 
 
 def _companions(spellings: list[list[str]], names: list[str]) -> list[str]:
-    """For each list of spellings, the column so called; nothing unless all are there."""
+    """Find the column for each list of spellings, or none unless all are there."""
     by_spelling = {normalised(name): name for name in names}
     found = [
         next((by_spelling[each] for each in options if each in by_spelling), "") for options in spellings

@@ -1,9 +1,9 @@
-"""From columns to a space and its arrays."""
+"""Inferring a space from columns, and arranging columns as the arrays of a space."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
@@ -20,7 +20,8 @@ from irlkit.data.spaces import (
     scalar_count,
     shape_of,
 )
-from irlkit.data.tables.cells import Column
+from irlkit.data.tables.cells import CellReader, Column, Selection
+from irlkit.data.tables.table import Cells
 from irlkit.errors import IrlkitError, listing, warn
 
 MOST_CHOICES = 100
@@ -30,8 +31,44 @@ Complaint = Callable[[str, int, str], IrlkitError]
 """Makes the error for a column's name, a row of the given columns, and a problem."""
 
 
+def complaint(reader: CellReader, rows: Selection) -> Complaint:
+    """Make the `Complaint` for columns that hold these rows of the reader's table, or of its next observations."""
+
+    def complain(name: str, row: int, problem: str) -> IrlkitError:
+        name = name if name in reader.table.columns else name.rpartition("_")[0]
+        row = row if isinstance(rows, slice) else rows[row] % len(reader.table)
+        return reader.bad_cell(name, row, problem, "Correct it.")
+
+    return complain
+
+
+def expect_kinds(reader: CellReader, names: Sequence[str], given: Space | str | None) -> None:
+    """Tell the reader whether the columns hold labels or numbers, as far as their space or its kind is given."""
+    if isinstance(given, Space):
+        known = text_labels(given) if len(names) == scalar_count(given) else [[]] * len(names)
+        reader.kinds |= {
+            name: "labels" if each else "continuous" for name, each in zip(names, known, strict=True)
+        }
+    elif given:
+        reader.kinds |= dict.fromkeys(names, given)
+
+
+def text_labels(space: Space) -> list[list[str]]:
+    """List the text labels of each scalar of a space. A number has none."""
+    labels = [
+        getattr(leaf, "labels", np.zeros(0))
+        for leaf in leaves(space).values()
+        for _ in range(scalar_count(leaf))
+    ]
+    return [list(map(str, each)) if each.dtype.kind == "U" else [] for each in labels]
+
+
 def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_values: float) -> Space:
-    """Text is discrete, and so are integers that are actions or the whole observation. Floats never are."""
+    """Infer the space of the observations or the actions.
+
+    Text is discrete. So are integers that are the whole observation or the whole action, and a switch, such as a
+    gripper, beside continuous actions. Floats never are.
+    """
     if role == "obs":
         columns = [_yes_no_as_numbers(column) for column in columns]
     if kind == "discrete":
@@ -47,7 +84,12 @@ def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_val
         warn(
             "The actions are whole numbers, but were taken as continuous. For choices, add --action-space discrete."
         )
-    parts = {column.name: _leaf(column, discrete) for column in columns}
+    switches = [role == "action" and kind is None and not choices and _is_switch(each) for each in columns]
+    parts = {
+        each.name: _leaf(each, discrete or switch) for each, switch in zip(columns, switches, strict=True)
+    }
+    if all(column.key for column in columns):
+        return _nested([(column.key or (), parts[column.name]) for column in columns])
     first, scalars = next(iter(parts.values())), all(column.values.ndim == 1 for column in columns)
     if scalars and all(isinstance(part, Box) for part in parts.values()):
         return Box(
@@ -61,13 +103,13 @@ def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_val
     return Dict(list(parts.items()))
 
 
-def arrange(columns: Sequence[Column], space: Space, role: str, complain: Complaint) -> dict[str, Any]:
-    """The columns, in order, as the leaves of the space."""
+def arrange(columns: Sequence[Column], space: Space, role: str, complain: Complaint) -> dict[str, Cells]:
+    """Arrange the columns, in order, as the leaves of the space."""
     parts = leaves(space)
-    held, wanted = sum(map(_width, columns)), scalar_count(space)
-    if held != wanted:
+    held, needed = sum(map(_width, columns)), scalar_count(space)
+    if held != needed:
         raise IrlkitError(
-            f"The {role} space {space} holds {wanted} number(s), but the columns "
+            f"The {role} space {space} holds {needed} number(s), but the columns "
             f"{listing(column.name for column in columns)} hold {held}. Choose the columns with --{role}."
         )
     waiting, arrays = _by_key(list(columns), space), {}
@@ -84,7 +126,7 @@ def arrange(columns: Sequence[Column], space: Space, role: str, complain: Compla
 
 
 def scalar_names(columns: Sequence[Column], space: Space) -> tuple[str, ...] | None:
-    """The user's name for each number, unless there are images among them."""
+    """Return the user's name for each number, unless there are images among them."""
     if any(column.values.ndim > 2 for column in columns):
         return None
     return (
@@ -93,8 +135,9 @@ def scalar_names(columns: Sequence[Column], space: Space) -> tuple[str, ...] | N
 
 
 def with_label_order(column: Column, labels: Sequence[str], complain: Complaint) -> Column:
+    """Number a column's labels in the order of `labels`."""
     if column.labels is None:
-        raise IrlkitError(f"--action-labels goes with text actions, and {column.name!r} holds numbers.")
+        raise IrlkitError(f"--action-labels goes with text actions, and {column.name!r} holds vectors.")
     position = {label: index for index, label in enumerate(labels)}
     values = np.array([position.get(label, -1) for label in respelled(column.labels, labels)])[column.values]
     if (values < 0).any():
@@ -107,7 +150,12 @@ def _width(column: Column) -> int:
 
 
 def _by_key(columns: list[Column], space: Space) -> list[Column]:
-    """In the order of a Dict's keys, if each column is named after one."""
+    """Put the columns in the order of a Dict's leaves, if each has the keys of one or is named after one."""
+    paths = {
+        tuple(map(unquote, path.split("/")[1:])): position for position, path in enumerate(leaves(space))
+    }
+    if all(column.key in paths for column in columns):
+        return sorted(columns, key=lambda column: paths[column.key or ()])
     if isinstance(space, Dict):
         keys = {key: position for position, key in enumerate(space.spaces)}
 
@@ -120,6 +168,16 @@ def _by_key(columns: list[Column], space: Space) -> list[Column]:
         if all(position_of(column) is not None for column in columns):
             return sorted(columns, key=lambda column: position_of(column) or 0)
     return columns
+
+
+def _nested(parts: list[tuple[tuple[str, ...], Space]]) -> Space:
+    """Build nested Dicts from each leaf's keys."""
+    if not parts[0][0]:
+        return parts[0][1]
+    outer = dict.fromkeys(keys[0] for keys, _ in parts)
+    return Dict(
+        [(key, _nested([(keys[1:], leaf) for keys, leaf in parts if keys[0] == key])) for key in outer]
+    )
 
 
 def _leaf(column: Column, discrete: bool) -> Space:
@@ -136,7 +194,7 @@ def _leaf(column: Column, discrete: bool) -> Space:
     return Box(-np.inf, np.inf, shape, values.dtype.type if values.dtype.kind == "f" else np.float64)
 
 
-def _leaf_array(columns: list[Column], leaf: Space, complain: Complaint) -> Any:
+def _leaf_array(columns: list[Column], leaf: Space, complain: Complaint) -> Cells:
     if not isinstance(leaf, Categories):
         columns = [_yes_no_as_numbers(column) for column in columns]
     if len(columns) == 1 and isinstance(frames := columns[0].values, Frames):
@@ -195,8 +253,13 @@ def _scalars(column: Column) -> list[Column]:
 
 
 def _are_choices(integers: np.ndarray, most_values: float) -> bool:
-    """Quantities take many values or, in a short table, a new one in nearly every row."""
+    """Whether integers are choices. Quantities take many values or, in a short table, a new one in most rows."""
     return math.isinf(most_values) or len(_distinct(integers)) <= min(most_values, max(10, integers.size / 2))
+
+
+def _is_switch(column: Column) -> bool:
+    values = column.values
+    return column.is_integer and values.ndim == 1 and len(values) > 2 and len(_distinct(values)) == 2
 
 
 def _distinct(integers: np.ndarray) -> np.ndarray:
@@ -212,7 +275,9 @@ def _is_whole(column: Column) -> bool:
 
 
 def _as_integers(column: Column) -> Column:
-    if column.labels is None and not _is_whole(column):
+    if column.labels is not None:
+        return column
+    if not _is_whole(column):
         raise IrlkitError(f"Column {column.name!r} cannot be discrete, since it holds fractions.")
     return replace(column, values=column.values[:].astype(np.int64))
 

@@ -1,7 +1,8 @@
 """Table: named columns of cells as they were found, and where each row came from."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -28,23 +29,23 @@ class Table:
     source: np.ndarray | None = None
     """Each row's file, as a position in `source_names`, where there are several."""
     source_names: Sequence[str] = ()
-    escaped: bool = False
-    """Whether text may carry the apostrophe that keeps it text in a spreadsheet."""
+    separator: str | None = None
+    """Of a text file. Its cells may carry the apostrophe that keeps them text in a spreadsheet."""
+    keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The columns that are leaves of a nested Dict, with the keys that lead to each."""
     schema: Schema | None = None
     """The spaces and the task, which a Parquet file from `export` carries."""
 
     @classmethod
-    def of(
-        cls, columns: Sequence[tuple[Any, Any]], place: Callable[[int], str], escaped: bool = False
-    ) -> "Table":
-        """From names and columns of any kind. Nested records are spread out and empty rows are left out."""
+    def of(cls, columns: Sequence[tuple[object, Cells]], place: Callable[[int], str]) -> "Table":
+        """Build a table from names and columns of any kind. Nested records are spread over several columns."""
         if len(columns) > MAX_COLUMNS:
             raise IrlkitError(
                 f"The table has {len(columns):,} columns, past irlkit's limit of {MAX_COLUMNS:,}."
             )
         cells: dict[str, Cells] = {}
         for position, (name, values) in enumerate(columns):
-            name = (unescape if escaped else str)(str(name).strip()) or f"unnamed {position + 1}"
+            name = str(name).strip() or f"unnamed {position + 1}"
             for part, part_cells in _spread(name, _as_cells(name, values)):
                 if part in cells:
                     raise IrlkitError(f"Two columns are called {part!r}. Rename one.")
@@ -54,7 +55,7 @@ class Table:
             raise IrlkitError(
                 f"The columns differ in length: {listing(f'{n} {s}' for n, s in sizes.items())}."
             )
-        return cls(cells, place, escaped=escaped)._without_empty_rows()
+        return cls(cells, place)
 
     @classmethod
     def of_dataframe(cls, frame: pd.DataFrame) -> "Table":
@@ -83,7 +84,8 @@ class Table:
             lambda row: parts[source[row]].place(row - starts[source[row]]),
             source,
             list(tables),
-            first.escaped,
+            first.separator,
+            first.keys,
         )
 
     def __len__(self) -> int:
@@ -97,13 +99,24 @@ class Table:
         source = None if self.source is None else self.source[rows]
         return replace(self, columns=columns, place=lambda row: self.place(int(rows[row])), source=source)
 
-    def _without_empty_rows(self) -> Self:
-        empty = np.arange(len(self))
-        for cells in self.columns.values():
-            if not (empty.size and is_arrow(cells)):
-                return self
-            empty = empty[is_blank(cells if len(empty) == len(self) else cells.take(empty))]
-        return self.take(np.delete(np.arange(len(self)), empty)) if empty.size else self
+    def without(self, rows: np.ndarray) -> Self:
+        return self.take(np.delete(np.arange(len(self)), rows)) if rows.size else self
+
+    def empty_rows(self) -> np.ndarray:
+        """Find the rows in which every cell is blank."""
+        columns = list(self.columns.values())
+        if not columns or not all(map(is_arrow, columns)):
+            return np.zeros(0, int)
+        empty = np.flatnonzero(is_blank(columns[0]))
+        for cells in columns[1:]:
+            empty = empty[is_blank(cells.take(empty))] if empty.size else empty
+        return empty
+
+    def with_data(self) -> Self:
+        """Leave out the empty rows, and refuse a table that has no others."""
+        if not len(table := self.without(self.empty_rows())):
+            raise IrlkitError("The table has no rows of data.")
+        return table
 
 
 def is_arrow(cells: Cells) -> bool:
@@ -132,7 +145,12 @@ def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and text[1:].startswith(_NEEDS_ESCAPE) else text
 
 
-def _as_cells(name: str, values: Any) -> Cells:
+def cell_text(value: object) -> str:
+    """Write a value as a CSV file would hold it. 1.125 gets a fourth decimal, so that it cannot be 1,125."""
+    return re.sub(r"\.\d{3}$", r"\g<0>0", str(value)) if isinstance(value, float) else str(value)
+
+
+def _as_cells(name: str, values: Cells) -> Cells:
     if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if is_arrow(values) or isinstance(values, Frames) or getattr(values, "ndim", 1) > 1:
@@ -144,10 +162,12 @@ def _as_cells(name: str, values: Any) -> Cells:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Cells of mixed kinds are read as their text would be.
-        return pa.array([None if pd.isna(value) is True else str(value) for value in values], pa.string())
+        return pa.array(
+            [None if pd.isna(value) is True else cell_text(value) for value in values], pa.string()
+        )
 
 
-def _check_nesting(name: str, value: Any, depth: int = 0) -> None:
+def _check_nesting(name: str, value: object, depth: int = 0) -> None:
     check_nesting(f"Column {name!r}", depth)
     for inner in value.values() if isinstance(value, dict) else value[:1] if isinstance(value, list) else ():
         _check_nesting(name, inner, depth + 1)
@@ -169,8 +189,8 @@ def _spread(name: str, cells: Cells) -> list[tuple[str, Cells]]:
     return [(name, cells)]
 
 
-def as_array(lists: Any) -> np.ndarray | None:
-    """Equally long lists of numbers as one array, with NaN for missing ones. None if they are not that."""
+def as_array(lists: Cells) -> np.ndarray | None:
+    """Stack equally long lists of numbers, with NaN for missing ones. Return None for anything else."""
     if isinstance(lists.type, pa.BaseExtensionType):
         lists = lists.cast(lists.type.storage_type)
     if not hasattr(lists.type, "value_type"):
@@ -207,7 +227,7 @@ def _joined(name: str, parts: list[Cells]) -> Cells:
     )
 
 
-def holds_episodes(observations: Any, actions: Any) -> bool:
+def holds_episodes(observations: Cells, actions: Cells) -> bool:
     """Whether arrays are (episodes, T or T + 1, ...) and (episodes, T, ...), rather than a row a step."""
     series = observations.ndim == 5 or (observations.ndim == 3 and observations.dtype.kind == "f")
     return bool(series and actions.ndim > 1 and observations.shape[1] - actions.shape[1] in (0, 1))

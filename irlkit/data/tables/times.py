@@ -1,93 +1,150 @@
-"""Ordering rows by a column of numbers or dates."""
+"""A table's clock: the order that it gives the rows, and where it starts again or skips."""
 
 import re
+import shlex
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
-from irlkit.data.tables.cells import CellReader
-from irlkit.data.tables.header import looks_numeric
+from irlkit.data.tables.cells import CellReader, Selection
+from irlkit.data.tables.conventions import DOUBTFUL_TIME, STEP_COUNTER, matches
 from irlkit.data.tables.table import is_arrow, is_blank, is_text
-from irlkit.errors import IrlkitError
+from irlkit.errors import IrlkitError, warn
+
+_LONGEST_PAUSE = 5
+"""In ticks of a regular clock. A long weekend in daily data is no gap."""
 
 
-def readings_of_time(reader: CellReader, name: str, date_format: str | None) -> list[np.ndarray]:
-    """The column as sortable numbers. There are two readings where day and month could be swapped."""
-    cells = reader.table.columns[name]
-    if not is_arrow(cells):
-        raise IrlkitError(f"Column {name!r} holds vectors, not times.")
-    if (
-        pa.types.is_temporal(cells.type)
-        or date_format
-        or (is_text(cells) and not _is_number(cells[0].as_py()))
-    ):
-        if (blank := is_blank(cells)).any():
-            raise reader.bad_cell(name, int(blank.argmax()), "is missing")
-        if pa.types.is_temporal(cells.type):
-            return [np.asarray(cells.cast(pa.int32() if cells.type.bit_width == 32 else pa.int64()))]
-        return _dates(reader, name, cells.cast(pa.string()), date_format)
-    column = reader.numbers(name)
-    if column.missing.any():
-        raise reader.bad_cell(name, int(column.missing.argmax()), "is missing")
-    return [column.values]
+class Clock:
+    """One or more columns of times, as sortable numbers."""
+
+    def __init__(self, reader: CellReader, names: Sequence[str]) -> None:
+        self.name, self._flag = " ".join(names), shlex.join(names)
+        self._stated = bool(reader.options.time)
+        self._holds_dates = all(_holds_dates(reader, name) for name in names)
+        self._time_of_day = is_time_of_day(reader, names[0])
+        self.readings = [self._joined(each) for each in product(*(_readings(reader, name) for name in names))]
+        """There are two where the day and the month could be swapped."""
+
+    def restarts(self, group: np.ndarray, may_start: np.ndarray) -> np.ndarray | None:
+        """Find the rows where the clock starts again, unannounced by flags. Return None if it is just out of order."""
+        times = self.readings[0]
+        backwards = np.append(False, (times[1:] < times[:-1]) & (group[1:] == group[:-1]))
+        if not (backwards & ~may_start).any():
+            return np.zeros(len(times), bool)
+        if (times[backwards] != times[0]).any() or times[0] != times.min():
+            return None
+        warn(f"Started a new episode wherever {self.name!r} starts again.")
+        return backwards
+
+    def runs_forward(self, order: Selection, first: np.ndarray) -> list[np.ndarray]:
+        """Return the readings that never decrease within an episode."""
+        ordered = (times[order] for times in self.readings)
+        return [times for times in ordered if ((times[1:] >= times[:-1]) | first[1:]).all()]
+
+    def order(self, group: np.ndarray) -> np.ndarray:
+        """Sort the rows by group and then by time. A guessed column must plainly be a clock."""
+        order, *others = (np.lexsort((times, group)) for times in self.readings)
+        if any((other != order).any() for other in others):
+            raise IrlkitError(
+                f"The dates in column {self.name!r} could be day-first or month-first, and the order of the rows "
+                "depends on it. Say which with --date-format, like '%d/%m/%Y'."
+            )
+        ticks = np.diff(self.readings[0][order])[np.diff(group[order]) == 0]
+        # Months wrap round, clocks pass midnight, and a time may be a duration. Dates and even ticks rule those out.
+        doubtful = self._time_of_day or (matches(DOUBTFUL_TIME, self.name) and not self._holds_dates)
+        if (ticks == 0).any() or (doubtful and not self._stated and not np.allclose(ticks, ticks[0])):
+            remedy = f"To sort by it, add --time {self._flag}."
+            if (ticks == 0).any():
+                remedy = (
+                    "As it also repeats, it cannot sort them alone: add --episode, or more columns to --time."
+                )
+            raise IrlkitError(
+                f"Column {self.name!r} is taken for the time, but the rows are not in its order. {remedy} If it "
+                f"is a feature, list the features with --obs. To keep the rows' order, add --ignore {self._flag}."
+            )
+        if not self._stated:
+            warn(f"Sorted each episode's rows by {self.name!r}.")
+        return order
+
+    def gaps(self, order: Selection, first: np.ndarray) -> np.ndarray:
+        """Find the rows, in `order`, before which a regular clock skips some steps."""
+        readings, skips = self.runs_forward(order, first), np.zeros(len(first), bool)
+        # Calendars that are written as numbers, like 202412, skip by themselves.
+        if (
+            not readings
+            or first[1:].all()
+            or (matches("date|period|month", self.name) and not self._holds_dates)
+        ):
+            return skips
+        skips[1:] = ~first[1:]
+        for times in readings:
+            ticks = np.diff(times)
+            usual = np.median(within := ticks[~first[1:]])
+            is_regular = usual > 0 and np.mean(np.abs(within - usual) <= usual / 2) >= 0.75
+            longest = 1.5 if matches(STEP_COUNTER, self.name) else _LONGEST_PAUSE
+            skips[1:] &= is_regular and ticks > longest * usual
+        return skips
+
+    def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """A date and a time of day add up. Numbers, like a year and a month, give a rank."""
+        if len(parts) == 1 or self._holds_dates:
+            return sum(parts[1:], parts[0])
+        return np.unique(np.column_stack(parts), axis=0, return_inverse=True)[1]
 
 
 def is_time_of_day(reader: CellReader, name: str) -> bool:
     cells = reader.table.columns[name]
-    return re.match(r"\s*\d\d?:\d\d", str(cells[0])) is not None
+    return is_arrow(cells) and re.match(r"\s*\d\d?:\d\d", str(cells[0])) is not None
 
 
-def _is_number(text: str | None) -> bool:
-    return text is None or (looks_numeric(text) and text.count(".") < 2)
+def _holds_dates(reader: CellReader, name: str) -> bool:
+    cells = reader.table.columns[name]
+    if not is_arrow(cells):
+        raise IrlkitError(f"Column {name!r} holds vectors, not times.")
+    if pa.types.is_temporal(cells.type) or (reader.options.date_format and not is_time_of_day(reader, name)):
+        return True
+    return is_text(cells) and bool(re.search(r"\d[-/:]\d|\.\d\d?\.|[a-zA-Z]{3}\W*\d|\dT\d", str(cells[0])))
 
 
-def _dates(reader: CellReader, name: str, cells: Any, date_format: str | None) -> list[np.ndarray]:
-    codes, texts = pd.factorize(cells.to_pandas().str.strip())
+def _readings(reader: CellReader, name: str) -> list[np.ndarray]:
+    cells = reader.table.columns[name]
+    column = None if _holds_dates(reader, name) else reader.numbers(name)
+    if (missing := is_blank(cells) if column is None else column.missing).any():
+        raise reader.bad_cell(
+            name, int(missing.argmax()), "is missing", f"Fill it in, or add --ignore {name}."
+        )
+    if column is not None:
+        if column.values.ndim > 1:
+            raise IrlkitError(f"Column {name!r} holds vectors, not times.")
+        return [column.values]
+    if pa.types.is_duration(cells.type) or pa.types.is_timestamp(cells.type):
+        return [pd.Index(cells.to_pandas()).as_unit("us").asi8]
+    codes, texts = pd.factorize(cells.cast(pa.string()).to_pandas().str.strip())
+    stated = reader.options.date_format if not pa.types.is_temporal(cells.type) else None
+    if is_time_of_day(reader, name) and len(reader.options.time) != 1:
+        stated = None
     with warnings.catch_warnings(action="ignore"):
-        for attempt in _attempts(texts[0], date_format):
-            parsed = [pd.to_datetime(texts, errors="coerce", utc=True, **options) for options in attempt]
-            if whole := [dates.asi8[codes] for dates in parsed if not dates.hasnans]:
-                return whole
-    row = int(np.argmax(parsed[0].isna()[codes]))
-    raise IrlkitError(
-        f"In column {name!r}, {reader.table.place(row)}, {texts[codes[row]]!r} is not a time. Correct it, give "
-        f"--date-format, or keep the rows in their order with --ignore {name}."
-    )
+        rivals = [
+            pd.to_datetime(texts, format=each, dayfirst=dayfirst, errors="coerce", utc=True)
+            for each, dayfirst in ([(stated, False)] if stated else _formats(texts[0]))
+        ]
+    if whole := [dates.as_unit("us").asi8[codes] for dates in rivals if not dates.hasnans]:
+        return whole
+    row = max(int(np.argmax(dates.isna()[codes])) for dates in rivals)
+    remedy = f"Correct it, give --date-format, or keep the rows in their order with --ignore {name}."
+    raise reader.bad_cell(name, row, "is not a time", remedy)
 
 
-def _attempts(example: str, date_format: str | None) -> list[list[dict[str, Any]]]:
-    """Ways to parse, from the strictest. Those in one list are rivals."""
-    if date_format:
-        return [[{"format": date_format}]]
-    guesses = {guess_datetime_format(example, dayfirst=dayfirst) for dayfirst in (False, True)}
-    # No one writes the year, the day and then the month.
-    formats = sorted(each for each in guesses if each and not re.match("%Y.%d", each))
-    return [
-        [{"format": "ISO8601"}],
-        [{"format": each} for each in formats],
-        [{"format": "mixed", "dayfirst": dayfirst} for dayfirst in (False, True)],
-    ]
-
-
-def order_by_time(name: str, group: np.ndarray, readings: list[np.ndarray]) -> np.ndarray | slice:
-    """The rows by group and then by time; a slice where they are in that order already."""
-    grouped: Any = slice(None) if (group[1:] >= group[:-1]).all() else np.argsort(group, kind="stable")
-    same_group = group[grouped][1:] == group[grouped][:-1]
-    if not readings or any(not (same_group & (t[grouped][1:] < t[grouped][:-1])).any() for t in readings):
-        return grouped
-    order, *others = (np.lexsort((times, group)) for times in readings)
-    if any((other != order).any() for other in others):
-        raise IrlkitError(
-            f"The dates in column {name!r} could be day-first or month-first, and the order of the rows depends "
-            "on it. Say which with --date-format, like '%d/%m/%Y'."
-        )
-    if (same_group & (np.diff(readings[0][order]) == 0)).any():
-        raise IrlkitError(
-            f"Column {name!r} both repeats a time and runs backwards within an episode, so it cannot order the "
-            f"rows. Name the episodes' column with --episode, or keep the rows in their order with --ignore {name}."
-        )
-    return order
+def _formats(example: str) -> list[tuple[str, bool]]:
+    """List the formats that a column may have, each with whether the day comes first."""
+    if re.match(r"\d{4}[-/.]?\d", example):
+        return [("ISO8601", False)]
+    if not re.match(r"\d\d?[-/.]\d", example):  # The month is a word, or there is none.
+        return [("mixed", False)]
+    return [(guess_datetime_format(example, dayfirst) or "mixed", dayfirst) for dayfirst in (False, True)]
