@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Space
 
 from irlkit.data.episode import Episode
-from irlkit.data.spaces import Leaves, as_batch, flatten, row_count, take, unflatten
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import Leaves, flatten, row_count, take, unflatten
+from irlkit.data.tables.predicting import batch_by_name
 
 
 class Policy(ABC):
@@ -16,12 +18,12 @@ class Policy(ABC):
     """Whether an action depends on the episode's earlier observations."""
     is_soft = False
     """Whether the policy is soft-optimal for its run's reward, and so errs as the expert is believed to."""
+    schema: Schema | None = None
+    """That of its run, by whose names a DataFrame's columns are matched."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.rng = np.random.default_rng()
-        self.observation_names: tuple[str, ...] | None = None
-        """Where these are known, a DataFrame's columns are taken by name."""
 
     def seed(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
@@ -33,14 +35,7 @@ class Policy(ABC):
 
         The signature is that of Stable-Baselines3. A `state` of None starts an episode.
         """
-        names = self.observation_names
-        if (
-            names
-            and isinstance(self.observation_space, Box)
-            and set(names) <= set(getattr(observation, "columns", ()))
-        ):
-            observation = observation[list(names)]
-        observations, single = as_batch(self.observation_space, observation)
+        observations, single = batch_by_name(observation, self.observation_space, self.schema)
         starts = np.zeros(row_count(observations), bool)
         starts[:] = state is None if episode_start is None else episode_start
         actions, state = self.act(observations, state, starts, deterministic)

@@ -8,7 +8,9 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from irlkit.data.batch import Batch
+from irlkit.data.schema import Schema
 from irlkit.data.spaces import NO_ACTIONS, Leaves, as_batch, row_count, take, unflatten
+from irlkit.data.tables.predicting import batch_by_name
 from irlkit.errors import IrlkitError, user_code_errors
 
 Reads = Literal["s", "s,a", "s,s'", "s,a,s'"]
@@ -19,6 +21,8 @@ class Reward(ABC):
 
     is_signal = False
     """True for a discriminator, which is a training signal for one learner and not a recovered reward."""
+    schema: Schema | None = None
+    """That of its run, by whose names a DataFrame's columns are matched."""
 
     def __init__(self, observation_space: Space, action_space: Space, reads: Reads) -> None:
         self.observation_space, self.action_space, self.reads = observation_space, action_space, reads
@@ -26,14 +30,14 @@ class Reward(ABC):
     def __call__(self, obs: Any, action: Any = None, next_obs: Any = None) -> np.ndarray:
         """Return the (N,) rewards of a batch. Arguments that the reward does not read may be left out."""
         given = {
-            "s": (self.observation_space, obs),
-            "a": (self.action_space, action),
-            "s'": (self.observation_space, next_obs),
+            "s": (obs, self.observation_space, self.schema, "obs"),
+            "a": (action, self.action_space, self.schema, "action"),
+            "s'": (next_obs, self.observation_space, self.schema, "next_obs"),
         }
         needed = self.reads.split(",")
-        if any(given[name][1] is None for name in needed):
+        if any(given[name][0] is None for name in needed):
             raise IrlkitError(f"This reward reads ({self.reads}), so it needs {len(needed)} arguments.")
-        batches = {name: as_batch(*given[name])[0] for name in needed}
+        batches = {name: batch_by_name(*given[name])[0] for name in needed}
         if len(sizes := {row_count(batch) for batch in batches.values()}) > 1:
             raise IrlkitError(f"The batches differ in length: {sorted(sizes)}.")
         return self.evaluate(*(batches.get(name, {}) for name in given))

@@ -66,7 +66,9 @@ class Run:
     """What it was fitted to or, once loaded, the file that held them."""
 
     def __post_init__(self) -> None:
-        self.policy.observation_names = self.schema.observation_names
+        for model in (self.policy, self.reward):
+            if model is not None and model.schema is None:
+                model.schema = self.schema
         if self.model and isinstance(self.reward, TabularReward):
             self.reward.find_features = cache(partial(features_of, self))
 
