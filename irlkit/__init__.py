@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from irlkit.api.record import record as record
     from irlkit.api.replan import replan as replan
     from irlkit.api.train import train as train
+    from irlkit.data.batch import Batch as Batch
     from irlkit.data.demos import Demos as Demos
     from irlkit.data.episode import Episode as Episode
     from irlkit.data.schema import Schema as Schema
@@ -27,13 +28,22 @@ if TYPE_CHECKING:
     from irlkit.evaluation.regret import regret as regret
     from irlkit.evaluation.replay import replay as replay
     from irlkit.evaluation.returns import evaluate as evaluate
+    from irlkit.models.neural_policy import NetworkOptions as NetworkOptions
+    from irlkit.models.neural_policy import NeuralPolicy as NeuralPolicy
+    from irlkit.models.neural_policy import PolicyNetwork as PolicyNetwork
     from irlkit.models.policy import Policy as Policy
     from irlkit.models.reward import Reward as Reward
     from irlkit.reporting.page import report as report
+    from irlkit.rl import make_learner as make_learner
+    from irlkit.rl.collector import Collector as Collector
     from irlkit.runs.exports import export_policy as export_policy
     from irlkit.runs.run import Run as Run
     from irlkit.runs.run import load_run as load_run
     from irlkit.sweeping import sweep as sweep
+    from irlkit.training.algorithm import Algorithm as Algorithm
+    from irlkit.training.algorithm import FitOptions as FitOptions
+    from irlkit.training.algorithm import Problem as Problem
+    from irlkit.training.algorithm import Result as Result
 
 __version__ = version("irlkit")
 
@@ -41,10 +51,19 @@ worlds.register()
 
 # Each is imported on first use, so that looking at a file does not wait for torch.
 _HOMES = {
+    "Algorithm": "training.algorithm",
+    "Batch": "data.batch",
+    "Collector": "rl.collector",
     "Demos": "data.demos",
     "Episode": "data.episode",
+    "FitOptions": "training.algorithm",
+    "NetworkOptions": "models.neural_policy",
+    "NeuralPolicy": "models.neural_policy",
     "Policy": "models.policy",
+    "PolicyNetwork": "models.neural_policy",
+    "Problem": "training.algorithm",
     "Recorder": "api.record",
+    "Result": "training.algorithm",
     "Reward": "models.reward",
     "Run": "runs.run",
     "Schema": "data.schema",
@@ -58,6 +77,7 @@ _HOMES = {
     "judge": "evaluation.judging",
     "load_demos": "data.store",
     "load_run": "runs.run",
+    "make_learner": "rl",
     "record": "api.record",
     "regret": "evaluation.regret",
     "replan": "api.replan",

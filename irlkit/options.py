@@ -4,7 +4,7 @@ import ast
 import hashlib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -75,12 +75,47 @@ else:
     """An option that is a dict, and may be given as words like `g=5.0`."""
 
 
+_OTHER_NAMES = {
+    "activation": "activation_fn",
+    "batch_size": "demo_batch_size minibatch_size",
+    "discount": "gamma beta",
+    "entropy": "ent_coef ent_weight entropy_coef",
+    "envs": "n_envs num_envs",
+    "epochs": "n_epochs",
+    "epsilon": "exploration_final_eps",
+    "exploration_share": "exploration_fraction",
+    "gae_lambda": "lam",
+    "hidden": "net_arch hid_sizes hidden_sizes layers",
+    "learning_rate": "lr",
+    "network": "policy features_extractor features_extractor_class",
+    "reward_network": "discriminator reward_net",
+    "rollout_steps": "n_steps",
+    "seed": "rng random_state",
+    "steps": "total_timesteps timesteps",
+    "steps_per_update": "train_freq",
+    "target_period": "target_update_interval",
+    "warm_up": "learning_starts",
+    "weight_decay": "l2_weight",
+}
+"""What other libraries call irlkit's options."""
+
+
+def our_name_for(name: str, known: Collection[str]) -> str | None:
+    """Return the option that another library calls `name`, among those known or else among the solver's."""
+    ours = next((ours for ours, others in _OTHER_NAMES.items() if name in (ours, *others.split())), None)
+    if ours is None or ours in known:
+        return ours
+    return f"solver_options.{ours}" if "solver_options" in known else None
+
+
 class BaseOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
         for name in options.keys() - cls.model_fields.keys():
+            if ours := our_name_for(name, cls.model_fields):
+                raise IrlkitError(f"There is no option {name!r}. Did you mean {ours!r}?")
             raise unknown("option", name, cls.model_fields)
         try:
             return cls(**options)

@@ -1,75 +1,119 @@
-"""Adversarial inverse RL (Fu et al., 2018): the discriminator's logit is g(s) + γ h(s′) − h(s).
+"""Adversarial inverse RL (Fu et al., 2018): the discriminator's logit is f = g(s) + γ h(s′) − h(s).
 
 The potential h takes up what is owed to the dynamics, which leaves g as a reward to use elsewhere. To make
-sure that a fresh agent can learn from g, the learner is one: it starts untrained, is paid g alone, and the
-discriminator never forgets its early steps. The clone only competes to be the returned policy.
+sure that a fresh agent can learn from g, the learner is one: it starts untrained and is rewarded by g alone, and the
+discriminator keeps its early steps. The behaviour-cloned policy is only a candidate in model selection.
 
-The paper also subtracts log π(a | s). That is an option here, since it blurred the reward in trials, as
+The paper also subtracts log π(a | s). That is an option here, since it blurred the reward in our experiments, as
 Orsini et al. (2021) found too.
 """
 
-import numpy as np
+from dataclasses import replace
+
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor, nn
+from torch import Tensor
 
-from irlkit.algorithms.adversarial.discriminator import Adversarial, AdversarialOptions
+from irlkit.algorithms.discriminator import AdversarialOptions, Discriminator, input_grads
+from irlkit.algorithms.imitation import ImitationSetup
 from irlkit.data.batch import Batch
+from irlkit.data.demos import Demos
+from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors
 from irlkit.models.networks import mlp
 from irlkit.models.reward import Reads
-from irlkit.training.algorithm import Problem
+from irlkit.rl.collector import Collector
+from irlkit.rl.learner import Learner
+from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 
-_COST_OF_A_STEADY_SLOPE = 0.02
-_LEAST_LOG_PROB = -10.0
+_MEAN_GRADIENT_WEIGHT = 0.02
+_MIN_LOG_PROB = -10.0
 """An old or demonstrated action can be all but impossible under the present policy."""
 
 
-class Options(AdversarialOptions):
+class AIRLOptions(AdversarialOptions):
     reads: Reads = "s"
-    """What the reward depends on. Only one of the state alone carries over to other dynamics."""
+    """The reward's inputs. Only a reward of the state alone carries over to other dynamics."""
     gradient_penalty: NonNegativeFloat = 0.3
-    """The weight of the variance of the reward's slope, which keeps it smooth."""
+    """The weight of the variance of the reward's gradient, which keeps it smooth."""
     subtract_log_prob: bool = False
     """Take log π(a | s) off the logit, as in the paper."""
 
+    def needs_next_obs(self, demos: Demos) -> bool:
+        return True
 
-def fit(problem: Problem, options: Options) -> "Airl":
-    if options.subtract_log_prob and (
-        options.solver in ("dqn", "drqn", "td3", "ddpg") or not problem.demos.has_actions
-    ):
-        raise IrlkitError(
-            "--subtract-log-prob needs demonstrated actions, and a solver that gives them a probability: ppo or sac."
-        )
-    return Airl(problem, options, options.reads)
+    def check(self, demos: Demos, task: Task | None) -> None:
+        super().check(demos, task)
+        if self.subtract_log_prob and (
+            self.solver in ("dqn", "drqn", "td3", "ddpg") or not demos.has_actions
+        ):
+            raise IrlkitError(
+                "--subtract-log-prob needs demonstrated actions, and a solver with a density: ppo or sac."
+            )
 
 
-class Airl(Adversarial):
-    is_signal = False
-    options: Options
+def shaped_reward(g: Tensor, h: Tensor, next_h: Tensor, terminated: Tensor, discount: float) -> Tensor:
+    """f = g + γ h(s′) − h(s), where the absorbing state's potential is 0."""
+    return g + discount * next_h * ~terminated - h
 
-    def _more_networks(self) -> list[nn.Module]:
-        self._potential = mlp(self.network.encoder.size, self.network.hidden, 1, "tanh")
-        return [self._potential]
 
-    def _logits(self, steps: Batch, inputs: Tensor) -> Tensor:
-        after = self.network.encoder(as_tensors(steps.next_obs, self.learner.device))
-        before = inputs[:, : after.shape[1]].detach()  # Only g's slope is penalised.
-        # The absorbing state's potential is 0.
-        ahead = (
-            self.learner.tensor(np.where(steps.terminated, 0, self.solver.discount))
-            * self._potential(after)[:, 0]
-        )
-        logits = self.network(inputs) + ahead - self._potential(before)[:, 0]
-        return logits - self._log_prob(steps) if self.options.subtract_log_prob else logits
+def gradient_penalty(g: Tensor, inputs: Tensor) -> Tensor:
+    """The variance of ∇g, so that a linear reward is hardly penalised. Bumps would trap a fresh agent."""
+    grads = input_grads(g, inputs)
+    return grads.var(0).sum() + _MEAN_GRADIENT_WEIGHT * grads.mean(0).square().sum()
 
-    def _roughness(self, slopes: Tensor) -> Tensor:
-        """A steady slope is all but free. It leads a fresh agent on, where bumps would trap it."""
-        return slopes.var(0).sum() + _COST_OF_A_STEADY_SLOPE * slopes.mean(0).square().sum()
+
+class AIRL(Algorithm):
+    Options = AIRLOptions
+    options: AIRLOptions
+    learner: Learner
+    collector: Collector
+
+    def __init__(self, problem: Problem, options: AIRLOptions) -> None:
+        super().__init__(options)
+        self.setup = ImitationSetup(problem, options)
+        self.collector = self.setup.collector
+        self.discriminator = D = Discriminator(self.setup, options, is_signal=False)
+        self.potential = mlp(D.network.encoder.size, options.hidden, 1, "tanh")
+        D.also_train(self.potential)
+        self.learner = self.setup.learner(D.reward, warm_start=False, **D.replay)
+        self.selection = self.setup.selection(self.learner)
+
+    def step(self) -> Metrics:
+        D, metrics = self.discriminator, {}
+        rollout = self.collector.collect(self.learner, self.learner.options.steps_per_rollout)
+        if updates := D.add(rollout):
+            if not D.optimizer.state:
+                self._standardise_by_both_sides()
+            for _ in range(updates):
+                batch, inputs = D.sample()
+                g = D.network(inputs)
+                h, next_h = (
+                    self.potential(D.network.encode(obs))[:, 0] for obs in (batch.obs, batch.next_obs)
+                )
+                f = shaped_reward(
+                    g, h, next_h, torch.from_numpy(batch.terminated).to(D.device), D.reward.discount
+                )
+                logits = f - self._log_prob(batch).to(D.device) if self.options.subtract_log_prob else f
+                metrics = D.update(logits, gradient_penalty(g, inputs))
+            D.update_absorbing_state()
+        return self.learner.update(rollout, self.collector.progress, D.reward) | metrics
+
+    def result(self) -> Result:
+        result = self.setup.completed(super().result())
+        diagnostics = result.diagnostics | {"reward": "g, without the shaping"}
+        return replace(result, reward=self.discriminator.reward.snapshot(), diagnostics=diagnostics)
+
+    def _standardise_by_both_sides(self) -> None:
+        """A fresh agent will start where this one did, so the reward must have a gradient there too."""
+        D = self.discriminator
+        D.network.encoder.track(as_tensors(D.buffer.sample(D.batch_size, D.rng).obs, D.device), share=0.5)
 
     @torch.no_grad()
-    def _log_prob(self, steps: Batch) -> Tensor:
-        policy = self.learner.network
-        choices = policy.targets(as_tensors(steps.actions, self.learner.device))
-        return policy.log_prob(self.learner.features(steps.obs), choices).clamp(min=_LEAST_LOG_PROB)
+    def _log_prob(self, batch: Batch) -> Tensor:
+        network, device = self.learner.network, self.learner.device
+        features = network.encoder(as_tensors(batch.obs, device))
+        return network.log_prob(features, network.targets(as_tensors(batch.actions, device))).clamp(
+            min=_MIN_LOG_PROB
+        )

@@ -12,14 +12,15 @@ from typing import Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
+from scipy.optimize import nnls
 
-from irlkit.algorithms.matching.responses import mixture_weights
-from irlkit.algorithms.matching.rounds import Matching, MatchingOptions
+from irlkit.algorithms.best_response import MatchingOptions
+from irlkit.algorithms.matching import FeatureMatching
 from irlkit.errors import IrlkitError
-from irlkit.training.algorithm import Metrics, Problem, Result
+from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 
 
-class Options(MatchingOptions):
+class ApprenticeshipOptions(MatchingOptions):
     method: Literal["max-margin", "projection"] = "max-margin"
     """max-margin projects onto all the policies so far; projection onto the line to the latest."""
     max_iterations: PositiveInt | None = None
@@ -34,43 +35,59 @@ def project(mean: np.ndarray, latest: np.ndarray, expert: np.ndarray) -> np.ndar
     return mean + np.clip(direction @ (expert - mean) / (direction @ direction or 1), 0, 1) * direction
 
 
-def fit(problem: Problem, options: Options) -> "Apprenticeship":
-    return Apprenticeship(problem, options)
+def mixture_weights(gaps: np.ndarray) -> np.ndarray:
+    """The convex weights λ that minimise ‖Σ λⱼ gapsⱼ‖."""
+    # Minimising ‖Gᵀλ‖² + (Σλ − 1)² over λ ≥ 0 finds the same point, but for its scale.
+    system = np.vstack([gaps.T / (np.linalg.norm(gaps, axis=1).min() or 1), np.ones(len(gaps))])
+    weights, _ = nnls(system, np.eye(1, len(system), len(system) - 1)[0], maxiter=100 * len(gaps))
+    return weights / weights.sum()
 
 
-class Apprenticeship(Matching):
-    remembered = "_mean"
+class Apprenticeship(Algorithm):
+    Options = ApprenticeshipOptions
+    options: ApprenticeshipOptions
 
-    def __init__(self, problem: Problem, options: Options) -> None:
-        super().__init__(problem, options, options.max_iterations, usual_rounds=100)
-        self._options = options
-        self._mean: np.ndarray | None = None
-        """μ̄."""
+    def __init__(self, problem: Problem, options: ApprenticeshipOptions) -> None:
+        super().__init__(options)
+        self.matching = FeatureMatching(problem, options, options.max_iterations, tabular_rounds=100)
+        self.mu_bar: np.ndarray | None = None
+
+    def step(self) -> Metrics:
+        matching, mu_expert = self.matching, self.matching.mu_expert
+        mu_bar = matching.begin() if self.mu_bar is None else self.mu_bar
+        if not (weights := mu_expert - mu_bar).any():
+            raise IrlkitError(
+                "A random policy already has the expert's feature expectations. Use features that tell them apart."
+            )
+        mu = matching.add_best_response(weights)
+        if self.options.method == "projection":
+            self.mu_bar = project(mu_bar, mu, mu_expert)
+        else:
+            self.mu_bar = mixture_weights(matching.gaps) @ matching.feature_expectations
+        distance = float(np.linalg.norm(mu_expert - self.mu_bar))
+        # If the response was exact, no mixture at all can come nearer than this.
+        floor = matching.is_exact * max(0.0, weights @ (mu_expert - mu) / np.linalg.norm(weights))
+        matching.converged = bool(distance - floor <= self.options.tolerance * np.linalg.norm(mu_expert))
+        return matching.metrics(distance=distance)
+
+    @property
+    def finished(self) -> bool:
+        return self.matching.finished
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.matching.progress
 
     def result(self) -> Result:
-        gaps = self.gaps
+        matching, gaps = self.matching, self.matching.gaps
         shares = mixture_weights(gaps)
-        return self.completed(
-            self.responder.mixed(self.responses, shares, self.nearest),
+        return matching.completed(
+            matching.best_response.mixed(matching.responses, shares, matching.nearest),
+            self.metrics,
             distance=float(np.linalg.norm(shares @ gaps)),
             distance_of_random=float(np.linalg.norm(gaps[0])),
             policies_mixed=int(np.count_nonzero(shares)),
         )
 
-    def _iterate(self) -> Metrics:
-        expert, mean = self.expert, self.responses[0].expectations if self._mean is None else self._mean
-        if not (weights := expert - mean).any():
-            raise IrlkitError(
-                "A random policy already has the expert's feature expectations. Use features that tell them apart."
-            )
-        self.responses.append(latest := self.responder.respond(weights))
-        # No mixture at all can come nearer than this.
-        floor = max(0.0, weights @ (expert - latest.expectations) / np.linalg.norm(weights))
-        if self._options.method == "projection":
-            self._mean = project(mean, latest.expectations, expert)
-        else:
-            self._mean = mixture_weights(self.gaps) @ np.array([each.expectations for each in self.responses])
-        distance = float(np.linalg.norm(expert - self._mean))
-        enough = self._options.tolerance * np.linalg.norm(expert)
-        self.converged = bool(distance - floor * self.responder.is_exact <= enough)
-        return {"distance": distance}
+    def close(self) -> None:
+        self.matching.close()

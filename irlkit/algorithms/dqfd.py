@@ -8,7 +8,6 @@ The paper's sizes are for Atari, and these are smaller. Rewards are measured in 
 the paper takes their logarithm, which changes what is optimal.
 """
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,40 +16,39 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional
 
-from irlkit.algorithms.reinforcement import Reinforcement
+from irlkit.data.demos import Demos
+from irlkit.data.transitions import Transitions
+from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
-from irlkit.models.encoder import as_tensors
-from irlkit.models.examples import sample_of
-from irlkit.models.networks import seeded, threads_for
+from irlkit.models.encoder import as_tensors, sample_of
 from irlkit.models.reward import Reward
-from irlkit.rl.base import Budget, Setup
-from irlkit.rl.dqn import DRQN_DEFAULTS, Dqn, DqnOptions
-from irlkit.rl.q_batches import QBatch
-from irlkit.training.algorithm import FitOptions, Problem
-from irlkit.training.selection import ReturnTrials, TrialOptions
+from irlkit.rl.collector import Collector
+from irlkit.rl.dqn import DQN, DQNOptions, DRQNOptions
+from irlkit.training.algorithm import Algorithm, FitOptions, Metrics, Problem
+from irlkit.training.selection import ReturnSelection, SelectionOptions
 
-_UPDATES_A_ROUND = 500
+_PRETRAINING_UPDATES_A_STEP = 16
 
 
-class DqfdOptions(DqnOptions):
+class DQfDLearnerOptions(DQNOptions):
     pretraining: NonNegativeInt = 5000
     """Updates on the demonstrations alone."""
     margin: NonNegativeFloat = 0.8
     """l: how far the expert's action should lead the others, in typical rewards."""
     n_step_weight: NonNegativeFloat = 1.0
-    """λ₁."""
+    """λ₁, the weight of the n-step loss."""
     margin_weight: NonNegativeFloat = 1.0
-    """λ₂."""
+    """λ₂, the weight of the margin loss."""
     l2: NonNegativeFloat = 1e-5
-    """λ₃."""
+    """λ₃, the weight of the L2 penalty."""
     demo_bonus: PositiveFloat = 1.0
     """What is added to a demonstrated step's error to give its priority."""
     n_step: PositiveInt = 10
     """Rewards that Jₙ sums before bootstrapping."""
     priority_exponent: float = Field(default=0.4, ge=0, le=1)
-    """α. With 0, all steps are equally likely."""
+    """α of prioritised replay. With 0, all steps are equally likely."""
     importance_exponent: float = Field(default=0.6, ge=0, le=1)
-    """β at the start. It rises to 1."""
+    """β of prioritised replay at the start. It rises to 1."""
     epsilon: float = Field(default=0.01, ge=0, le=1)
     """The chance of a random action."""
     warm_up: NonNegativeInt = 0
@@ -59,7 +57,7 @@ class DqfdOptions(DqnOptions):
     """The share of the steps over which that chance falls from 1. Demonstrations make this needless."""
 
 
-class Options(FitOptions, DqfdOptions, TrialOptions):
+class DQfDOptions(FitOptions, DQfDLearnerOptions, SelectionOptions):
     steps: NonNegativeInt = 150_000
     """A ceiling on environment steps, all of them counted."""
     solver: Literal["dqn", "drqn"] = "dqn"
@@ -68,52 +66,95 @@ class Options(FitOptions, DqfdOptions, TrialOptions):
     @model_validator(mode="before")
     @classmethod
     def _with_the_solvers_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return DRQN_DEFAULTS | given if given.get("solver") == "drqn" else given
+        recurrent = DRQNOptions().model_dump(include=set(DRQNOptions.__annotations__))
+        return recurrent | given if given.get("solver") == "drqn" else given
+
+    def check(self, demos: Demos, task: Task | None) -> None:
+        require_outcomes(_with_rewards(demos.transitions()))
 
 
-def fit(problem: Problem, options: Options) -> Reinforcement:
-    assert problem.task is not None
-    rewarded = problem.transitions[np.isfinite(problem.transitions.rewards)]
-    setup = Setup(problem.task, Budget(options.steps), options.seed, options.device, demos=rewarded)
-    solver = Dqfd(setup, options)
-    return Reinforcement(solver, None, ReturnTrials(setup, solver, None, options))
+def margin_loss(q_values: Tensor, expert_actions: Tensor, margin: float) -> Tensor:
+    """J_E for each row of (N, A) values; `expert_actions` is (N, 1)."""
+    margins = torch.full_like(q_values, margin).scatter(1, expert_actions, 0.0)
+    return (q_values + margins).amax(1) - q_values.gather(1, expert_actions)[:, 0]
 
 
-def margin_loss(values: Tensor, expert: Tensor, margin: float) -> Tensor:
-    """J_E for each row of (N, A) values; `expert` is (N, 1)."""
-    handicaps = torch.full_like(values, margin).scatter(1, expert, 0.0)
-    return (values + handicaps).amax(1) - values.gather(1, expert)[:, 0]
+class DQfDLearner(DQN):
+    Options = DQfDLearnerOptions
+    options: DQfDLearnerOptions
+
+    def __init__(
+        self, demos: Transitions, options: DQfDLearnerOptions, *, seed: int = 0, **kwargs: Any
+    ) -> None:
+        require_outcomes(demos)
+        spaces = (demos.demos.observation_space, demos.demos.action_space)
+        network = self.new_network(*spaces, options)
+        network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(seed)).obs))
+        # Adam adds weight_decay · θ to the gradient, and that of λ₃ ‖θ‖² is 2 λ₃ θ.
+        kwargs |= {"demo_bonus": options.demo_bonus, "weight_decay": 2 * options.l2}
+        super().__init__(*spaces, options, seed=seed, start=network, demos=demos, **kwargs)
+
+    def loss(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
+        options = self.options
+        estimates = self.estimates(rows, reward, 1, options.n_step)
+        q_taken, td_targets = estimates.q_taken, estimates.td_targets
+        one_step, n_step = functional.huber_loss(q_taken.expand_as(td_targets), td_targets, reduction="none")
+        is_demo = self.tensor(estimates.rows < self.buffer.protected)
+        expert_actions = self.action_indices(self.buffer.expert_actions(estimates.rows))
+        margin = is_demo * margin_loss(estimates.q_values, expert_actions, options.margin)
+        losses = one_step + options.n_step_weight * n_step + options.margin_weight * margin
+        return estimates.mean_by_draw(losses), estimates.mean_by_draw((td_targets[0] - q_taken).abs())
 
 
-class Dqfd(Dqn):
-    options: DqfdOptions
+class DQfD(Algorithm):
+    Options = DQfDOptions
+    options: DQfDOptions
+    learner: DQfDLearner
+    collector: Collector
+    selection: ReturnSelection
 
-    def __init__(self, setup: Setup, options: DqfdOptions) -> None:
-        demos = setup.demos
-        if demos is None or not demos.with_known_outcome():
-            raise IrlkitError(
-                "Q-learning from demonstrations needs steps whose next observation is known. Use bc."
-            )
-        with seeded(setup.seed):
-            network = self.new_network(demos.demos.observation_space, demos.demos.action_space, options)
-        network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(setup.seed)).obs))
-        self.demo_bonus = options.demo_bonus
-        self.weight_decay = 2 * options.l2  # Adam adds this multiple of θ to the gradient.
-        super().__init__(replace(setup, start=network), options)
-
-    def prepare(self, reward: Reward | None) -> dict[str, float]:
-        updates = min(self.options.pretraining - self.updates, _UPDATES_A_ROUND)
-        with threads_for(self.heavy):
-            return self.learn(reward, updates) if updates > 0 else {}
-
-    def losses(self, batch: QBatch, reward: Reward | None) -> tuple[Tensor, Tensor]:
-        options, rows = self.options, batch.rows
-        values, taken, wanted = self.values_and_targets(batch, self.targets(rows, reward, 1, options.n_step))
-        one_step, n_step = functional.huber_loss(taken.expand_as(wanted), wanted, reduction="none")
-        demonstrated = self.tensor(rows < self.replay.protected)
-        imitation = demonstrated * margin_loss(
-            values, self.slots(self.replay.expert_actions(rows)), options.margin
+    def __init__(self, problem: Problem, options: DQfDOptions) -> None:
+        super().__init__(options)
+        assert problem.task
+        self.collector = Collector(problem.task, options.steps, options.seed, options.envs, options.processes)
+        self.learner = DQfDLearner(
+            _with_rewards(problem.transitions),
+            options.within(options.steps),
+            seed=options.seed,
+            device=options.device,
         )
-        return one_step + options.n_step_weight * n_step + options.margin_weight * imitation, wanted[
-            0
-        ] - taken
+        self.selection = ReturnSelection(
+            self.collector,
+            self.policy,
+            None,
+            reward=None,
+            discount=options.discount,
+            seed=options.seed,
+            keep=options.keep,
+        )
+
+    def step(self) -> Metrics:
+        if self._pretraining_left:
+            metrics = self.learner.train(min(self._pretraining_left, _PRETRAINING_UPDATES_A_STEP))
+            return metrics if self._pretraining_left else metrics | self.selection.evaluate()
+        rollout = self.collector.collect(self.learner, self.options.steps_per_rollout)
+        return self.learner.update(rollout, self.collector.progress)
+
+    @property
+    def finished(self) -> bool:
+        return not self._pretraining_left and super().finished
+
+    @property
+    def _pretraining_left(self) -> int:
+        return max(0, self.options.pretraining - self.learner.updates)
+
+
+def require_outcomes(demos: Transitions) -> None:
+    if not demos.with_known_outcome():
+        raise IrlkitError(
+            "Q-learning from demonstrations needs steps whose next observation is known. Use bc."
+        )
+
+
+def _with_rewards(transitions: Transitions) -> Transitions:
+    return transitions[np.isfinite(transitions.rewards)]

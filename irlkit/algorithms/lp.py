@@ -13,16 +13,18 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 from scipy.spatial import KDTree
 
-from irlkit.algorithms.matching.rounds import Matching, MatchingOptions
-from irlkit.algorithms.tabular_problem import TabularProblem, place, require_discounting
+from irlkit.algorithms.best_response import MatchingOptions
+from irlkit.algorithms.matching import FeatureMatching
+from irlkit.algorithms.tabular_problem import TabularProblem, require_discounting, tabular_problem
+from irlkit.data.demos import Demos
+from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
 from irlkit.progress import progress_bar
 from irlkit.tabular.margins import Comparisons, finite_reward, linear_weights, separating_weights
-from irlkit.tabular.planning import policy_iteration
+from irlkit.tabular.planning import Resolvent, policy_iteration
 from irlkit.tabular.policy import always_best
-from irlkit.tabular.resolvent import Resolvent
-from irlkit.training.algorithm import Metrics, Problem, Result
+from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 
 
 class Options(MatchingOptions):
@@ -34,40 +36,46 @@ class Options(MatchingOptions):
     max_iterations: PositiveInt | None = None
     """A ceiling on rounds: by default 30 for sampled in a table, and else 10."""
 
-
-def fit(problem: Problem, options: Options) -> "Result | Sampled":
-    solver = options.solver_for(problem.demos, problem.task).name
-    if solver != "value-iteration" and options.method not in (None, "sampled"):
-        raise IrlkitError(
-            f"--method {options.method} needs a table to plan in. With the solver {solver}, use --method sampled."
-        )
-    if solver != "value-iteration" or options.method == "sampled":
-        return Sampled(problem, options)
-    if options.method == "finite" and (options.features is not None or options.per_action):
-        raise IrlkitError(
-            "--method finite gives each state its own reward, and takes no features. Use linear."
-        )
-    setting = require_discounting(place(problem, options))
-    has_features = options.features is not None or options.per_action or setting.mdp.features is not None
-    method = options.method or ("linear" if has_features or setting.mdp.grid else "finite")
-    return _fit_margins(setting.with_features("one-hot") if method == "finite" else setting, options, method)
+    def check(self, demos: Demos, task: Task | None) -> None:
+        super().check(demos, task)
+        solver = self.solver_for(demos, task).name
+        if solver != "value-iteration" and self.method not in (None, "sampled"):
+            raise IrlkitError(
+                f"--method {self.method} needs a table to plan in. With the solver {solver}, use --method sampled."
+            )
+        if self.method == "finite" and (self.features is not None or self.per_action):
+            raise IrlkitError(
+                "--method finite gives each state its own reward, and takes no features. Use linear."
+            )
 
 
-def _fit_margins(setting: TabularProblem, options: Options, method: str) -> Result:
-    counts, solve = setting.counts, _finite if method == "finite" else _linear
+def fit(problem: Problem, options: Options) -> "Result | SampledLP":
+    if (
+        options.method == "sampled"
+        or options.solver_for(problem.demos, problem.task).name != "value-iteration"
+    ):
+        return SampledLP(problem, options)
+    tabular = require_discounting(tabular_problem(problem, options))
+    has_features = options.features is not None or options.per_action or tabular.mdp.features is not None
+    method = options.method or ("linear" if has_features or tabular.mdp.grid else "finite")
+    return _fit_margins(tabular.with_features("one-hot") if method == "finite" else tabular, options, method)
+
+
+def _fit_margins(tabular: TabularProblem, options: Options, method: str) -> Result:
+    counts, solve = tabular.counts, _finite if method == "finite" else _linear
     visited, commonest = counts.any(1, keepdims=True), always_best(counts)
     metrics: list[dict[str, Any]] = []
-    policy, best, converged = np.where(visited, commonest, _first_guess(setting)), None, False
+    policy, best, converged = np.where(visited, commonest, _first_guess(tabular)), None, False
     with progress_bar("Linear programs", None) as advance:
         while not converged and len(metrics) < (options.max_iterations or 10):
-            weights, penalty = solve(setting, policy, options.penalty)
+            weights, penalty = solve(tabular, policy, options.penalty)
             if converged := not weights.any():
                 break
-            planned = _optimal_policy(setting, weights, preferred=policy)
+            planned = _optimal_policy(tabular, weights, preferred=policy)
             metrics.append(
-                {"iteration": len(metrics) + 1, "penalty": penalty, "agreement": setting.agreement(planned)}
+                {"iteration": len(metrics) + 1, "penalty": penalty, "agreement": tabular.agreement(planned)}
             )
-            gained = best is None or metrics[-1]["agreement"] > setting.agreement(best[1])
+            gained = best is None or metrics[-1]["agreement"] > tabular.agreement(best[1])
             best = (weights, planned, penalty) if gained else best
             previous, policy = policy, np.where(visited, commonest, planned)
             converged = not gained or bool((policy == previous).all())
@@ -75,75 +83,93 @@ def _fit_margins(setting: TabularProblem, options: Options, method: str) -> Resu
     if best is None:
         raise _vanished(options.penalty)
     diagnostics = {"method": method, "converged": converged, "iterations": len(metrics), "penalty": best[2]}
-    result = setting.linear_result(best[0], best[1])
+    result = tabular.linear_result(best[0], best[1])
     diagnostics |= {"states_visited": int(visited.sum())} | result.diagnostics
     resolved = result.resolved | {"method": method, "penalty": best[2], "solver": "value-iteration"}
     return replace(result, metrics=metrics, diagnostics=diagnostics, resolved=resolved)
 
 
-def _finite(setting: TabularProblem, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
-    pairs = Comparisons.of(setting.mdp, setting.counts, per_action=False, guess=policy)
-    consistent = bool(((setting.counts > 0).sum(1) <= 1).all())
+def _finite(tabular: TabularProblem, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
+    pairs = Comparisons.of(tabular.mdp, tabular.counts, per_action=False, guess=policy)
+    consistent = bool(((tabular.counts > 0).sum(1) <= 1).all())
     for strict in (True, False) if consistent else (False,):
-        reward, used = finite_reward(setting.mdp, policy, pairs, setting.discount, strict, penalty)
+        reward, used = finite_reward(tabular.mdp, policy, pairs, tabular.discount, strict, penalty)
         if reward.any() or penalty:
             break
     return reward, used
 
 
-def _linear(setting: TabularProblem, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
-    features, discount = setting.unit_features, setting.discount
-    pairs = Comparisons.of(setting.mdp, setting.counts, features.per_action)
-    values = Resolvent(setting.mdp, policy, discount).values(features.under(policy))
+def _linear(tabular: TabularProblem, policy: np.ndarray, penalty: float | None) -> tuple[np.ndarray, float]:
+    features, discount = tabular.unit_features, tabular.discount
+    pairs = Comparisons.of(tabular.mdp, tabular.counts, features.per_action)
+    values = Resolvent(tabular.mdp, policy, discount).values(features.under(policy))
     immediate = dense(
         features.of_pairs(pairs.state, pairs.chosen) - features.of_pairs(pairs.state, pairs.other)
     )
     weights = linear_weights(immediate + discount * (pairs.outcomes @ values), pairs, penalty or 0.0)
-    return weights / setting.units, penalty or 0.0
+    return weights / tabular.units, penalty or 0.0
 
 
-class Sampled(Matching):
+class SampledLP(Algorithm):
+    """The paper's third algorithm: the weights by which the expert leads all the policies so far, in turn."""
+
     def __init__(self, problem: Problem, options: Options) -> None:
-        super().__init__(problem, options, options.max_iterations, usual_rounds=30)
+        super().__init__(options)
+        self.matching = FeatureMatching(problem, options, options.max_iterations, tabular_rounds=30)
 
-    def result(self) -> Result:
-        nearest = self.nearest
-        distance = float(np.linalg.norm(self.expert - nearest.expectations))
-        result = self.completed(self.responder.alone(nearest), method="sampled", distance=distance)
-        return replace(result, resolved=result.resolved | {"method": "sampled"})
-
-    def _iterate(self) -> Metrics | None:
-        gaps = self.gaps
+    def step(self) -> Metrics:
+        matching = self.matching
+        matching.begin()
+        gaps = matching.gaps
         weights, lead = separating_weights(gaps)
         if not weights.any():
             if not self.metrics:
                 raise _vanished(None)
-            self.converged = True
-            return None
-        self.responses.append(self.responder.respond(weights))
-        gap = self.gaps[-1]
-        self.converged = bool(np.linalg.norm(gaps - gap, axis=1).min() <= 1e-3 * np.linalg.norm(self.expert))
-        return {"lead": lead, "distance": float(np.linalg.norm(gap))}
+            matching.converged = True
+            return {}
+        gap = matching.mu_expert - matching.add_best_response(weights)
+        is_known = np.linalg.norm(gaps - gap, axis=1).min() <= 1e-3 * np.linalg.norm(matching.mu_expert)
+        matching.converged = bool(is_known)
+        return matching.metrics(lead=lead, distance=float(np.linalg.norm(gap)))
+
+    @property
+    def finished(self) -> bool:
+        return self.matching.finished
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.matching.progress
+
+    def result(self) -> Result:
+        matching, nearest = self.matching, self.matching.nearest
+        distance = float(np.linalg.norm(matching.mu_expert - nearest.feature_expectations))
+        result = matching.completed(
+            matching.best_response.alone(nearest), self.metrics, method="sampled", distance=distance
+        )
+        return replace(result, resolved=result.resolved | {"method": "sampled"})
+
+    def close(self) -> None:
+        self.matching.close()
 
 
-def _first_guess(setting: TabularProblem) -> np.ndarray:
+def _first_guess(tabular: TabularProblem) -> np.ndarray:
     """As in the nearest visited cell or, among discrete states, the way to where the episodes end up."""
-    mdp, visited = setting.mdp, np.flatnonzero(setting.counts.any(1))
+    mdp, visited = tabular.mdp, np.flatnonzero(tabular.counts.any(1))
     if mdp.grid is not None:
         cells = mdp.grid.centres / (mdp.grid.high - mdp.grid.low)
         nearest = visited[KDTree(cells[visited]).query(cells)[1]]
-        votes = np.resize(setting.counts[nearest], mdp.available.shape) + 1.0
+        votes = np.resize(tabular.counts[nearest], mdp.available.shape) + 1.0
         return always_best(votes * mdp.available)
-    last = setting.last_steps
-    likeliest = mdp.outcomes(last.state, last.done).argmax(1)
+    last = tabular.last_steps
+    likeliest = mdp.outcomes(last.state, last.executed).argmax(1)
     ends = np.isin(np.arange(mdp.n_states), np.where(last.view.has_next, last.next_state, likeliest))
     ends = ends + 1e-3 * mdp.is_terminal  # Where none of those can be reached, any ending will do.
-    return always_best(policy_iteration(mdp, ends, setting.discount, tolerance=1e-9).q)
+    return always_best(policy_iteration(mdp, ends, tabular.discount, tolerance=1e-9).q)
 
 
-def _optimal_policy(setting: TabularProblem, weights: np.ndarray, preferred: np.ndarray) -> np.ndarray:
+def _optimal_policy(tabular: TabularProblem, weights: np.ndarray, preferred: np.ndarray) -> np.ndarray:
     """A linear program's answer is full of ties, and those go to the `preferred` action."""
-    plan = policy_iteration(setting.mdp, setting.features.reward(weights), setting.discount, tolerance=1e-9)
+    plan = policy_iteration(tabular.mdp, tabular.features.reward(weights), tabular.discount, tolerance=1e-9)
     return always_best(plan.q + 1e-5 * np.abs(plan.values).max() * preferred)
 
 

@@ -13,16 +13,17 @@ from irlkit.data.store import as_demos
 from irlkit.envs.task import EnvLike, Task, as_task, choose_task
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
+from irlkit.models.stored import network_factory
 from irlkit.options import read_toml
 from irlkit.runs.manifest import DemosRecord, Manifest
-from irlkit.runs.run import Run
-from irlkit.training.algorithm import ExpertOptions, FitOptions, Problem
+from irlkit.runs.run import Run, with_networks
+from irlkit.training.algorithm import Algorithm, ExpertOptions, FitOptions, Problem
 from irlkit.training.destination import Destination
-from irlkit.training.loop import Callback, Events, Supervisor
+from irlkit.training.loop import Callback, TensorBoard, TrainingLoop
 
 
 def fit(
-    algorithm: str,
+    algorithm: str | type[Algorithm],
     demos: Demos | PathLike | None = None,
     *,
     env: EnvLike | None = None,
@@ -37,7 +38,7 @@ def fit(
     """Learn from demonstrations.
 
     Args:
-        algorithm: A name from `irlkit fit --help`.
+        algorithm: A name from `irlkit fit --help`; or your own `Algorithm`, as a class or as file.py:Class.
         demos: Demonstrations, or the path of their file. dagger can start from none, given `env`.
         env: The environment; by default the demonstrations' own.
         out: A folder to save the run in.
@@ -48,67 +49,73 @@ def fit(
         tensorboard: A folder to write the metrics to, for TensorBoard.
         options: The flags of `irlkit fit ALGORITHM --help`, with underscores.
     """
-    method = find_algorithm(algorithm)
-    destination, events = Destination(out, force, resume), Events(tensorboard)
-    settings = destination.settings(algorithm, method.options, read_toml(config) | options)
-    if is_from_nothing := demos is None:
-        demos = _first_lessons(algorithm, env, settings, destination)
-    demos, task = _checked(method, as_demos(demos), env, settings)
-    manifest = Manifest.begin(
-        algorithm, settings.model_dump(mode="json"), demos.schema.to_json(), _record_of(demos)
-    )
-    if unchanged := destination.check_same(manifest):
-        return unchanged
-    rng = np.random.default_rng(settings.seed)
-    session = (
-        partial(expert_session, task, settings) if task and isinstance(settings, ExpertOptions) else None
-    )
-    problem = Problem(
-        demos,
-        demos.transitions().subsample(settings.subsample, rng),
-        task,
-        rng,
-        session,
-        destination.holds_checkpoint,
-        demos.steps * is_from_nothing,
-    )
-    return Supervisor(manifest, demos.schema, destination, callback, events, demos).see_through(
-        method.fit(problem, settings)
-    )
+    method, events = find_algorithm(algorithm), TensorBoard(tensorboard)
+    given = read_toml(config) | options
+    with with_networks(given):
+        destination = Destination(out, force, resume)
+        checked = destination.options(method.name, method.options, given)
+        if is_from_nothing := demos is None:
+            demos = _first_round(method.name, env, checked, destination)
+        demos, task = _checked(method, as_demos(demos), env, checked)
+        manifest = Manifest.begin(
+            method.name, checked.model_dump(mode="json"), demos.schema.to_json(), _record_of(demos)
+        )
+        if unchanged := destination.check_same(manifest):
+            return unchanged
+        rng = np.random.default_rng(checked.seed)
+        session = (
+            partial(expert_session, task, checked) if task and isinstance(checked, ExpertOptions) else None
+        )
+        problem = Problem(
+            demos,
+            demos.transitions().subsample(checked.subsample, rng),
+            task,
+            rng,
+            session,
+            destination.holds_checkpoint,
+            demos.steps * is_from_nothing,
+        )
+        loop = TrainingLoop(manifest, demos.schema, destination, callback, events, demos)
+        return loop.run(partial(method.start, problem, checked))
 
 
-def check_fit(algorithm: str, demos: Demos, env: EnvLike | None, options: dict[str, Any]) -> FitOptions:
+def check_fit(
+    algorithm: str | type[Algorithm], demos: Demos, env: EnvLike | None, options: dict[str, Any]
+) -> FitOptions:
     """Refuse, with no work done, whatever `fit` can be seen to refuse."""
     method = find_algorithm(algorithm)
-    settings = method.options.checked(options)
-    demos, task = _checked(method, demos, env, settings)
+    checked = method.options.checked(options)
+    demos, task = _checked(method, demos, env, checked)
     if task:
-        task.make().close()
-    if task and isinstance(settings, ExpertOptions):
-        if settings.expert == "keyboard":
+        _ = task.spaces
+    if task and isinstance(checked, ExpertOptions):
+        if checked.expert == "keyboard":
             raise IrlkitError("The keyboard cannot be the expert of runs that nobody watches.")
-        with expert_session(task, settings):
+        with expert_session(task, checked):
             pass
-    return settings
+    return checked
 
 
 def _checked(
-    method: AlgorithmSpec, demos: Demos, env: EnvLike | None, settings: FitOptions
+    method: AlgorithmSpec, demos: Demos, env: EnvLike | None, checked: FitOptions
 ) -> tuple[Demos, Task | None]:
     if not len(demos):
         raise IrlkitError("The demonstrations hold no episodes.")
     task = choose_task(env, demos.schema)
     if task and env is not None:
         demos = in_task(task, demos)
-    given = {name for name, value in settings if value is not None} | ({"env"} if task else set())
+    given = {name for name, value in checked if value is not None} | ({"env"} if task else set())
     _check_needs(method, demos, given)
-    settings.check(demos, task)
+    checked.check(demos, task)
+    for name in ("network", "reward_network"):
+        if source := getattr(checked, name, None):
+            network_factory(source)
     return demos, task
 
 
-def _first_lessons(algorithm: str, env: EnvLike | None, options: Any, destination: Destination) -> Demos:
+def _first_round(algorithm: str, env: EnvLike | None, options: Any, destination: Destination) -> Demos:
     """A round of the expert's own episodes, in place of demonstrations."""
-    if not hasattr(options, "expert"):
+    if not hasattr(options, "round_steps"):
         raise IrlkitError(
             f"{algorithm} needs demonstrations. Make some with `irlkit record` or `irlkit import`."
         )
@@ -119,9 +126,9 @@ def _first_lessons(algorithm: str, env: EnvLike | None, options: Any, destinatio
         raise IrlkitError(
             f"With no demonstrations, {algorithm} needs --env, --expert, and some steps to take."
         )
-    return record_steps(
-        as_task(env), options, min(options.round_steps, options.steps), options.seed, options.steps
-    )
+    task = as_task(env)
+    options.check_spaces(*task.spaces)
+    return record_steps(task, options, min(options.round_steps, options.steps), options.seed, options.steps)
 
 
 def _check_needs(method: AlgorithmSpec, demos: Demos, given: set[str]) -> None:

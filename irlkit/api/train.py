@@ -1,46 +1,34 @@
 """train: one solver on one environment."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pydantic import Field, NonNegativeInt, create_model
 
-from irlkit.algorithms.fine_tuning import solver_from_policy
-from irlkit.algorithms.reinforcement import Reinforcement
+from irlkit.algorithms.reinforcement import DeepRL, TabularOptions, TabularRL, TrainOptions, plan
 from irlkit.data.schema import Schema
-from irlkit.envs.task import EnvLike, as_task
+from irlkit.envs.task import EnvLike, Task, as_task
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
-from irlkit.models.mixture_policy import MixturePolicy
-from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.policy import Policy
-from irlkit.options import Input, RunOptions, read_toml
-from irlkit.rl import SolverKind, find_solver
-from irlkit.rl.base import Budget, Setup
+from irlkit.models.reward import Reward
+from irlkit.options import RunOptions, read_toml
+from irlkit.rl import SolverSpec, find_solver
+from irlkit.rl.collector import Collector
 from irlkit.runs.manifest import DemosRecord, Manifest
 from irlkit.runs.rewards import reward_in
-from irlkit.runs.run import Run, load_run
+from irlkit.runs.run import Run, load_run, with_networks
+from irlkit.training.algorithm import Algorithm, Result
 from irlkit.training.destination import Destination
-from irlkit.training.loop import Callback, Events, Supervisor
-from irlkit.training.selection import ReturnTrials, TrialOptions
-
-
-class TrainOptions(RunOptions, TrialOptions):
-    reward: Input = None
-    """A run whose recovered reward to learn from, in place of the environment's."""
-    features: Input = None
-    """The file.py:function that this reward was fitted with, if it has no table."""
-    init: Input = None
-    """A run whose policy to fine-tune."""
+from irlkit.training.loop import Callback, TensorBoard, TrainingLoop
 
 
 @cache
-def options_of(solver: SolverKind) -> Any:
+def options_of(solver: SolverSpec) -> Any:
+    bases = (TabularOptions,) if solver.family == "tabular" else (solver.learner.Options, TrainOptions)
     ceiling = Field(solver.default_steps, description=RunOptions.model_fields["steps"].description)
-    return create_model(
-        "Options", __base__=(solver.implementation.Options, TrainOptions), steps=(NonNegativeInt, ceiling)
-    )
+    return create_model("Options", __base__=bases, steps=(NonNegativeInt, ceiling))
 
 
 def train(
@@ -63,54 +51,72 @@ def train(
         options: The flags of `irlkit train SOLVER --help`, with underscores. `reward` may also be a `Run` or
             a `Reward`, and `init` a `Run` or a `Policy`.
     """
-    kind, task = find_solver(solver), as_task(env)
-    destination, events = Destination(out, force, resume), Events(tensorboard)
-    settings = destination.settings(solver, options_of(kind), read_toml(config) | options)
-    with task.make() as simulator:
-        schema = Schema(simulator.observation_space, simulator.action_space, task.to_json())
-    kind.check_actions(schema.action_space)
-    source, start = (
-        load_run(each) if isinstance(each, str | os.PathLike) else each
-        for each in (settings.reward, settings.init)
-    )
-    reward = reward_in(source, settings.features, schema)
-    policy = None if start is None else _policy_in(start)
-    if isinstance(policy, NeuralPolicy) and kind.family != "tabular":
-        settings = _in_the_shape_of(policy.network, settings)
+    spec, task, events = find_solver(solver), as_task(env), TensorBoard(tensorboard)
+    given = read_toml(config) | options
+    with with_networks(given):
+        destination = Destination(out, force, resume)
+        checked = destination.options(solver, options_of(spec), given)
+        source, start = (
+            load_run(each) if isinstance(each, str | os.PathLike) else each
+            for each in (checked.reward, checked.init)
+        )
+    schema = Schema(*task.spaces, task.to_json())
+    spec.check_actions(schema.action_space)
+    reward = reward_in(source, checked.features, schema)
+    policy = start.policy if isinstance(start, Run) else start
+    if policy is not None:
+        checked = _in_the_shape_of(policy, spec, checked)
     manifest = Manifest.begin(
-        solver, settings.model_dump(mode="json"), schema.to_json(), _yardstick(schema, source, start)
+        solver, checked.model_dump(mode="json"), schema.to_json(), _demos_behind(schema, source, start)
     )
     if unchanged := destination.check_same(manifest):
         return unchanged
-    setup = Setup(
-        task, Budget(settings.steps), settings.seed, settings.device, resumes=destination.holds_checkpoint
-    )
-    if policy is None:
-        learner = kind.implementation(setup, settings)
+    begin = partial(_begin, spec, task, reward, policy, checked, destination.holds_checkpoint)
+    return TrainingLoop(manifest, schema, destination, callback, events).run(begin)
+
+
+def _begin(
+    solver: SolverSpec, task: Task, reward: Reward | None, init: Policy | None, options: Any, resumes: bool
+) -> Algorithm | Result:
+    if solver.name == "value-iteration":
+        return plan(task, reward, options)
+    if solver.family == "tabular":
+        return TabularRL(task, solver, reward, options)
+    from irlkit.algorithms.warm_start import learner_from_policy
+
+    collector = Collector(task, options.steps, options.seed, options.envs, options.processes)
+    learner_options = options.within(options.steps)
+    if init is None:
+        learner = solver.learner(*collector.spaces, learner_options, seed=options.seed, device=options.device)
     else:
-        learner = solver_from_policy(policy, schema, kind, setup, settings)
-    trainer = Reinforcement(learner, reward, ReturnTrials(setup, learner, reward, settings))
-    return Supervisor(manifest, schema, destination, callback, events).see_through(trainer)
+        learner = learner_from_policy(init, collector, solver, learner_options, options, reward, resumes)
+    return DeepRL(collector, learner, reward, options)
 
 
-def _policy_in(start: Any) -> Policy:
-    policy = start.policy if isinstance(start, Run) else start
-    if not isinstance(policy, Policy):
-        raise IrlkitError(f"init must be a run or an irlkit.Policy, not {type(policy).__name__}.")
-    return policy.chief if isinstance(policy, MixturePolicy) else policy
+def _in_the_shape_of(init: object, solver: SolverSpec, options: Any) -> Any:
+    """The options, with the shape of the network of `init`, where it has one."""
+    if not isinstance(init, Policy):
+        raise IrlkitError(f"init must be a run or an irlkit.Policy, not {type(init).__name__}.")
+    if solver.family == "tabular":
+        raise IrlkitError(f"--init needs a solver with a network, and {solver.name} fills a table. Use ppo.")
+    from irlkit.algorithms.warm_start import network_of
 
-
-def _in_the_shape_of(network: PolicyNetwork, settings: Any) -> Any:
+    if (network := network_of(init)) is None:
+        return options
     shape = {"hidden": network.hidden, "activation": network.activation}
-    for name in shape.keys() & settings.model_fields_set:
-        if getattr(settings, name) != shape[name]:
+    for name in shape.keys() & options.model_fields_set:
+        if getattr(options, name) != shape[name]:
             raise IrlkitError(
                 f"The network of --init has {name} {shape[name]}, and keeps it. Leave --{name} out."
             )
-    return settings.model_copy(update=shape)
+    if user_network := network.encoder.user_network:
+        return options.model_copy(update=shape | {"network": options.network or user_network.make})
+    if options.network:
+        raise IrlkitError("The policy of --init has irlkit's own network, and keeps it. Leave --network out.")
+    return options.model_copy(update=shape)
 
 
-def _yardstick(schema: Schema, *sources: Any) -> DemosRecord | None:
+def _demos_behind(schema: Schema, *sources: object) -> DemosRecord | None:
     """The demonstrations behind the reward or the start, where they are of this very task."""
     return next(
         (run.manifest.demos for run in sources if isinstance(run, Run) and run.schema.task == schema.task),

@@ -3,16 +3,18 @@
 import sys
 import traceback
 import warnings
+from argparse import ArgumentParser
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 from pydantic import ValidationError
 
 from irlkit import __version__
 from irlkit.errors import IrlkitError, IrlkitWarning, blame_of
-from irlkit.options import describe_invalid
+from irlkit.options import describe_invalid, our_name_for
 
 # Commands are imported when they are run.
 COMMANDS = {
@@ -36,6 +38,11 @@ COMMANDS = {
     ),
 }
 
+_OPEN_RUNS = ("record", "eval", "report", "predict", "export")
+_ON_NETWORKS = (
+    "A run with your own networks also needs --network FILE.py:NAME or --reward-network FILE.py:NAME."
+)
+
 app = App(
     name="irlkit",
     help="Imitation learning and inverse reinforcement learning.",
@@ -44,7 +51,14 @@ app = App(
     default_parameter=Parameter(consume_multiple=True, negative=()),
 )
 for position, (name, (target, summary)) in enumerate(COMMANDS.items()):
-    app.command(f"irlkit.cli.{target}", name=name, help=summary, sort_key=position)
+    epilogue: dict[str, Any] = {"help_epilogue": _ON_NETWORKS} if name in _OPEN_RUNS else {}
+    app.command(
+        f"irlkit.cli.{target}",
+        name=name,
+        help=summary,
+        sort_key=position,
+        **epilogue,
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.filterwarnings("always", category=IrlkitWarning)
         _shown.clear()
         try:
-            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+            _run(sys.argv[1:] if arguments is None else list(arguments))
         except KeyboardInterrupt as interruption:
             print("Interrupted.", *_notes_on(interruption), file=sys.stderr)
             return 130
@@ -68,6 +82,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _run(arguments: list[str]) -> None:
+    """Run a command, with the user's own algorithm or networks if it names any."""
+    context: AbstractContextManager[None] = nullcontext()
+    if arguments[:1] == ["fit"] and arguments[1:] and ":" in arguments[1] and arguments[1][0] != "-":
+        from irlkit.cli.fit import add_command
+
+        add_command(arguments[1])
+    elif arguments and arguments[0] in _OPEN_RUNS:
+        parser = ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--network", nargs="?")
+        parser.add_argument("--reward-network", nargs="?")
+        networks, arguments = parser.parse_known_args(arguments)
+        if any(vars(networks).values()):
+            from irlkit.runs.run import with_networks
+
+            context = with_networks(vars(networks))
+    with context:
+        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+
+
 def _notes_on(error: BaseException) -> list[str]:
     """Return the error's notes. irlkit's own errors go without the one on whose code raised them."""
     notes = getattr(error, "__notes__", [])
@@ -78,6 +112,15 @@ def _explain(error: Exception) -> str | None:
     """Return the message for a user's mistake, or None for a fault in irlkit, which keeps its traceback."""
     if isinstance(error, CycloptsError) and isinstance(error.__cause__, ValidationError):
         return describe_invalid(error.__cause__)
+    if isinstance(error, UnknownOptionError):
+        flag = (error.token.keyword or error.token.value).partition("=")[0]
+        known = {
+            each.lstrip("-").replace("-", "_")
+            for option in error.argument_collection
+            for each in option.names
+        }
+        if ours := our_name_for(flag.lstrip("-").replace("-", "_"), known):
+            return f"Unknown option: {flag}. Did you mean --{ours.replace('_', '-')}?"
     if isinstance(error, IrlkitError | CycloptsError):
         return str(error)
     if blame_of(error):

@@ -5,12 +5,15 @@ from typing import Any
 from cyclopts import App
 
 import irlkit
-from irlkit.algorithms import ALGORITHMS, AlgorithmSpec
+from irlkit.algorithms import ALGORITHMS, AlgorithmSpec, find_algorithm
 from irlkit.cli.common import NO_TASK_FLAGS, RunFlags, TaskFlags, given_options, print_fields, with_options
 from irlkit.runs.display import has_weights, largest_weights
 from irlkit.runs.run import Run
 
-app = App(name="fit", help="Learn a policy, or a reward, from demonstrations.")
+app = App(
+    name="fit",
+    help="Learn a policy, or a reward, from demonstrations. Your own algorithm is named as file.py:Class.",
+)
 
 
 def __getattr__(name: str) -> Callable[..., None]:
@@ -21,7 +24,7 @@ def __getattr__(name: str) -> Callable[..., None]:
 
 
 def _command(algorithm: AlgorithmSpec) -> Callable[..., None]:
-    defaults = algorithm.options()
+    defaults = algorithm.options.model_construct()
 
     def fit(
         demos: Path | None = None,
@@ -40,10 +43,24 @@ def _command(algorithm: AlgorithmSpec) -> Callable[..., None]:
         loaded = None if demos is None else irlkit.load_demos(demos)
         chosen = task.apply(env, None if loaded is None else loaded.schema)
         print_outcome(
-            irlkit.fit(algorithm.name, loaded, env=chosen, **vars(run), **given_options(options)), run.out
+            irlkit.fit(
+                algorithm.name if isinstance(algorithm.entry, str) else algorithm.entry,
+                loaded,
+                env=chosen,
+                **vars(run),
+                **given_options(options),
+            ),
+            run.out,
         )
 
     return with_options(fit, algorithm.options, algorithm.summary)
+
+
+def add_command(reference: str) -> None:
+    """Add the command of the user's own algorithm, which is named as file.py:Class."""
+    if reference in app:
+        del app[reference]
+    app.command(_command(find_algorithm(reference)), name=reference, show=False)
 
 
 def print_outcome(run: Run, out: Path) -> None:

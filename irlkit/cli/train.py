@@ -7,7 +7,7 @@ import irlkit
 from irlkit.api.train import options_of
 from irlkit.cli.common import NO_TASK_FLAGS, RunFlags, TaskFlags, given_options, with_options
 from irlkit.cli.fit import print_outcome
-from irlkit.rl import SOLVERS, SolverKind
+from irlkit.rl import SOLVERS, SolverSpec
 
 app = App(name="train", help="Reinforcement learning, on the environment's reward or a recovered one.")
 
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Callable[..., None]:
     return _command(SOLVERS[name])
 
 
-def _command(solver: SolverKind) -> Callable[..., None]:
+def _command(solver: SolverSpec) -> Callable[..., None]:
     defaults = options_of(solver)()
 
     def train(

@@ -3,7 +3,9 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -12,6 +14,7 @@ import gymnasium as gym
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.envs.user_code import import_module
+from irlkit.envs.vector import as_single_env
 from irlkit.envs.wrappers import BaseTap, WrapperSpec, layers_of
 from irlkit.errors import IrlkitError, missing_extra
 from irlkit.options import BaseOptions, KeyValues
@@ -56,6 +59,12 @@ class Task:
         except (gym.error.Error, ImportError, TypeError, ValueError, KeyError, AssertionError) as error:
             raise IrlkitError(f"Cannot make the environment {self.id}: {error}") from error
         return env
+
+    @cached_property
+    def spaces(self) -> tuple[gym.Space, gym.Space]:
+        """The observation space and the action space."""
+        with closing(self.make()) as env:
+            return env.observation_space, env.action_space
 
     def to_json(self) -> dict[str, Any] | None:
         """Describe the task as JSON. Return None for an environment object that could not be made again from it."""
@@ -138,15 +147,17 @@ def _warn_once_for_mujoco() -> None:
         mujoco.set_mju_user_warning(lambda message: warnings.warn(f"MuJoCo: {message}", stacklevel=1))
 
 
-EnvLike = str | Task | gym.Env
+EnvLike = str | Task | gym.Env | gym.vector.VectorEnv
 
 
 def as_task(env: EnvLike) -> Task:
-    if isinstance(env, gym.Env):
-        return Task.of(env)
+    if isinstance(env, gym.Env | gym.vector.VectorEnv):
+        return Task.of(env if isinstance(env, gym.Env) else as_single_env(env))
     if isinstance(env, str | Task):
         return Task(env) if isinstance(env, str) else env
-    raise IrlkitError(f"Expected a Gymnasium id, a Task or one gymnasium.Env, not {type(env).__name__}.")
+    raise IrlkitError(
+        f"Expected a Gymnasium id, a Task, a gymnasium.Env or a VectorEnv, not {type(env).__name__}."
+    )
 
 
 def choose_task(env: EnvLike | None, schema: Schema) -> Task | None:

@@ -53,26 +53,24 @@ class ChunkedPolicy(Policy):
     def seed(self, seed: int) -> None:
         self._predictor.seed(seed)
 
-    def act(
-        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
-    ) -> tuple[Leaves, Any]:
+    def act(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
         chunks: Leaves
-        memory, chunks, done = state or (None, {}, 0)
-        done = np.where(starts, 0, done) % self._executed
+        memory, chunks, position = state or (None, {}, 0)
+        position = np.where(starts, 0, position) % self._executed
         # A memory must see every step, even where its prediction is not wanted.
-        if self.has_memory or (done == 0).any():
-            fresh, memory = self._predictor.act(observations, memory, starts, deterministic)
+        if self.has_memory or (position == 0).any():
+            fresh, memory = self._predictor.act(obs, memory, starts, deterministic)
             chunks = {
-                path: np.where(done[:, None] == 0, new, (chunks or fresh)[path])
+                path: np.where(position[:, None] == 0, new, (chunks or fresh)[path])
                 for path, new in fresh.items()
             }
         actions = {
-            path: chunk.reshape(len(done), self._length, *shape_of(leaf))[np.arange(len(done)), done].astype(
-                leaf.dtype
-            )
+            path: chunk.reshape(len(position), self._length, *shape_of(leaf))[
+                np.arange(len(position)), position
+            ].astype(leaf.dtype)
             for (path, leaf), chunk in zip(leaves(self.action_space).items(), chunks.values(), strict=True)
         }
-        return actions, (memory, chunks, done + 1)
+        return actions, (memory, chunks, position + 1)
 
     def describe(self) -> tuple[Spec, Arrays]:
         spec, arrays = self._predictor.describe()

@@ -1,4 +1,4 @@
-"""Demonstrated steps as a network's inputs and targets."""
+"""Demonstrated steps as a network's features and targets, one by one or in sequences."""
 
 from collections.abc import Iterator
 
@@ -6,35 +6,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from irlkit.data.spaces import scalar_count
 from irlkit.data.transitions import Transitions
-from irlkit.models.encoder import Tensors, as_tensors, has_images
+from irlkit.models.encoder import Tensors, as_tensors, has_images, sample_of
 from irlkit.models.neural_policy import PolicyNetwork
 
 _CACHED_NUMBERS = 2**27
 _NUMBERS_AT_ONCE = 2**23
 
 
-def sample_of(transitions: Transitions, rng: np.random.Generator) -> Transitions:
-    """As many of the steps as are quick to read: enough for statistics and checks."""
-    numbers = scalar_count(transitions.demos.observation_space)
-    count = int(np.clip(2 * _NUMBERS_AT_ONCE // numbers, 128, 50_000))
-    if len(transitions) <= count:
-        return transitions
-    return transitions[np.sort(rng.choice(len(transitions), count, replace=False))]
+def sample_for(network: PolicyNetwork, transitions: Transitions, rng: np.random.Generator) -> Transitions:
+    """A sample that is quick to evaluate. For a network with memory, it is of whole episodes."""
+    sample = sample_of(transitions, rng)
+    if network.memory is None or sample is transitions:
+        return sample
+    episodes = rng.permutation(np.unique(transitions.episode))
+    count = max(1, len(episodes) * len(sample) // len(transitions))
+    return transitions[np.isin(transitions.episode, episodes[:count])]
+
+
+def examples_for(
+    network: PolicyNetwork, transitions: Transitions, device: torch.device, window: int
+) -> "Examples":
+    if network.memory is None:
+        return Examples(network, transitions, device)
+    return Sequences(network, transitions, device, window)
 
 
 class Examples:
-    """Vectors are encoded once and kept on the device. Images, and data too large for that, are read by batch."""
+    """Vectors are standardised once and kept on the device. Images, and data too large for that, are read by batch."""
 
     def __init__(self, network: PolicyNetwork, transitions: Transitions, device: torch.device) -> None:
         self._network, self._transitions, self._device = network, transitions, device
         self._images = has_images(network.observation_space)
         self._cache: tuple[Tensor, Tensors] | None = None
-        if not self._images and len(transitions) * network.encoder.size <= _CACHED_NUMBERS:
-            features, targets = zip(*self._in_order(), strict=True)
+        if not self._images and len(transitions) * sum(network.encoder.input_sizes) <= _CACHED_NUMBERS:
+            inputs, targets = zip(*map(self._read_rows, self._blocks()), strict=True)
             self._cache = (
-                torch.cat(features),
+                torch.cat(inputs),
                 {path: torch.cat([t[path] for t in targets]) for path in targets[0]},
             )
 
@@ -56,23 +64,30 @@ class Examples:
 
     def batches(self) -> Iterator[tuple[Tensor, Tensors]]:
         """All the examples, once."""
-        return self._in_order()
+        return map(self._batch, self._blocks())
 
-    def _in_order(self) -> Iterator[tuple[Tensor, Tensors]]:
-        size = 64 if self._images else max(1, _NUMBERS_AT_ONCE // max(256, self._network.encoder.size))
+    def _blocks(self) -> Iterator[np.ndarray]:
+        size = (
+            64
+            if self._images
+            else max(1, _NUMBERS_AT_ONCE // max(256, sum(self._network.encoder.input_sizes)))
+        )
         for start in range(0, len(self._transitions), size):
-            yield self._batch(np.arange(start, min(start + size, len(self._transitions))))
+            yield np.arange(start, min(start + size, len(self._transitions)))
+
+    def _read_rows(self, rows: np.ndarray) -> tuple[Tensor, Tensors]:
+        steps = self._transitions[rows]
+        inputs = self._network.encoder.standardise(as_tensors(steps.obs, self._device))
+        return inputs, self._network.targets(as_tensors(steps.expert_acts, self._device))
 
     def _batch(self, rows: np.ndarray) -> tuple[Tensor, Tensors]:
         if self._cache is None:
-            batch = self._transitions[rows]
-            features = self._network.encoder(as_tensors(batch.obs, self._device))
-            return features, self._network.targets(as_tensors(batch.expert_acts, self._device))
-        features, targets = self._cache
-        index = torch.from_numpy(rows).to(self._device)
-        return features.index_select(0, index), {
-            path: t.index_select(0, index) for path, t in targets.items()
-        }
+            inputs, targets = self._read_rows(rows)
+        else:
+            index = torch.from_numpy(rows).to(self._device)
+            inputs = self._cache[0].index_select(0, index)
+            targets = {path: column.index_select(0, index) for path, column in self._cache[1].items()}
+        return self._network.encoder.extract(inputs), targets
 
 
 _FEWEST_LANES = 8
@@ -99,7 +114,7 @@ class Sequences(Examples):
         self._ends = np.append(self._starts[1:], len(every))
         self._window = int(min(window, (self._ends - self._starts).max()))
         self._next = self._end = np.zeros(0, int)
-        self._state = network.blank_state(0)
+        self._state = network.initial_state(0)
 
     def random_batch(self, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensors]:
         if not len(self._next):
@@ -107,7 +122,7 @@ class Sequences(Examples):
             self._next, self._end, self._state = (
                 np.zeros(lanes, int),
                 np.zeros(lanes, int),
-                self._network.blank_state(lanes),
+                self._network.initial_state(lanes),
             )
         while True:
             fresh = self._next >= self._end
@@ -130,7 +145,10 @@ class Sequences(Examples):
         lanes = max(1, at_once // self._window)
         for first in range(0, len(self._starts), lanes):
             starts, ends = self._starts[first : first + lanes], self._ends[first : first + lanes]
-            state, length = self._network.blank_state(len(starts)), max(self._window, at_once // len(starts))
+            state, length = (
+                self._network.initial_state(len(starts)),
+                max(self._window, at_once // len(starts)),
+            )
             length = min(length, (ends - starts).max())
             for time in range(0, (ends - starts).max(), length):
                 features, targets, state = self._read(starts + time, ends, length, state)
@@ -142,6 +160,6 @@ class Sequences(Examples):
         rows = firsts[:, None] + np.arange(length)
         inside, rows = (rows < ends[:, None]).ravel(), np.minimum(rows, ends[:, None] - 1).ravel()
         features, targets = self._batch(rows)
-        features, state = self._network.recall(features.unflatten(0, (-1, length)), state)
+        features, state = self._network.unroll(features.unflatten(0, (-1, length)), state)
         scored = torch.from_numpy(np.flatnonzero(inside & self._is_scored[rows])).to(self._device)
         return features.flatten(0, 1)[scored], {path: each[scored] for path, each in targets.items()}, state

@@ -50,7 +50,7 @@ class GaussianHead(nn.Module):
         self.limits = self.targets(torch.stack([self.low, self.high]))
 
     def forbid_overshooting(self) -> None:
-        """For a clone that is to explore: far past a bound, noise no longer changes what is done."""
+        """Make the loss count overshooting a bound. Far past one, exploration noise would change nothing."""
         self.limits = torch.tensor([[-math.inf], [math.inf]]).expand_as(self.limits).clone()
 
     def targets(self, actions: Tensor) -> Tensor:
@@ -63,35 +63,38 @@ class GaussianHead(nn.Module):
         return functional.mse_loss(torch.where(overshoots, targets, outputs), targets)
 
     def calibrate(self, outputs: Tensor, targets: Tensor) -> None:
-        """The maximum-likelihood spread, for sampling."""
+        """Set the deviation for sampling to its maximum-likelihood value."""
         self.log_std.data = (self.targets(self(outputs)) - targets).square().mean(0).clamp(min=1e-8).log() / 2
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """For each row, the squared error as a share of the actions' variance."""
         return (self.targets(self(outputs)) - targets).square().mean(1)
 
-    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
-        """The likeliest choice or, given `rng`, a sampled one: in the units of `targets`, and not clipped."""
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        """A sample or, without `rng`, the likeliest action: in the units of `targets`, and not clipped."""
         if rng is None:
             return outputs
         return outputs + self.log_std.exp() * torch.from_numpy(rng.standard_normal(outputs.shape)).to(outputs)
 
-    def loosen(self, outputs: Tensor, least: float) -> float:
+    def widen(self, outputs: Tensor, least: float) -> float:
         """Raise the noise to that share of half the range. Returns what to multiply the outputs by."""
         half_range = (self.high - self.low) / 2 / self.scale
         floor = least * torch.where(half_range.isfinite() & (half_range > 0), half_range, 2.0)
         self.log_std.data = self.log_std.data.maximum(floor.log().float())
         return 1.0
 
-    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
-        return Normal(outputs, self.log_std.exp(), validate_args=False).log_prob(choices).sum(1)
+    def log_prob(self, outputs: Tensor, samples: Tensor) -> Tensor:
+        return Normal(outputs, self.log_std.exp(), validate_args=False).log_prob(samples).sum(1)
 
-    def actions(self, choices: Tensor) -> Tensor:
-        actions = (self.centre + self.scale * choices).clamp(self.low, self.high)
+    def entropy(self, outputs: Tensor) -> Tensor:
+        return Normal(outputs, self.log_std.exp(), validate_args=False).entropy().sum(1)
+
+    def actions(self, samples: Tensor) -> Tensor:
+        actions = (self.centre + self.scale * samples).clamp(self.low, self.high)
         return actions.round() if self.whole_numbers else actions
 
     def forward(self, outputs: Tensor) -> Tensor:
-        return self.actions(self.choose(outputs, None))
+        return self.actions(self.sample(outputs, None))
 
     def _clipped(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1, self.numbers).double().clamp(self.low, self.high)
@@ -107,11 +110,11 @@ class SquashedHead(GaussianHead):
         # A target on a bound would drive the outputs to where tanh has no slope left.
         return functional.mse_loss(outputs.tanh(), targets.clamp(-0.99, 0.99))
 
-    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
-        return super().choose(outputs, rng).tanh()
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        return super().sample(outputs, rng).tanh()
 
-    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
-        inside = choices.clamp(-0.999, 0.999)
+    def log_prob(self, outputs: Tensor, samples: Tensor) -> Tensor:
+        inside = samples.clamp(-0.999, 0.999)
         return super().log_prob(outputs, inside.atanh()) - (1 - inside**2).log().sum(1)
 
 
@@ -123,7 +126,7 @@ class CategoricalHead(nn.Module):
     def __init__(self, leaf: Space) -> None:
         super().__init__()
         start, count = category_ranges(leaf)
-        self.counts, self.size = count.tolist(), int(count.sum())
+        self.counts, self.numbers, self.size = count.tolist(), len(count), int(count.sum())
         self.register_buffer("start", torch.tensor(start))
 
     def adapt(self, actions: Tensor) -> None:
@@ -145,44 +148,42 @@ class CategoricalHead(nn.Module):
         """The logits already hold the spread."""
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """For each row, the share of wrong choices."""
+        """For each row, the share of wrong samples."""
         return (self.targets(self(outputs)) != targets).float().mean(1)
 
-    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
         if rng is not None:  # The Gumbel-max trick.
             outputs = outputs + torch.from_numpy(rng.gumbel(size=outputs.shape)).to(outputs.device)
         return torch.stack([logits.argmax(1) for logits in outputs.split(self.counts, 1)], 1)
 
-    def loosen(self, outputs: Tensor, least: float) -> float:
-        """What to multiply the logits by, for that share of the greatest entropy."""
-        wanted = least * np.log(self.counts).sum()
+    def widen(self, outputs: Tensor, least: float) -> float:
+        """Return the factor for the logits that gives that share of the greatest entropy."""
+        target = least * np.log(self.counts).sum()
         for factor in np.geomspace(1, 1e-3, 40).tolist():
-            if (
-                sum(
-                    torch.special.entr(logits.softmax(1)).sum(1).mean()
-                    for logits in (factor * outputs).split(self.counts, 1)
-                )
-                >= wanted
-            ):
+            if self.entropy(factor * outputs).mean() >= target:
                 break
         return factor
 
-    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
-        blocks = zip(outputs.split(self.counts, 1), choices.T, strict=True)
+    def log_prob(self, outputs: Tensor, samples: Tensor) -> Tensor:
+        blocks = zip(outputs.split(self.counts, 1), samples.long().T, strict=True)
         return -torch.stack([functional.cross_entropy(*block, reduction="none") for block in blocks]).sum(0)
 
-    def actions(self, choices: Tensor) -> Tensor:
-        return choices + self.start
+    def entropy(self, outputs: Tensor) -> Tensor:
+        log_probs = torch.cat([logits.log_softmax(1) for logits in outputs.split(self.counts, 1)], 1)
+        return -(log_probs.exp() * log_probs).sum(1)
+
+    def actions(self, samples: Tensor) -> Tensor:
+        return samples + self.start
 
     def forward(self, outputs: Tensor) -> Tensor:
-        return self.actions(self.choose(outputs, None))
+        return self.actions(self.sample(outputs, None))
 
 
 class GreedyHead(CategoricalHead):
     """Outputs are action values. They are no logits, so there is nothing to sample."""
 
-    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
-        return super().choose(outputs, None)
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+        return super().sample(outputs, None)
 
 
 Head = GaussianHead | CategoricalHead
@@ -204,7 +205,7 @@ _LEAST_LOG_STD = -2.5
 
 
 class MixtureHead(GaussianHead):
-    """Outputs are, for each component, its logit, its means and its log deviations."""
+    """A mixture of Gaussians (Bishop, 1994). Outputs are each component's logit, means and log deviations."""
 
     places: Tensor
     """Where the components' means start."""
@@ -219,22 +220,22 @@ class MixtureHead(GaussianHead):
         )
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The negative log-likelihood of one number, shifted to be 1 at least, as `StoppingRule` goes by shares."""
+        """The negative log-likelihood of one number, shifted to be 1 at least, as `EarlyStopping` goes by shares."""
         return (
             1 - self.log_prob(outputs, targets).mean() / self.numbers - _LEAST_LOG_STD - np.log(2 * np.pi) / 2
         )
 
-    def log_prob(self, outputs: Tensor, choices: Tensor) -> Tensor:
+    def log_prob(self, outputs: Tensor, samples: Tensor) -> Tensor:
         log_shares, means, log_stds = self._parts(outputs)
         densities = (
-            -(((choices[:, None] - means) / log_stds.exp()) ** 2) / 2 - log_stds - np.log(2 * np.pi) / 2
+            -(((samples[:, None] - means) / log_stds.exp()) ** 2) / 2 - log_stds - np.log(2 * np.pi) / 2
         )
         return (log_shares + densities.sum(2)).logsumexp(1)
 
     def calibrate(self, outputs: Tensor, targets: Tensor) -> None:
         """The outputs already hold the spread."""
 
-    def choose(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
+    def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:
         """Without `rng`, the mean of the component that has the most weight for its width, and never a blend.
 
         Peaks are not compared: with many numbers in an action, the narrowest would win however rare it was.

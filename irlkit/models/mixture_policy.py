@@ -26,17 +26,15 @@ class MixturePolicy(Policy):
         super().seed(seed)
         self._random.seed(seed)
 
-    def act(
-        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
-    ) -> tuple[Leaves, Any]:
-        actions, _ = self.chief.act(observations, None, starts, True)
+    def act(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
+        actions, _ = self.chief.act(obs, None, starts, True)
         if deterministic:
             return actions, None
         drawn = self.rng.choice(len(self.shares), len(starts), p=self.shares)
         state = drawn if state is None else np.where(starts, drawn, state)
         for number in np.unique(state):
             member, rows = [*self.members, self._random][number], state == number
-            for path, chosen in member.act(take(observations, rows), None, starts[rows], True)[0].items():
+            for path, chosen in member.act(take(obs, rows), None, starts[rows], True)[0].items():
                 actions[path][rows] = chosen
         return actions, state
 

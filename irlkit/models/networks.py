@@ -31,11 +31,16 @@ def linear_layers(*modules: nn.Module) -> list[nn.Linear]:
     return [part for module in modules for part in module.modules() if isinstance(part, nn.Linear)]
 
 
+def minimize(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """Take one gradient step."""
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
 def copy_weights(sources: Iterable[nn.Module], destinations: Iterable[nn.Module]) -> None:
     for source, destination in zip(sources, destinations, strict=True):
-        with torch.no_grad():
-            for theirs, ours in zip(source.parameters(), destination.parameters(), strict=True):
-                ours.copy_(theirs)
+        destination.load_state_dict(source.state_dict())
 
 
 def weights_of(module: nn.Module) -> Arrays:
@@ -43,7 +48,7 @@ def weights_of(module: nn.Module) -> Arrays:
 
 
 def with_weights(build: Callable[[], Module], weights: Arrays) -> Module:
-    # Built without storage, so that sizes are checked against the weights before any memory is spent.
+    """Build a module with stored weights. Their sizes are checked before any memory is spent."""
     with torch.device("meta"):
         module = build()
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
@@ -51,6 +56,7 @@ def with_weights(build: Callable[[], Module], weights: Arrays) -> Module:
 
 
 def is_heavy(module: nn.Module, batch_size: int) -> bool:
+    """Whether a GPU, or more than one thread, would pay."""
     convolves = any(isinstance(part, nn.Conv2d) for part in module.modules())
     return convolves or batch_size * sum(weights.numel() for weights in module.parameters()) > _WORTH_A_GPU
 
@@ -64,9 +70,9 @@ def choose_device(name: str, heavy: bool) -> torch.device:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch, on the CPU and the device, and leave the caller's random state as it was."""
-    gpus = [device.index or 0] if device and device.type == "cuda" else []
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch, on the CPU and on the GPUs in use, and leave the caller's random state as it was."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(devices=gpus), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
@@ -86,6 +92,7 @@ def threads_for(heavy: bool) -> Iterator[None]:
 
 
 def check_sane(module: nn.Module) -> None:
+    """Raise `Diverged` if a weight is huge or not finite."""
     # Adam moves a weight by about the learning rate in a step, so no sound run gets near this.
     if not all(weights.abs().max() < 1e6 for weights in module.parameters() if weights.numel()):
         raise Diverged("the weights grew without bound")
@@ -106,12 +113,12 @@ class Lstm(nn.Module):
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         self.cell.flatten_parameters()  # A copy's weights lie apart, which slows a GPU.
-        recalled, after = self.cell(features, tuple(part[None].contiguous() for part in state.chunk(2, 1)))
-        return recalled, torch.cat(after, 2)[0]
+        outputs, after = self.cell(features, tuple(part[None].contiguous() for part in state.chunk(2, 1)))
+        return outputs, torch.cat(after, 2)[0]
 
 
 class Stack(nn.Module):
-    """The frames before the present one."""
+    """A memory that holds the frames before the present one."""
 
     def __init__(self, inputs: int, frames: int) -> None:
         super().__init__()
@@ -120,8 +127,8 @@ class Stack(nn.Module):
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         frames = torch.cat([state.unflatten(1, (self._earlier, -1)), features], 1)
-        recalled = frames[:, :-1].unfold(1, self._earlier, 1).flatten(2)
-        return recalled, frames[:, -self._earlier :].flatten(1)
+        outputs = frames[:, :-1].unfold(1, self._earlier, 1).flatten(2)
+        return outputs, frames[:, -self._earlier :].flatten(1)
 
 
 def memory_of(kind: MemoryKind, inputs: int, size: int) -> Lstm | Stack:

@@ -1,4 +1,4 @@
-"""A policy that is a network: an encoder, a perceptron, and a head for each part of the action."""
+"""A policy that is a network: an encoder, a multilayer perceptron, and a head for each part of the action."""
 
 import copy
 from collections.abc import Sequence
@@ -7,12 +7,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from irlkit.data.batch import Batch
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, check_values, leaves
+from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
-from irlkit.models.encoder import Encoder, Tensors, as_tensors
+from irlkit.models.encoder import Encoder, Tensors, UserNetwork, as_tensors, sample_of
 from irlkit.models.heads import MixtureHead, Style, as_actions, head_for
 from irlkit.models.networks import (
     Activation,
@@ -25,6 +28,23 @@ from irlkit.models.networks import (
 )
 from irlkit.models.policy import Policy
 from irlkit.models.stored import Arrays, Spec
+from irlkit.options import BaseOptions, Input
+
+
+class NetworkOptions(BaseOptions):
+    """The shape of a policy's network."""
+
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    """The widths of the hidden layers."""
+    activation: Activation = "relu"
+    """The activation function of the hidden layers."""
+    network: Input = None
+    """Your own feature extractor, before the hidden layers: file.py:function, from a space to a module."""
+
+    @property
+    def memory_form(self) -> tuple[MemoryKind, int] | None:
+        """The kind and size of the network's memory."""
+        return None
 
 
 class PolicyNetwork(nn.Module):
@@ -37,13 +57,14 @@ class PolicyNetwork(nn.Module):
         style: Style = "plain",
         memory: tuple[MemoryKind, int] | None = None,
         components: int = 1,
+        user_network: UserNetwork | None = None,
     ) -> None:
         """`memory` is its kind and size. With several `components`, continuous actions come from a mixture."""
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.hidden, self.activation, self.style = tuple(hidden), activation, style
-        self._action_leaves = leaves(action_space)
         self.memory_form, self.components = memory, components
+        self._action_leaves = leaves(action_space)
         self.heads = {
             path: MixtureHead(leaf, components)
             if components > 1 and isinstance(leaf, Box)
@@ -51,90 +72,150 @@ class PolicyNetwork(nn.Module):
             for path, leaf in self._action_leaves.items()
         }
         self.head_modules = nn.ModuleList(self.heads.values())
-        self.encoder = Encoder(observation_space)
+        self.encoder = Encoder(observation_space, user_network)
         self.memory = memory_of(memory[0], self.encoder.size, memory[1]) if memory else None
         inputs = self.encoder.size + (self.memory.size if self.memory else 0)
         self.body = mlp(inputs, hidden, sum(head.size for head in self.heads.values()), activation)
+
+    @classmethod
+    def from_options(
+        cls,
+        observation_space: Space,
+        action_space: Space,
+        options: NetworkOptions,
+        style: Style = "plain",
+        components: int = 1,
+    ) -> Self:
+        form = (options.hidden, options.activation, style, options.memory_form, components)
+        return cls(observation_space, action_space, *form, UserNetwork.of(options.network, observation_space))
+
+    @classmethod
+    def for_demos(
+        cls,
+        transitions: Transitions,
+        options: NetworkOptions,
+        rng: np.random.Generator,
+        style: Style = "plain",
+        components: int = 1,
+    ) -> Self:
+        """An untrained network whose inputs and outputs are standardised by the demonstrated steps."""
+        demos, sample = transitions.demos, sample_of(transitions, rng)
+        network = cls.from_options(demos.observation_space, demos.action_space, options, style, components)
+        network.encoder.adapt(as_tensors(sample.obs))
+        for path, actions in as_tensors(sample.expert_acts).items():
+            network.heads[path].adapt(actions)
+        return network
 
     @property
     def layers(self) -> list[nn.Linear]:
         return linear_layers(self.body)
 
-    @property
-    def stages(self) -> list[nn.Module]:
-        """What holds weights, from the observation to the heads."""
-        return [self.encoder, *self.layers]
-
-    def adapt(self, observations: Tensors, actions: Tensors) -> None:
-        """Standardise inputs and outputs by a sample."""
-        self.encoder.adapt(observations)
-        for path, head in self.heads.items():
-            head.adapt(actions[path])
-
-    def blank_state(self, episodes: int) -> Tensor:
-        return self.layers[0].weight.new_zeros(episodes, self.memory.state_size if self.memory else 0)
-
-    def recall(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Encoded observations (episodes, time, size), each joined by what the memory has of those before it."""
+    def initial_state(self, episodes: int) -> Tensor:
         assert self.memory
-        recalled, state = self.memory(features, state)
-        return torch.cat([features, recalled], 2), state
+        return self.layers[0].weight.new_zeros(episodes, self.memory.state_size)
 
-    def read(
-        self, observations: Tensors, state: Tensor | None, starts: np.ndarray
+    def unroll(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Join each of the features (episodes, time, size) to the memory's output, and return its new state too."""
+        assert self.memory
+        outputs, state = self.memory(features, state)
+        return torch.cat([features, outputs], 2), state
+
+    def features(
+        self, obs: Tensors, state: Tensor | None, starts: np.ndarray
     ) -> tuple[Tensor, Tensor | None]:
-        """What `outputs` takes, for one step of each episode; and the state, where there is a memory."""
-        features = self.encoder(observations)
+        """The features of one step of each episode, and the memory's new state where there is one."""
+        features = self.encoder(obs)
         if self.memory is None:
             return features, None
-        blank = self.blank_state(len(features))
-        if state is not None and state.shape != blank.shape:
+        initial = self.initial_state(len(features))
+        if state is None:
+            state = initial
+        if state.shape != initial.shape:
             raise IrlkitError(
-                f"The state has shape {tuple(state.shape)}, and these observations need {tuple(blank.shape)}. "
+                f"The state has shape {tuple(state.shape)}, and these observations need {tuple(initial.shape)}. "
                 "Pass back the one that `predict` returned, or None to start afresh."
             )
-        state = (
-            blank
-            if state is None
-            else torch.where(torch.tensor(starts, device=blank.device)[:, None], blank, state)
-        )
-        features, state = self.recall(features[:, None], state)
+        state = torch.where(torch.tensor(starts, device=initial.device)[:, None], initial, state)
+        features, state = self.unroll(features[:, None], state)
         return features[:, 0], state
 
     def outputs(self, features: Tensor) -> Tensors:
-        """Each head's share of the last layer, from encoded observations."""
-        outputs = self.body(features)
-        shares = (
-            [outputs] if len(self.heads) == 1 else outputs.split([h.size for h in self.heads.values()], 1)
-        )
-        return dict(zip(self.heads, shares, strict=True))
+        """Each head's share of the last layer."""
+        return self._split(self.body(features), [head.size for head in self.heads.values()])
+
+    def split_actions(self, actions: Tensor) -> Tensors:
+        """Each head's columns of a matrix of actions."""
+        return self._split(actions, [head.numbers for head in self.heads.values()])
 
     def targets(self, actions: Tensors) -> Tensors:
+        """Actions in the network's units."""
         return {path: head.targets(actions[path]) for path, head in self.heads.items()}
 
-    def choose(self, features: Tensor, rng: np.random.Generator | None) -> Tensors:
-        """Actions in the units of `targets`, before any clipping."""
+    def sample(self, features: Tensor, rng: np.random.Generator | None) -> Tensors:
+        """Sampled actions or, without `rng`, the likeliest: in the network's units, and before any clipping."""
         return {
-            path: self.heads[path].choose(outputs, rng) for path, outputs in self.outputs(features).items()
+            path: self.heads[path].sample(outputs, rng) for path, outputs in self.outputs(features).items()
         }
 
-    def log_prob(self, features: Tensor, choices: Tensors) -> Tensor:
-        outputs = self.outputs(features)
-        return torch.stack(
-            [head.log_prob(outputs[path], choices[path]) for path, head in self.heads.items()]
-        ).sum(0)
+    def log_prob(self, features: Tensor, samples: Tensors) -> Tensor:
+        return _total(
+            [self.heads[path].log_prob(out, samples[path]) for path, out in self.outputs(features).items()]
+        )
 
-    def actions(self, choices: Tensors) -> Leaves:
-        """What the environment is given."""
+    def entropy(self, features: Tensor) -> Tensor:
+        return _total([self.heads[path].entropy(outputs) for path, outputs in self.outputs(features).items()])
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The behaviour-cloning loss on a batch, for a network without memory."""
+        device = self.layers[0].weight.device
+        targets = self.targets(as_tensors(batch.actions, device))
+        return cloning_loss(self, self.encoder(as_tensors(batch.obs, device)), targets)
+
+    def actions(self, samples: Tensors) -> Leaves:
+        """Samples as the environment takes them."""
         return {
-            path: as_actions(self.heads[path].actions(choices[path]), leaf)
+            path: as_actions(self.heads[path].actions(samples[path]), leaf)
             for path, leaf in self._action_leaves.items()
         }
 
-    def forward(self, observations: Tensors) -> Tensors:
+    def forward(self, obs: Tensors) -> Tensors:
         """The likeliest actions."""
-        outputs = self.outputs(self.encoder(observations))
+        outputs = self.outputs(self.encoder(obs))
         return {path: head(outputs[path]) for path, head in self.heads.items()}
+
+    def _split(self, matrix: Tensor, sizes: list[int]) -> Tensors:
+        return dict(zip(self.heads, matrix.split(sizes, 1) if len(sizes) > 1 else [matrix], strict=True))
+
+
+def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> Tensor:
+    """−log π(a | s): cross-entropy for discrete actions, and for continuous ones the Gaussian's squared error."""
+    return _total(
+        [network.heads[path].loss(out, targets[path]) for path, out in network.outputs(features).items()]
+    )
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
+class Critic(nn.Module):
+    """State values or, given actions, action values: one or more networks of a policy's shape on a shared encoder."""
+
+    def __init__(self, policy: PolicyNetwork, action_size: int = 0, count: int = 1) -> None:
+        super().__init__()
+        self.encoder = copy.deepcopy(policy.encoder)
+        inputs = self.encoder.size + action_size
+        self.heads = nn.ModuleList(mlp(inputs, policy.hidden, 1, policy.activation) for _ in range(count))
+
+    @property
+    def layers(self) -> list[nn.Linear]:
+        return linear_layers(self.heads)
+
+    def forward(self, inputs: Tensor, actions: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Each network's values, of shape (N, 1), from standardised observations."""
+        features = self.encoder.extract(inputs)
+        features = features if actions is None else torch.cat([features, actions], 1)
+        return tuple(head(features) for head in self.heads)
 
 
 class NeuralPolicy(Policy):
@@ -145,39 +226,49 @@ class NeuralPolicy(Policy):
         self.network, self.has_memory = network, network.memory is not None
         self._observation_leaves = leaves(self.observation_space)
 
+    @property
+    def user_code(self) -> Spec:
+        """What `restore` needs that a run does not store."""
+        user_network = self.network.encoder.user_network
+        return {"network": user_network.make} if user_network else {}
+
     @classmethod
     def snapshot(cls, network: PolicyNetwork) -> Self:
         """A policy that further training of the network leaves as it is."""
         return cls(copy.deepcopy(network).cpu())
 
-    def act(
-        self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
-    ) -> tuple[Leaves, Any]:
+    def act(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
         for path, leaf in self._observation_leaves.items():
-            check_values(leaf, observations[path], "observations")
+            check_values(leaf, obs[path], "observations")
         with torch.inference_mode():
-            before = (
+            memory = (
                 torch.tensor(state, dtype=torch.float32) if self.has_memory and state is not None else None
             )
-            features, after = self.network.read(as_tensors(observations), before, starts)
-            choices = self.network.choose(features, None if deterministic else self.rng)
-            return self.network.actions(choices), None if after is None else after.numpy()
+            features, memory = self.network.features(as_tensors(obs), memory, starts)
+            samples = self.network.sample(features, None if deterministic else self.rng)
+            return self.network.actions(samples), None if memory is None else memory.numpy()
+
+    @torch.inference_mode()
+    def log_prob(self, obs: Leaves, actions: Leaves) -> np.ndarray | None:
+        """Of continuous actions, the density is over the network's standardised units."""
+        network = self.network
+        if self.has_memory or network.style == "greedy":
+            return None
+        return network.log_prob(
+            network.encoder(as_tensors(obs)), network.targets(as_tensors(actions))
+        ).numpy()
 
     def describe(self) -> tuple[Spec, Arrays]:
         network = self.network
         spec: Spec = {"hidden": network.hidden, "activation": network.activation, "style": network.style}
         spec |= {"memory": network.memory_form, "components": network.components}
+        if network.encoder.user_network:
+            spec["network"] = network.encoder.user_network.name
         return spec, weights_of(network)
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
-        form = (
-            spec["hidden"],
-            spec["activation"],
-            spec.get("style", "plain"),
-            spec.get("memory"),
-            spec.get("components", 1),
-        )
-        return cls(
-            with_weights(lambda: PolicyNetwork(schema.observation_space, schema.action_space, *form), arrays)
-        )
+        spaces = (schema.observation_space, schema.action_space)
+        form = (spec["hidden"], spec["activation"], spec["style"], spec["memory"], spec["components"])
+        user_network = UserNetwork.restored(spec, schema.observation_space)
+        return cls(with_weights(lambda: PolicyNetwork(*spaces, *form, user_network), arrays))

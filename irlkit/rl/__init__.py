@@ -1,14 +1,20 @@
-"""Ways to find a good policy for a reward, and the catalogue that describes them without importing them."""
+"""Reinforcement learning: the solvers, and the catalogue that describes them without importing them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gymnasium.spaces import Box, Discrete, Space
 
 from irlkit.data.spaces import leaves
 from irlkit.errors import IrlkitError, unknown
+
+if TYPE_CHECKING:
+    from irlkit.rl.learner import Learner
+
+Metrics = dict[str, Any]
+"""One row of a learning curve."""
 
 
 @dataclass(frozen=True)
@@ -17,132 +23,76 @@ class Actions:
     allows: Callable[[Space], bool]
 
 
-def _is_bounded(leaf: Space) -> bool:
-    return isinstance(leaf, Box) and leaf.is_bounded()
-
-
 _ANY = Actions("any actions", lambda space: True)
-_ONE_CHOICE = Actions("one discrete action", lambda space: isinstance(space, Discrete))
+_DISCRETE = Actions("one discrete action", lambda space: isinstance(space, Discrete))
 _BOUNDED = Actions(
-    "continuous actions with bounds", lambda space: all(map(_is_bounded, leaves(space).values()))
-)
-_UNMIXED = Actions(
-    "actions that are all discrete or all continuous",
-    lambda space: len({isinstance(leaf, Box) for leaf in leaves(space).values()}) == 1,
+    "continuous actions with bounds",
+    lambda space: all(isinstance(leaf, Box) and leaf.is_bounded() for leaf in leaves(space).values()),
 )
 
 
 @dataclass(frozen=True)
-class SolverKind:
+class SolverSpec:
     name: str
     summary: str
-    target: str
-    """Its class, which has `Options` and is made from a `Setup` and those."""
     actions: Actions
     family: Literal["tabular", "on-policy", "off-policy"]
     default_steps: int
+    target: str = ""
+    """Of a deep solver: its `Learner`, as module:class."""
 
     @property
-    def implementation(self) -> Any:
+    def learner(self) -> "type[Learner]":
         return resolve_name(f"{__name__}.{self.target}")
 
     def check_actions(self, space: Space) -> None:
         if not self.actions.allows(space):
-            others = [
-                name
-                for name, kind in SOLVERS.items()
-                if kind.family != "tabular" and kind.actions.allows(space)
-            ]
+            others = [name for name, spec in SOLVERS.items() if spec.target and spec.actions.allows(space)]
             raise IrlkitError(
                 f"The solver {self.name} needs {self.actions.description}, not {space}. "
                 f"These would work: {', '.join(others)}."
             )
 
 
-SOLVERS = {
-    kind.name: kind
-    for kind in (
-        SolverKind(
-            "ppo",
-            "Proximal policy optimisation: the least wall time.",
-            "ppo:Ppo",
-            _UNMIXED,
-            "on-policy",
-            200_000,
-        ),
-        SolverKind("a2c", "Advantage actor-critic.", "ppo:A2c", _UNMIXED, "on-policy", 300_000),
-        SolverKind(
-            "reinforce",
-            "The plain policy gradient, with a baseline.",
-            "reinforce:Reinforce",
-            _ANY,
-            "on-policy",
-            300_000,
-        ),
-        SolverKind(
-            "dqn",
-            "Deep Q-learning: double, dueling, prioritised, n-step.",
-            "dqn:Dqn",
-            _ONE_CHOICE,
-            "off-policy",
-            100_000,
-        ),
-        SolverKind(
-            "drqn",
-            "dqn with a memory, for tasks that hide part of their state.",
-            "dqn:Drqn",
-            _ONE_CHOICE,
-            "off-policy",
-            100_000,
-        ),
-        SolverKind(
-            "sac",
-            "Soft actor-critic: the fewest steps.",
-            "sac:Sac",
-            _BOUNDED,
-            "off-policy",
-            20_000,
-        ),
-        SolverKind("td3", "Twin delayed DDPG.", "sac:Td3", _BOUNDED, "off-policy", 20_000),
-        SolverKind(
-            "ddpg",
-            "Deep deterministic policy gradient.",
-            "sac:Ddpg",
-            _BOUNDED,
-            "off-policy",
-            20_000,
-        ),
-        SolverKind(
-            "value-iteration",
-            "Exact planning in the environment's table, or on a grid.",
-            "tabular:Planning",
-            _ONE_CHOICE,
-            "tabular",
-            1_000_000,
-        ),
-        SolverKind(
-            "q-learning",
-            "A table of action values, off-policy.",
-            "tabular:QLearning",
-            _ONE_CHOICE,
-            "tabular",
-            300_000,
-        ),
-        SolverKind(
-            "sarsa", "A table of action values, on-policy.", "tabular:Sarsa", _ONE_CHOICE, "tabular", 300_000
-        ),
-    )
-}
-
+# fmt: off
+SOLVERS = {spec.name: spec for spec in (
+    SolverSpec("ppo", "Proximal policy optimisation: the least wall time.", _ANY, "on-policy", 200_000, "ppo:PPO"),
+    SolverSpec("a2c", "Advantage actor-critic.", _ANY, "on-policy", 300_000, "ppo:A2C"),
+    SolverSpec("reinforce", "The policy gradient, with a baseline.", _ANY, "on-policy", 300_000, "reinforce:Reinforce"),
+    SolverSpec("dqn", "Deep Q-learning, with four later improvements.", _DISCRETE, "off-policy", 100_000, "dqn:DQN"),
+    SolverSpec("drqn", "dqn with an LSTM, for partial observability.", _DISCRETE, "off-policy", 100_000, "dqn:DRQN"),
+    SolverSpec("sac", "Soft actor-critic: the fewest steps.", _BOUNDED, "off-policy", 20_000, "sac:SAC"),
+    SolverSpec("td3", "Twin delayed DDPG.", _BOUNDED, "off-policy", 20_000, "sac:TD3"),
+    SolverSpec("ddpg", "Deep deterministic policy gradient.", _BOUNDED, "off-policy", 20_000, "sac:DDPG"),
+    SolverSpec("value-iteration", "Exact planning in a table, or on a grid.", _DISCRETE, "tabular", 1_000_000),
+    SolverSpec("q-learning", "A table of action values, off-policy.", _DISCRETE, "tabular", 300_000),
+    SolverSpec("sarsa", "A table of action values, on-policy.", _DISCRETE, "tabular", 300_000),
+)}
+# fmt: on
 DeepSolverName = Literal["ppo", "a2c", "reinforce", "dqn", "drqn", "sac", "td3", "ddpg"]
 SolverName = Literal["value-iteration", "q-learning", "sarsa", DeepSolverName]
 
 
-def find_solver(name: str) -> SolverKind:
+def find_solver(name: str) -> SolverSpec:
     if name not in SOLVERS:
         raise unknown("solver", name, SOLVERS)
     return SOLVERS[name]
 
 
-def usual_deep_solver(actions: Space) -> str:
-    return "ppo" if SOLVERS["ppo"].actions.allows(actions) else "reinforce"
+def make_learner(
+    solver: str,
+    observation_space: Space,
+    action_space: Space,
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    **options: Any,
+) -> "Learner":
+    """Build a deep solver's learner, for an algorithm of your own. `options` are those of `irlkit train SOLVER`."""
+    spec = find_solver(solver)
+    if spec.family == "tabular":
+        raise IrlkitError(f"{solver} fills a table, and has no learner. Use a deep solver, such as dqn.")
+    spec.check_actions(action_space)
+    return spec.learner(
+        observation_space, action_space, spec.learner.Options.checked(options), seed=seed, device=device
+    )

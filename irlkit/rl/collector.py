@@ -1,60 +1,277 @@
-"""Several copies of an environment, stepped together in this process or in one process each."""
+"""Collector: the one thing that steps environments during a fit, and counts their steps."""
 
-import multiprocessing
 import os
 import signal
 import sys
 import time
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from irlkit.data.batch import Batch
-from irlkit.data.spaces import Leaves, flatten, unflatten
-from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
-from irlkit.errors import Diverged, IrlkitError, user_code_errors
-from irlkit.rl.base import Setup
-from irlkit.stateful import Resumable
+from irlkit.data.episode import Episode
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import Leaves, concatenate, take, unflatten
+from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, longest_episode, time_limit_of
+from irlkit.envs.vector import FirstCopy, VectorStream
+from irlkit.errors import Diverged, user_code_errors
+from irlkit.models.policy import Policy
+from irlkit.progress import is_main_process
+from irlkit.rollout import run_episodes, run_in_waves
+from irlkit.stateful import State, Stateful
 
-TIMED_STEPS = 3
+_TIMED_STEPS = 3
 _WORTH_A_PROCESS = 1e-3
 """Seconds a step. Passing a step through a pipe takes about a tenth of this."""
+_EPISODES_AT_ONCE = 10
 
 
-def open_vector(task: Task, count: int, processes: bool) -> VectorEnv:
-    """Nothing resets by itself: Gymnasium's default would slip a false step in between two episodes."""
-    makers = [partial(_make, task, os.getpid())] * count
-    if processes:
-        context = "fork" if sys.platform == "linux" else None
-        return AsyncVectorEnv(makers, context=context, autoreset_mode=AutoresetMode.DISABLED)
-    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+class Actor(Protocol):
+    def act(self, obs: Leaves, starts: np.ndarray) -> tuple[Leaves, Leaves]:
+        """The actions for a batch of observations, and extras to keep with them."""
 
 
-def processes_pay(task: Task) -> bool:
-    """Takes `TIMED_STEPS` steps. Only a forked process is sure to know the environments that this one does."""
-    seconds = []
-    with task.make() as env, user_code_errors("the environment"):
-        for seed in range(TIMED_STEPS):
-            env.reset(seed=seed)
-            env.action_space.seed(seed)
-            action, start = env.action_space.sample(), time.perf_counter()
-            env.step(action)
-            seconds.append(time.perf_counter() - start)
-    is_a_worker = (
-        multiprocessing.current_process().name != "MainProcess"
-    )  # The other cores have their own jobs.
-    can_fork = sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1 and not is_a_worker
-    return can_fork and min(seconds) > _WORTH_A_PROCESS
+class Collector(Stateful):
+    """Collects rollouts and plays episodes, within a ceiling on environment steps."""
+
+    transient = (
+        "max_steps",
+        "reserved",
+        "num_envs",
+        "horizon",
+        "_processes",
+        "_episodes",
+        "_totals",
+        "_finished",
+    )
+
+    def __init__(
+        self, task: Task, max_steps: int, seed: int = 0, num_envs: int = 1, processes: bool | None = None
+    ) -> None:
+        self.task, self.max_steps, self._processes = task, max_steps, processes
+        self.steps = 0
+        self.reserved = 0
+        """Steps that `collect` leaves for a last evaluation."""
+        self._rng = np.random.default_rng([seed, *b"collector"])
+        self._open = ExitStack()
+        self.env = self.counted(self._open.enter_context(task.make()))
+        """One environment, whose steps are counted."""
+        self._envs = [self.env]
+        self.schema = Schema(self.env.observation_space, self.env.action_space, task.to_json())
+        self.spaces = (self.env.observation_space, self.env.action_space)
+        self.horizon = longest_episode(self.env)
+        core = self.env.unwrapped
+        self._users_stream = core.stream if isinstance(core, FirstCopy) else None
+        self.num_envs = num_envs if task.instance is None else _copies_in(self.env)
+        self._is_slow: bool | None = None
+        self._episodes_begun = 0
+        self._episodes: np.ndarray | None = None
+        """The number of each copy's episode; None until the copies have been reset."""
+        self._totals = np.zeros((self.num_envs, 2))
+        self._finished: list[np.ndarray] = []
+
+    @property
+    def steps_left(self) -> int:
+        return self.max_steps - self.steps
+
+    @property
+    def progress(self) -> float:
+        """The share of the steps that is spent. Schedules follow this."""
+        return self.steps / max(self.max_steps, 1)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.steps_left - self.reserved < self.num_envs
+
+    def collect(self, actor: Actor, steps: int) -> Batch:
+        """About that many transitions from all the copies, in the order of time."""
+        stream = self._stream
+        end = min(self.steps + max(steps, self.num_envs), self.max_steps - self.reserved)
+        if self._episodes is None:
+            stream.reset(int(self._rng.integers(2**31)))
+            self._episodes = np.zeros(self.num_envs, int)
+        batches = []
+        while self.steps + self.num_envs <= end:
+            if new := int(stream.starts.sum()):
+                self._episodes[stream.starts] = self._episodes_begun + np.arange(new)
+                self._episodes_begun += new
+                self._totals[stream.starts] = 0
+            actions, extras = actor.act(stream.obs, stream.starts)
+            if not all(np.isfinite(array).all() for array in actions.values()):
+                raise Diverged("the policy's actions are not finite")
+            batch, is_real = self._step(stream, actions)
+            self._totals[:, 0] += batch.rewards
+            self._totals[:, 1] += 1
+            self._finished += list(self._totals[batch.dones])
+            batch = replace(batch, extras=extras, episodes=self._episodes.copy())
+            batches.append(batch if is_real.all() else batch[is_real])
+        return Batch.concatenate(batches)
+
+    def episode_metrics(self) -> dict[str, float]:
+        """On the episodes that `collect` finished since the last call. The true return is only for people to read."""
+        finished, self._finished = self._finished, []
+        if not finished:
+            return {} if self._episodes is None else {"episodes": 0}
+        mean_return, mean_length = np.mean(finished, 0).tolist()
+        return {"episodes": len(finished), "return": mean_return, "length": mean_length}
+
+    def evaluate(self, policy: Policy, seeds: Sequence[int], max_length: int) -> list[Episode]:
+        """One episode from each seed, without exploration. It takes at most `cost(len(seeds), max_length)` steps."""
+        self._lend_env()
+        if self._users_stream:
+            waves = (seeds[start : start + self.num_envs] for start in range(0, len(seeds), self.num_envs))
+            return [each for wave in waves for each in self._vector_episodes(policy, wave, max_length)]
+        while self.task.instance is None and len(self._envs) < min(len(seeds), _EPISODES_AT_ONCE):
+            self._envs.append(self.counted(self._open.enter_context(self.task.make())))
+        return list(run_in_waves(self._envs, policy, seeds, step_limit=max_length))
+
+    def cost(self, episodes: int, max_length: int) -> int:
+        """The most steps that so many episodes can take. Copies of a vector environment step together."""
+        together = _copies_in(self.env)
+        return -(-episodes // together) * together * max_length
+
+    def play(
+        self, policy: Policy, seeds: Iterable[int], steps: int, deterministic: bool = True
+    ) -> list[Episode]:
+        """Episodes, one at a time, until the seeds or the steps run out. One cut short is kept only if it is alone."""
+        self._lend_env()
+        end = min(self.steps + steps, self.max_steps)
+        episodes: list[Episode] = []
+        for seed in seeds:
+            limit = min((end - self.steps) // self.cost(1, 1), self.horizon)
+            if limit < 1:
+                break
+            (episode,) = run_episodes(
+                [self.env], policy, [seed], deterministic=deterministic, step_limit=limit
+            )
+            if not episodes or len(episode) < limit or episode.terminated or limit == self.horizon:
+                episodes.append(episode)
+        return episodes
+
+    def counted(self, env: gym.Env) -> gym.Env:
+        """The same environment, with its steps counted here."""
+        return _Counted(env, self)
+
+    def count(self, steps: int) -> None:
+        self.steps += steps
+
+    def restart(self) -> None:
+        """Begin new episodes at the next `collect`."""
+        self._episodes = None
+
+    def load_state_dict(self, state: State) -> None:
+        """Steps that were taken again to set a resumed fit up count too."""
+        super().load_state_dict(state | {"steps": self.steps + state["steps"]})
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _lend_env(self) -> None:
+        """The user's own environment object serves both purposes, so its episode in progress is lost."""
+        if self.task.instance is not None:
+            self.restart()
+
+    def _step(self, stream: VectorStream, actions: Leaves) -> tuple[Batch, np.ndarray]:
+        batch, is_real = stream.step(actions)
+        self.count(int(np.count_nonzero(is_real)))
+        return batch, is_real
+
+    def _vector_episodes(self, policy: Policy, seeds: Sequence[int], max_length: int) -> Iterator[Episode]:
+        """The first episode of each of `len(seeds)` copies."""
+        stream, state = self._stream, None
+        batches: list[Batch] = []
+        stream.reset(seeds[0])
+        lengths = np.zeros(self.num_envs, int)
+        running = np.arange(self.num_envs) < len(seeds)
+        while running.any() and len(batches) < max_length:
+            actions, state = policy.act(stream.obs, state, stream.starts, True)
+            batches.append(self._step(stream, actions)[0])
+            lengths += running
+            running = running & ~batches[-1].dones
+        every = Batch.concatenate(batches)
+        for copy, length in enumerate(lengths[: len(seeds)]):
+            own = every[copy + self.num_envs * np.arange(length)]
+            obs = concatenate([take(own.obs, [0]), own.next_obs])
+            yield Episode(
+                unflatten(self.schema.observation_space, obs),
+                unflatten(self.schema.action_space, own.actions),
+                own.rewards,
+                terminated=bool(own.terminated[-1]),
+                truncated=not own.terminated[-1],
+            )
+
+    @cached_property
+    def _stream(self) -> VectorStream:
+        if self._users_stream:
+            return self._users_stream
+        envs = self._native_vector() or self._copies()
+        # A worker that was interrupted in mid-step is not waited for.
+        self._open.callback(
+            partial(envs.close, timeout=1) if isinstance(envs, AsyncVectorEnv) else envs.close
+        )
+        return VectorStream(envs)
+
+    def _native_vector(self) -> VectorEnv | None:
+        """The task's own vector form, if it has one with the same spaces. It steps all copies in one call."""
+        spec = self.env.spec
+        if (
+            self.task.instance is not None
+            or not (spec and spec.vector_entry_point)
+            or spec.additional_wrappers
+        ):
+            return None
+        try:
+            envs = gym.make_vec(
+                spec.id, self.num_envs, "vector_entry_point", **spec.kwargs, max_episode_steps=self.horizon
+            )
+        except TypeError:  # It lacks one of the task's keyword arguments.
+            return None
+        if (envs.single_observation_space, envs.single_action_space) == self.spaces:
+            return envs
+        envs.close()
+        return None
+
+    def _copies(self) -> VectorEnv:
+        # Timed even where the user has chosen, so that the choice changes no result.
+        if self._is_slow is None and 1 < self.num_envs <= self.steps_left - self.reserved - _TIMED_STEPS:
+            self._is_slow = min(map(self._seconds_of_a_step, range(_TIMED_STEPS))) > _WORTH_A_PROCESS
+        # Only a forked process is sure to know the environments that this one does. A sweep's cores are taken.
+        can_fork = sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1 and is_main_process()
+        processes = self._is_slow and can_fork if self._processes is None else self._processes
+        makers = [partial(_make_copy, self.task, os.getpid())] * self.num_envs
+        if processes and self.num_envs > 1:
+            context = "fork" if sys.platform == "linux" else None
+            return AsyncVectorEnv(makers, context=context, autoreset_mode=AutoresetMode.DISABLED)
+        return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+
+    def _seconds_of_a_step(self, seed: int) -> float:
+        with user_code_errors("the environment"):
+            self.env.reset(seed=seed)
+            self.env.action_space.seed(seed)
+            action, start = self.env.action_space.sample(), time.perf_counter()
+            self.env.step(action)
+        return time.perf_counter() - start
 
 
-def _make(task: Task, parent: int) -> gym.Env:
-    if os.getpid() != parent:  # Ctrl-C is the parent's to handle.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    env = _WithoutInfo(task.make())
-    return env if time_limit_of(env) else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)
+class _Counted(gym.Wrapper):
+    def __init__(self, env: gym.Env, collector: Collector) -> None:
+        super().__init__(env)
+        self._count = partial(collector.count, _copies_in(env))
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        return self.env.spec
+
+    def step(self, action: Any) -> Any:
+        self._count()
+        return self.env.step(action)
 
 
 class _WithoutInfo(gym.Wrapper):
@@ -67,88 +284,12 @@ class _WithoutInfo(gym.Wrapper):
         return *self.env.step(action)[:4], {}
 
 
-class Sampler(Resumable):
-    remembered = "_rng _processes_pay"
+def _copies_in(env: gym.Env) -> int:
+    return env.unwrapped.stream.num_envs if isinstance(env.unwrapped, FirstCopy) else 1
 
-    def __init__(self, setup: Setup, count: int, processes: bool | None) -> None:
-        self._task, self._budget, self._processes = setup.task, setup.budget, processes
-        self.count = count if setup.task.instance is None else 1
-        with setup.task.make() as env:
-            self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._processes_pay: bool | None = None if self.count > 1 else False
-        self._envs: Any = None
-        self._rng = np.random.default_rng([setup.seed, *b"sampler"])
-        self._observations: Leaves | None = None
-        self.starts = np.ones(self.count, bool)
-        """Which environments are at the start of an episode."""
-        self._totals = np.zeros((2, self.count))
-        self._finished: list[np.ndarray] = []
 
-    def open(self) -> None:
-        """The first time, this takes a few steps to time the environment."""
-        # Timed even where the user has chosen, so that the choice changes no result.
-        if self._processes_pay is None and self._budget.left >= TIMED_STEPS:
-            self._processes_pay, self._budget.used = (
-                processes_pay(self._task),
-                self._budget.used + TIMED_STEPS,
-            )
-        if self._envs is None:
-            processes = self._processes_pay if self._processes is None else self._processes
-            self._envs = open_vector(self._task, self.count, bool(processes) and self.count > 1)
-
-    @property
-    def observations(self) -> Leaves:
-        if self._observations is None:
-            with user_code_errors("the environment"):
-                first, _ = self._envs.reset(seed=self._rng.integers(2**31, size=self.count).tolist())
-            self._observations = self._checked(first)
-        return self._observations
-
-    def step(self, actions: Leaves) -> Batch:
-        if not all(np.isfinite(array).all() for array in actions.values()):
-            raise Diverged("the policy's actions are not finite")
-        before = self.observations
-        # A copy, since some environments change their action in place.
-        given = unflatten(self.action_space, {path: array.copy() for path, array in actions.items()})
-        with user_code_errors("the environment"):
-            seen, rewards, terminated, truncated, _ = self._envs.step(given)
-        self._budget.used += self.count
-        self._observations = after = self._checked(seen)
-        self.starts = ended = terminated | truncated
-        self._totals[0] += rewards
-        self._totals[1] += 1
-        if ended.any():
-            self._finished += list(self._totals.T[ended])
-            self._totals[:, ended] = 0
-            with user_code_errors("the environment"):
-                seen, _ = self._envs.reset(options={"reset_mask": ended})
-            self._observations = self._checked(seen)
-        return Batch(before, actions, after, rewards, terminated, ended)
-
-    def restart(self) -> None:
-        self._observations, self.starts = None, np.ones(self.count, bool)
-        self._totals[:] = 0
-
-    def report(self) -> dict[str, float]:
-        """On the episodes that ended since the last report. The true return is for people to read, and no more."""
-        finished, self._finished = self._finished, []
-        if not finished:
-            return {"episodes": 0}
-        mean_return, mean_length = np.mean(finished, 0).tolist()
-        return {"episodes": len(finished), "return": mean_return, "length": mean_length}
-
-    def close(self) -> None:
-        if isinstance(
-            self._envs, AsyncVectorEnv
-        ):  # A worker that was interrupted in mid-step is not waited for.
-            self._envs.close(timeout=1)
-        elif self._envs is not None:
-            self._envs.close()
-
-    def _checked(self, batch: object) -> Leaves:
-        observations = flatten(self.observation_space, batch)
-        if not all(array.dtype.kind != "f" or np.isfinite(array).all() for array in observations.values()):
-            raise IrlkitError(
-                "The environment gave an observation that is not finite. Has its simulation blown up?"
-            )
-        return observations
+def _make_copy(task: Task, parent: int) -> gym.Env:
+    if os.getpid() != parent:  # Ctrl-C is the parent's to handle.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    env = _WithoutInfo(task.make())
+    return env if time_limit_of(env) else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)

@@ -1,10 +1,13 @@
 """Deep Q-learning (Mnih et al., 2015): move Q(s, a) towards Σₖ γᵏ rₖ + γⁿ Q⁻(sₙ, a*), where Q⁻ is an older copy.
 
 Four later ideas are options: a* is chosen by Q rather than Q⁻ (double), Q is a value plus centred advantages
-(dueling), surprising steps are drawn more often (prioritised), and n may exceed 1.
+(dueling), steps with a large error are drawn more often (prioritised), and n may exceed 1. With an LSTM it is DRQN
+(Hausknecht and Stone, 2015), which replays sequences.
 """
 
 import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,19 +15,20 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves
 from irlkit.errors import Diverged
 from irlkit.models.encoder import as_tensors
-from irlkit.models.networks import MemoryKind, copy_weights, mlp
+from irlkit.models.networks import MemoryKind, minimize, mlp
 from irlkit.models.neural_policy import PolicyNetwork
 from irlkit.models.reward import Reward
-from irlkit.rl.buffer import Targets
-from irlkit.rl.off_policy import OffPolicyOptions, OffPolicySolver
+from irlkit.rl.buffer import NStep
+from irlkit.rl.learner import Metrics
+from irlkit.rl.off_policy import OffPolicyLearner, OffPolicyOptions
 from irlkit.rl.priorities import BONUS, Priorities
-from irlkit.rl.q_batches import QBatch, SequenceBatch, StepBatch
 
 
-class DqnOptions(OffPolicyOptions):
+class DQNOptions(OffPolicyOptions):
     hidden: tuple[PositiveInt, ...] = (128, 128)
     """The widths of the hidden layers."""
     batch_size: PositiveInt = 64
@@ -36,27 +40,41 @@ class DqnOptions(OffPolicyOptions):
     dueling: bool = True
     """Learn the state's value apart from the actions' advantages."""
     prioritised: bool = True
-    """Replay steps in proportion to their error."""
+    """Replay steps in proportion to their TD error."""
     priority_exponent: float = Field(default=0.5, ge=0, le=1)
-    """α. With 0, all steps are equally likely."""
+    """α of prioritised replay. With 0, all steps are equally likely."""
     importance_exponent: float = Field(default=0.4, ge=0, le=1)
-    """β at the start. It rises to 1."""
+    """β of prioritised replay at the start. It rises to 1."""
     target_period: PositiveInt = 100
     """Updates between copies into the target network."""
     epsilon: float = Field(default=0.02, ge=0, le=1)
-    """The least chance of a random action."""
+    """The final chance of a random action."""
     exploration_share: float = Field(default=0.15, ge=0, le=1)
     """The share of the steps over which that chance falls from 1."""
     memory_size: NonNegativeInt = 0
     """The width of an LSTM. With one, this is drqn."""
     burn_in: NonNegativeInt = 8
-    """With an LSTM: steps that only fill it, before those that are learned from."""
+    """With an LSTM: steps that only fill its state, before those that are learned from."""
     sequence_length: PositiveInt = 8
-    """With an LSTM: steps that are learned from in each replayed stretch."""
+    """With an LSTM: steps that are learned from in each replayed sequence."""
 
     @property
     def memory_form(self) -> tuple[MemoryKind, int] | None:
         return ("lstm", self.memory_size) if self.memory_size else None
+
+
+class DRQNOptions(DQNOptions):
+    memory_size: PositiveInt = 64
+    """The width of the LSTM."""
+    batch_size: PositiveInt = 32
+    """Sequences in one update."""
+    steps_per_update: PositiveFloat = 8.0
+    """Environment steps for each gradient update."""
+
+
+def td_target(returns: Tensor, discounts: Tensor, next_q: Tensor, next_q_selector: Tensor) -> Tensor:
+    """y = R + γⁿ Q⁻(s′, argmax_a Q_selector(s′, a)). The last axis of both kinds of value is the action's."""
+    return returns + discounts * next_q.gather(-1, next_q_selector.argmax(-1, keepdim=True))[..., 0]
 
 
 class QNetwork(nn.Module):
@@ -64,22 +82,16 @@ class QNetwork(nn.Module):
 
     def __init__(self, policy: PolicyNetwork, dueling: bool) -> None:
         super().__init__()
-        self.encoder, self.memory = policy.encoder, policy.memory
+        self.policy = policy
         self.trunk, self.advantages = policy.body[:-3], policy.body[-3:]
         width = policy.layers[-2:][0].in_features
         self.value = mlp(width, policy.hidden[-1:], 1, policy.activation) if dueling else None
 
-    def forward(self, packed: Tensor) -> Tensor:
-        return self._values(self.encoder.convolve(packed))
-
-    def unroll(self, packed: Tensor) -> Tensor:
-        """Along (episodes, time), from an empty memory."""
-        assert self.memory
-        features = self.encoder.convolve(packed.flatten(0, 1)).unflatten(0, packed.shape[:2])
-        recalled, _ = self.memory(features, features.new_zeros(len(features), self.memory.state_size))
-        return self._values(torch.cat([features, recalled], 2))
-
-    def _values(self, features: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Q-values for inputs of (steps, size) or, from an empty memory, of (sequences, time, size)."""
+        features = self.policy.encoder.extract(inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
+        if self.policy.memory:
+            features, _ = self.policy.unroll(features, self.policy.initial_state(len(features)))
         shared = self.trunk(features)
         advantages = self.advantages(shared)
         if self.value is None:
@@ -87,119 +99,161 @@ class QNetwork(nn.Module):
         return self.value(shared) + advantages - advantages.mean(-1, keepdim=True)
 
 
-class Dqn(OffPolicySolver):
-    remembered = "q target _optimiser priorities"
-    style = "greedy"
-    Options = DqnOptions
-    options: DqnOptions
-    demo_bonus, weight_decay = BONUS, 0.0
+@dataclass(frozen=True, eq=False)
+class QEstimates:
+    """What the losses need for a minibatch, with a row for each step that is learned from."""
 
-    def _build(self) -> None:
-        super()._build()
+    rows: np.ndarray
+    """In the buffer."""
+    q_values: Tensor
+    q_taken: Tensor
+    td_targets: Tensor
+    """With a first axis for each length of window."""
+    sequences: np.ndarray | None = None
+    """With an LSTM: the drawn sequence to which each step belongs."""
+
+    def mean_by_draw(self, values: Tensor) -> Tensor:
+        """One value for each row that was drawn."""
+        if self.sequences is None:
+            return values
+        belongs = torch.from_numpy(self.sequences == np.arange(self.sequences[-1] + 1)[:, None]).to(values)
+        return belongs @ values / belongs.sum(1)
+
+
+class DQN(OffPolicyLearner):
+    Options: ClassVar[type[DQNOptions]] = DQNOptions
+    options: DQNOptions
+    style = "greedy"
+    transient = ("_lstm_state", "network")  # The Q-network holds the policy's.
+
+    def __init__(
+        self, *args: Any, demo_bonus: float = BONUS, weight_decay: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
         options = self.options
-        self.q = QNetwork(self.network, options.dueling).to(self.device)
-        self.target = copy.deepcopy(self.q).requires_grad_(False)
-        self._optimiser = torch.optim.Adam(self.q.parameters(), weight_decay=self.weight_decay, fused=True)
-        self.follow_schedule(self._optimiser)
+        self.q_network = QNetwork(self.network, options.dueling).to(self.device)
+        self.target_network = copy.deepcopy(self.q_network).requires_grad_(False)
+        self.optimizer = torch.optim.Adam(self.q_network.parameters(), weight_decay=weight_decay, fused=True)
+        self.follow_schedule(self.optimizer)
         self.priorities = (
-            Priorities(self.replay, options.priority_exponent, self.demo_bonus)
-            if options.prioritised
-            else None
+            Priorities(self.buffer, options.priority_exponent, demo_bonus) if options.prioritised else None
         )
-        self._memory: Tensor | None = None
-        ((self._path, self._head),) = self.network.heads.items()
+        self._lstm_state: Tensor | None = None
 
     @property
     def epsilon(self) -> float:
         share = self.options.exploration_share
-        return max(self.options.epsilon, 1 - self.budget.progress / share if share else 0)
+        return max(self.options.epsilon, 1 - self.progress / share if share else 0)
+
+    @torch.no_grad()
+    def act(self, obs: Leaves, starts: np.ndarray) -> tuple[Leaves, Leaves]:
+        features, self._lstm_state = self.network.features(
+            as_tensors(obs, self.device), self._lstm_state, starts
+        )
+        advantages = self.network.body(features).cpu().numpy()
+        explores = self.rng.random(len(starts)) < self.epsilon
+        indices = np.where(
+            explores, self.rng.integers(advantages.shape[1], size=len(starts)), advantages.argmax(1)
+        )
+        return self.network.actions({"": torch.from_numpy(indices).to(self.device)}), {}
+
+    def loss(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
+        """The loss and the absolute TD error of each drawn row."""
+        estimates = self.estimates(rows, reward, self.options.n_step)
+        (td_targets,) = estimates.td_targets
+        losses = functional.huber_loss(estimates.q_taken, td_targets, reduction="none")
+        return estimates.mean_by_draw(losses), estimates.mean_by_draw((td_targets - estimates.q_taken).abs())
+
+    def estimates(self, rows: np.ndarray, reward: Reward | None, *lengths: int) -> QEstimates:
+        """Q-values at the drawn rows, and their targets over windows of each length."""
+        if self.network.memory:
+            return self._sequence_estimates(rows, reward, lengths)
+        windows = self.n_step_returns(rows, reward, *lengths)
+        inputs = self.inputs(self.buffer.obs(np.concatenate([rows, *(each.next_rows for each in windows)])))
+        with torch.no_grad():
+            next_inputs = inputs[len(rows) :].unflatten(0, (len(windows), -1))
+            next_q = self.target_network(next_inputs)
+            selector = self.q_network(next_inputs) if self.options.double else next_q
+        return self._estimates(rows, self.q_network(inputs[: len(rows)]), windows, next_q, selector)
+
+    def action_indices(self, actions: Leaves) -> Tensor:
+        """(N, 1): the column of each action among the Q-values."""
+        return self.network.targets(as_tensors(actions, self.device))[""]
 
     def expect_new_reward(self) -> None:
         super().expect_new_reward()
         if self.priorities:
             self.priorities.reset()
 
-    def batch_of(self, rows: np.ndarray) -> QBatch:
-        return SequenceBatch(self, rows) if self.network.memory else StepBatch(self, rows)
+    def _store(self, batch: Batch) -> None:
+        changed = self.buffer.add(batch)
+        if self.priorities:
+            self.priorities.admit(changed)
 
-    def losses(self, batch: QBatch, reward: Reward | None) -> tuple[Tensor, Tensor]:
-        """Each step's loss, and its TD error."""
-        _, taken, (wanted,) = self.values_and_targets(
-            batch, self.targets(batch.rows, reward, self.options.n_step)
-        )
-        return functional.huber_loss(taken, wanted, reduction="none"), wanted - taken
+    def _train(self, updates: int, reward: Reward | None) -> Metrics:
+        options = self.options
+        beta = options.importance_exponent + (1 - options.importance_exponent) * self.progress
+        for update in range(self.updates, self.updates + updates):
+            if update % options.target_period == 0:
+                self.target_network.load_state_dict(self.q_network.state_dict())
+            if self.priorities:
+                rows, weights = self.priorities.sample(options.batch_size, beta, self.rng)
+            else:
+                rows = self.buffer.sample_rows(options.batch_size, self.rng, self.demo_share)
+                weights = np.ones(len(rows))
+            losses, td_errors = self.loss(rows, reward)
+            if self.priorities:
+                self.priorities.update(rows, _finite(td_errors))
+            loss = losses @ self.tensor(weights / len(rows))
+            minimize(self.optimizer, loss)
+        return {"loss": loss.item(), "epsilon": self.epsilon}
 
-    def values_and_targets(self, batch: QBatch, windows: list[Targets]) -> tuple[Tensor, Tensor, Tensor]:
-        """Q(s, ·), Q(s, a), and a row of targets for each length of window."""
-        values, choosing, later = batch.values(windows)
+    def _sequence_estimates(
+        self, drawn: np.ndarray, reward: Reward | None, lengths: tuple[int, ...]
+    ) -> QEstimates:
+        """For the sequence from each drawn row on.
+
+        The steps before it are a burn-in (Kapturowski et al., 2019): they fill the LSTM's state from zero, and are
+        not learned from. Nearer than that to an episode's start, the state is exactly the one that acted.
+        """
+        options, buffer = self.options, self.buffer
+        first, burn_in = buffer.earlier(drawn, options.burn_in)
+        window, present = buffer.windows(first, options.burn_in + options.sequence_length + max(lengths) - 1)
+        offsets = np.arange(len(window)) - burn_in[:, None]
+        sequence, time = np.nonzero(present.T & (offsets >= 0) & (offsets < options.sequence_length))
+        rows = window[time, sequence]
+        windows = self.n_step_returns(rows, reward, *lengths)
+        obs_rows = np.vstack([first, buffer.next_rows(window)]).T
+        inputs = self.inputs(buffer.obs(obs_rows.ravel())).unflatten(0, obs_rows.shape)
+        next_time = np.array([time + each.lengths for each in windows])
+        q_values = self.q_network(inputs)
+        with torch.no_grad():
+            next_q = self.target_network(inputs)[sequence, next_time]
+            selector = q_values[sequence, next_time] if options.double else next_q
+        return self._estimates(rows, q_values[sequence, time], windows, next_q, selector, sequence)
+
+    def _estimates(
+        self,
+        rows: np.ndarray,
+        q_values: Tensor,
+        windows: list[NStep],
+        next_q: Tensor,
+        selector: Tensor,
+        sequences: np.ndarray | None = None,
+    ) -> QEstimates:
         returns, discounts = self.tensor(
             np.array([(each.returns, each.discounts) for each in windows])
         ).unbind(1)
-        wanted = returns + discounts * later.gather(1, choosing.argmax(1, keepdim=True)).view_as(returns)
-        return values, values.gather(1, self.slots(self.replay.actions(batch.rows)))[:, 0], wanted
-
-    def slots(self, actions: Leaves) -> Tensor:
-        """(N, 1): the column of each action."""
-        return self._head.targets(torch.from_numpy(actions[self._path]).to(self.device))
-
-    def _statistics_set(self) -> None:
-        self.target.load_state_dict(self.q.state_dict())
-
-    def _admit(self, steps: np.ndarray, overwritten: np.ndarray) -> None:
-        if self.priorities:
-            self.priorities.admit(steps, overwritten)
-
-    def _explore(self, observations: Leaves) -> Leaves:
-        count = self.sampler.count
-        seen = as_tensors(observations, self.device)
-        features, self._memory = self.network.read(seen, self._memory, self.sampler.starts)
-        best = self.network.body(features).argmax(1).cpu().numpy()
-        choices = np.where(
-            self.rng.random(count) < self.epsilon, self.rng.integers(self._head.size, size=count), best
-        )
-        return self.network.actions({self._path: torch.from_numpy(choices).to(self.device)})
-
-    def _learn(self, reward: Reward | None, updates: int) -> dict[str, float]:
-        options = self.options
-        correction = options.importance_exponent + (1 - options.importance_exponent) * self.budget.progress
-        for update in range(self.updates, self.updates + updates):
-            if update % options.target_period == 0:
-                copy_weights([self.q], [self.target])
-            if self.priorities:
-                rows, weights = self.priorities.sample(options.batch_size, correction, self.rng)
-            else:
-                rows = self.replay.sample(options.batch_size, self.rng, self.demo_share)
-                weights = np.ones(len(rows))
-            batch = self.batch_of(rows)
-            losses, errors = batch.by_sample(*self.losses(batch, reward))
-            loss = losses @ self.tensor(weights / len(rows))
-            if self.priorities:
-                self.priorities.update(rows, _finite(errors))
-            self._optimiser.zero_grad()
-            loss.backward()
-            self._optimiser.step()
-        return {"loss": loss.item(), "epsilon": self.epsilon}
+        q_taken = q_values.gather(1, self.action_indices(self.buffer.actions(rows)))[:, 0]
+        return QEstimates(rows, q_values, q_taken, td_target(returns, discounts, next_q, selector), sequences)
 
 
-def _finite(errors: Tensor) -> np.ndarray:
-    values = errors.detach().cpu().numpy()
+class DRQN(DQN):
+    Options = DRQNOptions
+
+
+def _finite(td_errors: Tensor) -> np.ndarray:
+    values = td_errors.detach().cpu().numpy()
     if not np.isfinite(values).all():
-        raise Diverged("the action values are not finite")
+        raise Diverged("the Q-values are not finite")
     return values
-
-
-class DrqnOptions(DqnOptions):
-    memory_size: PositiveInt = 64
-    """The width of the LSTM."""
-    batch_size: PositiveInt = 32
-    """Stretches in one update."""
-    steps_per_update: PositiveFloat = 8.0
-    """Environment steps for each gradient update."""
-
-
-DRQN_DEFAULTS = DrqnOptions().model_dump(include=set(DrqnOptions.__annotations__))
-"""Where they differ from DQN's."""
-
-
-class Drqn(Dqn):
-    Options = DrqnOptions

@@ -1,151 +1,168 @@
-"""Learning from each rollout once, while it is fresh."""
+"""What the policy-gradient learners share: advantages from a fresh rollout, and careful fine-tuning."""
 
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Space
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor
 
 from irlkit.data.batch import Batch
-from irlkit.data.spaces import take
-from irlkit.models.encoder import Tensors
+from irlkit.data.spaces import Leaves
+from irlkit.models.encoder import Tensors, as_tensors
 from irlkit.models.networks import Activation
+from irlkit.models.neural_policy import Critic
 from irlkit.models.reward import Reward, relabel
-from irlkit.rl.base import Setup
-from irlkit.rl.neural import NeuralOptions, NeuralSolver
-from irlkit.stateful import Resumable
+from irlkit.rl.learner import Learner, LearnerOptions, Metrics
+from irlkit.stateful import Stateful
 
 
-class OnPolicyOptions(NeuralOptions):
+class OnPolicyOptions(LearnerOptions):
     activation: Activation = "tanh"
-    """What follows each hidden layer."""
+    """The activation function of the hidden layers."""
     rollout_steps: PositiveInt = 2048
     """Steps that are collected, over all the copies, before each update."""
     entropy: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     warm_up: NonNegativeInt = 8192
-    """With a trained start: steps in which only the critic learns. The policy then eases in over twice as many."""
+    """When fine-tuning: steps in which only the critic learns. The policy then eases in over twice as many."""
     fine_tuning_rate: PositiveFloat = 0.04
-    """With a trained start: the policy's share of the learning rate."""
+    """When fine-tuning: the policy's share of the learning rate."""
     exploration: float = Field(default=0.15, gt=0, lt=1)
-    """With a trained start: the least noise, as a share of half the actions' range or of the greatest entropy."""
+    """When fine-tuning: the least noise, as a share of half the actions' range or of the greatest entropy."""
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.rollout_steps
+
+
+def generalised_advantages(td_errors: np.ndarray, episodes: np.ndarray, decay: float) -> np.ndarray:
+    """Aₜ = δₜ + γλ Aₜ₊₁ within each episode (Schulman et al., 2016), where `decay` is γλ."""
+    advantages, following = [], dict.fromkeys(episodes.tolist(), 0.0)
+    for td_error, episode in zip(td_errors[::-1].tolist(), episodes[::-1].tolist(), strict=True):
+        following[episode] = td_error + decay * following[episode]
+        advantages.append(following[episode])
+    return np.array(advantages[::-1])
 
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    """Tensors have a row for each step, time by time. Arrays are (time, environment)."""
+    """A batch as the policy gradient needs it."""
 
-    packed: Tensor
-    choices: Tensors
-    rewards: np.ndarray
-    """Scaled. A step that was cut off also has the discounted value of where it led."""
-    ended: np.ndarray
-    values: np.ndarray
-    last_values: Tensor
+    inputs: Tensor
+    samples: Tensors
+    """The sampled actions, in the network's units and before any clipping."""
+    values: Tensor
+    advantages: Tensor
+
+    @property
+    def returns(self) -> Tensor:
+        return self.values + self.advantages
 
 
-class ReturnScale(Resumable):
-    """Divides rewards by the spread of their discounted sums, so that their unit does not matter."""
-
-    remembered = "_moments"
+class RewardNormaliser(Stateful):
+    """Divides rewards by the running deviation of their discounted sums, so that their unit does not matter."""
 
     def __init__(self, discount: float) -> None:
-        self._discount, self._sums, self._moments = discount, np.zeros(1), [0.0, 0.0, 0.0]
+        self._discount = discount
+        self._sums: dict[int, float] = {}
+        self._moments = [0.0, 0.0, 0.0]
 
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        sums = np.empty(rewards.shape)
-        for time, (paid, over) in enumerate(zip(rewards, ended, strict=True)):
-            sums[time] = self._discount * self._sums + paid
-            self._sums = sums[time] * ~over
+    @property
+    def scale(self) -> float:
+        mean, variance, _ = self._moments
+        return math.sqrt(variance) or abs(mean) or 1.0
+
+    def __call__(self, rewards: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+        self._sums = {episode: self._sums.get(episode, 0.0) for episode in np.unique(episodes).tolist()}
+        sums = []
+        for reward, episode in zip(rewards.tolist(), episodes.tolist(), strict=True):
+            self._sums[episode] = self._discount * self._sums[episode] + reward
+            sums.append(self._sums[episode])
         running = RunningMeanStd()
         running.mean, running.var, running.count = self._moments  # type: ignore[assignment]
-        running.update(sums.ravel())
+        running.update(np.array(sums))
         self._moments = [float(running.mean), float(running.var), running.count]
-        return rewards / (math.sqrt(running.var) or abs(running.mean) or 1.0)
+        return rewards / self.scale
 
 
-class OnPolicySolver(NeuralSolver):
-    remembered = "_scale"
+class OnPolicyLearner(Learner):
+    options: OnPolicyOptions
 
-    def __init__(self, setup: Setup, options: OnPolicyOptions) -> None:
-        self.options, self._scale = options, ReturnScale(options.discount)
-        super().__init__(setup, options)
-        rollout = self._ticks_at_a_time * self.sampler.count
-        self.round_steps = rollout * max(1, 2048 // rollout)
+    def __init__(
+        self, observation_space: Space, action_space: Space, options: OnPolicyOptions, **kwargs: Any
+    ) -> None:
+        super().__init__(observation_space, action_space, options, **kwargs)
+        self.critic = Critic(self.network)
+        self.normalise_rewards = RewardNormaliser(options.discount)
+        self.steps_learned = 0
+        self._has_acted = False
+
+    @property
+    def gae_lambda(self) -> float:
+        """At 1, the advantage is the sampled return less the critic's value."""
+        return 1.0
+
+    @torch.no_grad()
+    def act(self, obs: Leaves, starts: np.ndarray) -> tuple[Leaves, Leaves]:
+        if not (self._has_acted or self.is_fine_tuning):
+            # On raw values the first actions could be so extreme that the update finds them impossible.
+            self.network.encoder.centre(as_tensors(obs, self.device))
+        self._has_acted = True
+        samples = self.network.sample(self.network.encoder.extract(self.inputs(obs)), self.rng)
+        return self.network.actions(samples), {path: each.cpu().numpy() for path, each in samples.items()}
+
+    def update(self, batch: Batch, progress: float, reward: Reward | None = None) -> Metrics:
+        self.progress = progress
+        is_first = not self.steps_learned
+        if is_first:
+            self.update_obs_statistics(batch.obs)
+        metrics = self._train(self._rollout(batch, reward))
+        if not is_first:  # Only now, so that the update saw the very policy that acted.
+            self.update_obs_statistics(batch.obs)
+        elif self.is_fine_tuning:
+            self._add_exploration(batch.obs)
+        self.steps_learned += len(batch)
+        return metrics
 
     def expect_new_reward(self) -> None:
-        self._scale = ReturnScale(self.discount)
+        self.normalise_rewards = RewardNormaliser(self.discount)
 
-    def actor_share(self) -> float:
-        """A cold critic's advantages are noise, and following them is what ruins a trained policy."""
+    def actor_rate(self) -> float:
+        """The policy's share of the learning rate. An untrained critic's advantages would ruin a trained policy."""
         if not self.is_fine_tuning:
             return 1.0
-        warm_up = min(self.options.warm_up, self.budget.total // 5)
+        warm_up = self.options.warm_up
         eased_in = np.clip((self.steps_learned + 1 - warm_up) / (2 * warm_up + 1), 0, 1)
         return self.options.fine_tuning_rate * float(eased_in)
 
-    @property
-    def _ticks_at_a_time(self) -> int:
-        return max(1, self.options.rollout_steps // self.sampler.count)
-
-    def _cycle(self, reward: Reward | None, ticks: int) -> dict[str, float]:
-        steps, choices = self._collect(ticks)
-        if self.watcher:
-            self.watcher(steps)
-        is_first = not self.steps_learned
-        if is_first:
-            self.standardise_by(steps.obs)
-        metrics = self._learn(self._rollout(steps, choices, reward))
-        if not is_first:  # Only now, so that the update saw the very policy that acted.
-            self.standardise_by(steps.obs)
-        elif self.is_fine_tuning:
-            self._loosen(self.features(steps.obs))
-        return metrics
+    @torch.no_grad()
+    def _rollout(self, batch: Batch, reward: Reward | None) -> Rollout:
+        rewards = self.normalise_rewards(relabel(batch, reward, self.discount), batch.episodes)
+        inputs = self.inputs(batch.obs)
+        values = self.critic(inputs)[0][:, 0]
+        next_values = self.critic(self.inputs(batch.next_obs))[0][:, 0].cpu().numpy()
+        # A time limit bootstraps, and a termination does not.
+        td_errors = rewards + self.discount * next_values * ~batch.terminated - values.cpu().numpy()
+        advantages = generalised_advantages(td_errors, batch.episodes, self.discount * self.gae_lambda)
+        return Rollout(inputs, as_tensors(batch.extras, self.device), values, self.tensor(advantages))
 
     @torch.no_grad()
-    def _loosen(self, features: Tensor) -> None:
-        """A clone is too sure of itself to explore. Its likeliest actions stay as they are."""
-        outputs, last, row = self.network.outputs(features), self.network.layers[-1], 0
+    def _add_exploration(self, obs: Leaves) -> None:
+        """Widen a clone's distribution, which is too narrow to explore. Its likeliest actions stay as they are."""
+        outputs = self.network.outputs(self.network.encoder.extract(self.inputs(obs)))
+        first = 0
         for path, head in self.network.heads.items():
-            factor = head.loosen(outputs[path], self.options.exploration)
-            for weights in last.parameters():
-                weights[row : row + head.size] *= factor
-            row += head.size
-        self._give_weights()
-
-    def _give_weights(self) -> None:
-        """For solvers that train a copy of the network."""
-
-    @torch.no_grad()
-    def _collect(self, ticks: int) -> tuple[Batch, Tensors]:
-        batches, choices = [], []
-        for _ in range(ticks):
-            choices.append(self.network.choose(self.features(self.sampler.observations), self.rng))
-            batches.append(self.sampler.step(self.network.actions(choices[-1])))
-        return Batch.concatenate(batches), {
-            path: torch.cat([c[path] for c in choices]) for path in choices[0]
-        }
-
-    @torch.no_grad()
-    def _rollout(self, steps: Batch, choices: Tensors, reward: Reward | None) -> Rollout:
-        shape = (-1, self.sampler.count)
-        ended = steps.dones.reshape(shape)
-        rewards = self._scale(relabel(steps, reward, self.discount).reshape(shape), ended).ravel()
-        if (cut_off := steps.dones & ~steps.terminated).any():
-            ahead = self._values(self.packed(take(steps.next_obs, cut_off)))
-            rewards[cut_off] += self.discount * ahead.cpu().numpy()
-        packed = self.packed(steps.obs)
-        values = self._values(packed).cpu().numpy().reshape(shape)
-        last_values = self._values(self.packed(self.sampler.observations))
-        return Rollout(packed, choices, rewards.reshape(shape), ended, values, last_values)
+            factor = head.widen(outputs[path], self.options.exploration)
+            for weights in self.network.layers[-1].parameters():
+                weights[first : first + head.size] *= factor
+            first += head.size
 
     @abstractmethod
-    def _values(self, packed: Tensor) -> Tensor:
-        """The critic's, of shape (N,)."""
-
-    @abstractmethod
-    def _learn(self, rollout: Rollout) -> dict[str, float]: ...
+    def _train(self, rollout: Rollout) -> Metrics:
+        """Take the gradient steps for one rollout."""

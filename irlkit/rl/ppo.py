@@ -1,141 +1,147 @@
-"""PPO and A2C."""
+"""PPO (Schulman et al., 2017) and A2C (Mnih et al., 2016), with Stable-Baselines3's updates."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import stable_baselines3 as sb3
 import torch
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from pydantic import Field, PositiveFloat, PositiveInt
-from stable_baselines3 import A2C, PPO
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from torch import Tensor, nn
 
-from irlkit.models.heads import CategoricalHead, GaussianHead
-from irlkit.models.networks import copy_weights, linear_layers
-from irlkit.rl.on_policy import OnPolicyOptions, OnPolicySolver, Rollout
-from irlkit.rl.sb3 import logged, model_like, share_statistics, training
+from irlkit.models.neural_policy import Critic, PolicyNetwork
+from irlkit.rl.learner import Metrics
+from irlkit.rl.on_policy import OnPolicyLearner, OnPolicyOptions, Rollout
+from irlkit.rl.sb3 import ThinPolicy, logged, model_around
 
 
-class GaeOptions(OnPolicyOptions):
+class GAEOptions(OnPolicyOptions):
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """λ of the generalised advantage estimate."""
     critic_rate: PositiveFloat = 5.0
     """The critic's learning rate, as a multiple of the policy's."""
 
 
-class PpoOptions(GaeOptions):
+class PPOOptions(GAEOptions):
     batch_size: int = Field(default=512, gt=1)
     """Steps in one update."""
     epochs: PositiveInt = 8
     """Passes over each rollout."""
     clip_range: PositiveFloat = 0.2
-    """How far an update is paid for changing an action's probability."""
+    """ε, at which the probability ratio is clipped."""
     target_kl: PositiveFloat = 0.03
-    """The passes stop once the policy has moved half as far again as this."""
+    """The passes stop once the KL divergence from the old policy exceeds 1.5 times this."""
 
 
-class A2cOptions(GaeOptions):
+class A2COptions(GAEOptions):
     rollout_steps: PositiveInt = 128
     """Steps that are collected, over all the copies, before each update."""
 
 
-class ActorCritic(OnPolicySolver):
-    remembered = "_policy _optimiser"
-    options: GaeOptions
+class _ActorCritic(ThinPolicy):
+    """SB3 passes the samples of all heads as one matrix."""
 
-    def _build(self) -> None:
-        heads = list(self.network.heads.values())
-        self._gaussians = [head for head in heads if isinstance(head, GaussianHead)]
-        counts = [count for head in heads if isinstance(head, CategoricalHead) for count in head.counts]
-        space: Space = Box(-1, 1, (sum(head.size for head in heads),))
-        if counts:
-            space = MultiDiscrete(counts) if len(counts) > 1 else Discrete(counts[0])
-        self._model = self._new_model(space, gamma=self.discount, ent_coef=self.options.entropy)
-        self._policy = policy = self._model.policy
-        self._actor = [
-            policy.pi_features_extractor,
-            *linear_layers(policy.mlp_extractor.policy_net),
-            policy.action_net,
-        ]
-        if not self.is_fine_tuning:  # SB3's own initial weights are the ones that it was tuned with.
-            self._take_weights()
-        self._give_weights()
-        critic = nn.ModuleList(
-            [policy.vf_features_extractor, policy.mlp_extractor.value_net, policy.value_net]
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, network: PolicyNetwork, critic: Critic, with_entropy: bool) -> None:
+        super().__init__()
+        self.network, self.critic, self._with_entropy = network, critic, with_entropy
+
+    def evaluate_actions(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        network = self.network
+        features = network.encoder.extract(inputs)
+        log_probs = network.log_prob(features, network.split_actions(actions))
+        entropy = network.entropy(features) if self._with_entropy else -log_probs.detach()
+        return self.critic(inputs)[0], log_probs, entropy
+
+
+class _Minibatches:
+    """Stands in for SB3's RolloutBuffer."""
+
+    def __init__(self, rollout: Rollout, log_probs: Tensor, rng: np.random.Generator) -> None:
+        actions = torch.cat([samples.float() for samples in rollout.samples.values()], 1)
+        self._columns = (
+            rollout.inputs,
+            actions,
+            rollout.values,
+            log_probs,
+            rollout.advantages,
+            rollout.returns,
         )
-        actor = [weights for weights in policy.parameters() if weights not in set(critic.parameters())]
-        groups: list[dict[str, Any]] = [{"params": actor}, {"params": critic.parameters()}]
-        self._optimiser = policy.optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True)
-        self.follow_schedule(self._optimiser, self.actor_share, lambda: self.options.critic_rate)
+        self._rng = rng
+        self.values = rollout.values.cpu().numpy()
+        self.returns = rollout.returns.cpu().numpy()
+
+    def get(self, batch_size: int | None) -> Iterator[RolloutBufferSamples]:
+        order = torch.from_numpy(self._rng.permutation(len(self.values))).to(self._columns[0].device)
+        for rows in order.tensor_split(math.ceil(len(order) / (batch_size or len(order)))):
+            yield RolloutBufferSamples(*(column.index_select(0, rows) for column in self._columns))
+
+
+class ActorCriticLearner(OnPolicyLearner):
+    options: GAEOptions
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not self.is_fine_tuning:
+            _initialise_orthogonally([*self.network.encoder.layers, *self.network.layers], last_gain=0.01)
+        _initialise_orthogonally([*self.critic.encoder.layers, *self.critic.layers], last_gain=1.0)
+        policy = _ActorCritic(self.network, self.critic, self.options.entropy > 0).to(self.device)
+        groups = [{"params": part.parameters()} for part in (self.network, self.critic)]
+        self.optimizer = policy.optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True)
+        self.follow_schedule(self.optimizer, self.actor_rate, lambda: self.options.critic_rate)
+        self._model = self._new_model(policy)
+
+    @property
+    def gae_lambda(self) -> float:
+        return self.options.gae_lambda
+
+    def _train(self, rollout: Rollout) -> Metrics:
+        with torch.no_grad():
+            log_probs = self.network.log_prob(self.network.encoder.extract(rollout.inputs), rollout.samples)
+        self._model.rollout_buffer = _Minibatches(rollout, log_probs, self.rng)  # type: ignore[assignment]
+        with np.errstate(invalid="ignore"):
+            self._model.train()
+        return logged(self._model, value_loss="value_loss", kl="approx_kl") | {
+            "entropy": -log_probs.mean().item()
+        }
 
     @abstractmethod
-    def _new_model(self, action_space: Space, **settings: Any) -> PPO | A2C: ...
-
-    def _give_weights(self) -> None:
-        copy_weights(self.network.stages, self._actor)
-        if self._gaussians:
-            self._policy.log_std.data.copy_(torch.cat([head.log_std.data for head in self._gaussians]))
-
-    def _take_weights(self) -> None:
-        copy_weights(self._actor, self.network.stages)
-        if self._gaussians:
-            shares = self._policy.log_std.data.split([head.size for head in self._gaussians])
-            for head, share in zip(self._gaussians, shares, strict=True):
-                head.log_std.data.copy_(share)
-
-    def _statistics_set(self) -> None:
-        share_statistics(self._model, self.network.encoder)
-
-    def _values(self, packed: Tensor) -> Tensor:
-        return self._policy.predict_values(packed)[:, 0]
-
-    def _learn(self, rollout: Rollout) -> dict[str, float]:
-        model, shape = self._model, rollout.rewards.shape
-        buffer = model.rollout_buffer = RolloutBuffer(
-            shape[0],
-            model.observation_space,
-            model.action_space,
-            self.device,
-            self.options.gae_lambda,
-            self.discount,
-            shape[1],
-        )
-        with torch.no_grad():
-            log_probs = self.network.log_prob(self.network.encoder.convolve(rollout.packed), rollout.choices)
-        buffer.observations = rollout.packed.cpu().numpy().reshape(*shape, -1)
-        buffer.actions[:] = torch.cat(list(rollout.choices.values()), 1).cpu().numpy().reshape(*shape, -1)
-        buffer.log_probs[:] = log_probs.cpu().numpy().reshape(shape)
-        buffer.rewards[:], buffer.values[:], buffer.episode_starts[1:] = (
-            rollout.rewards,
-            rollout.values,
-            rollout.ended[:-1],
-        )
-        buffer.compute_returns_and_advantage(rollout.last_values, rollout.ended[-1])
-        buffer.full = True
-        with training(self.rng), np.errstate(invalid="ignore"):
-            model.train()
-        self._take_weights()
-        return logged(model, value_loss="value_loss", kl="approx_kl") | {"entropy": -log_probs.mean().item()}
+    def _new_model(self, policy: _ActorCritic) -> sb3.PPO | sb3.A2C: ...
 
 
-class Ppo(ActorCritic):
-    Options = PpoOptions
-    options: PpoOptions
+class PPO(ActorCriticLearner):
+    Options = PPOOptions
+    options: PPOOptions
 
-    def _new_model(self, action_space: Space, **settings: Any) -> PPO:
+    def _new_model(self, policy: _ActorCritic) -> sb3.PPO:
         options = self.options
-        settings |= {
-            "n_steps": options.batch_size,
-            "batch_size": options.batch_size,
-            "n_epochs": options.epochs,
-        }
-        settings |= {"clip_range": options.clip_range, "target_kl": options.target_kl}
-        return model_like(PPO, self.network, action_space, self.device, **settings)
+        return model_around(
+            sb3.PPO,
+            policy,
+            1,
+            self.device,
+            n_steps=options.batch_size,
+            batch_size=options.batch_size,
+            n_epochs=options.epochs,
+            clip_range=options.clip_range,
+            target_kl=options.target_kl,
+            ent_coef=options.entropy,
+        )
 
 
-class A2c(ActorCritic):
-    Options = A2cOptions
+class A2C(ActorCriticLearner):
+    Options = A2COptions
 
-    def _new_model(self, action_space: Space, **settings: Any) -> A2C:
-        return model_like(A2C, self.network, action_space, self.device, use_rms_prop=False, **settings)
+    def _new_model(self, policy: _ActorCritic) -> sb3.A2C:
+        return model_around(sb3.A2C, policy, 1, self.device, ent_coef=self.options.entropy)
+
+
+def _initialise_orthogonally(layers: list[nn.Linear | nn.Conv2d], last_gain: float) -> None:
+    """The initial weights with which SB3's defaults were tuned."""
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else math.sqrt(2))
+        nn.init.zeros_(layer.get_parameter("bias"))

@@ -1,17 +1,57 @@
-"""Drawing indices in proportion to weights that keep changing."""
+"""Prioritised replay (Schaul et al., 2016): P(i) ∝ (|δᵢ| + bonus)^α, corrected by weights (N · P(i))^−β."""
 
 import numpy as np
 
-from irlkit.rl.buffer import Replay
-from irlkit.stateful import Resumable
+from irlkit.rl.buffer import ReplayBuffer
+from irlkit.stateful import State
 
+BONUS = 0.001
+"""Keeps every step's probability above zero."""
 _BRANCHES = 16
 """Each level costs a few NumPy calls however wide it is, so a wide, shallow tree beats a binary one."""
 _TOP = 4096
 _ONES, _JUST_UNDER_ONE = np.ones(_BRANCHES), 1 - 1e-12
 
 
+class Priorities:
+    def __init__(self, buffer: ReplayBuffer, alpha: float, demo_bonus: float = BONUS) -> None:
+        self._buffer, self._alpha, self._demo_bonus = buffer, alpha, demo_bonus
+        self._tree = SumTree(buffer.size)
+        self.reset()
+
+    def reset(self) -> None:
+        """Make all steps equally likely, as when the reward has changed."""
+        self._highest = 1.0
+        self._tree[self._buffer.step_rows()] = self._highest
+
+    def admit(self, rows: np.ndarray) -> None:
+        """Give the steps among newly written rows the highest priority so far, so that they are soon drawn."""
+        self._tree[rows] = self._highest * self._buffer.is_step(rows)
+
+    def sample(self, count: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Rows, one from each equal share of the total, and their importance weights, of which the largest is 1."""
+        rows = self._tree.find((np.arange(count) + rng.random(count)) / count)
+        priorities = self._tree[rows]
+        return rows, (priorities.min() / priorities) ** beta
+
+    def update(self, rows: np.ndarray, td_errors: np.ndarray) -> None:
+        bonus = np.where(rows < self._buffer.protected, self._demo_bonus, BONUS)
+        self._tree[rows] = priorities = (np.abs(td_errors) + bonus) ** self._alpha
+        self._highest = max(self._highest, float(priorities.max()))
+
+    def state_dict(self) -> State:
+        return {"highest": self._highest, "priorities": self._tree[self._buffer.step_rows()]}
+
+    def load_state_dict(self, state: State) -> None:
+        """A buffer of pictures is not saved, so its priorities start again."""
+        rows, saved = self._buffer.step_rows(), state["priorities"]
+        self._highest = state["highest"]
+        self._tree[rows] = saved if len(saved) == len(rows) else 1.0
+
+
 class SumTree:
+    """Draws indices in proportion to weights that keep changing."""
+
     def __init__(self, size: int) -> None:
         depth = 0
         while size > _TOP * _BRANCHES**depth:
@@ -48,48 +88,3 @@ class SumTree:
 
     def _children(self, depth: int, parents: np.ndarray) -> np.ndarray:
         return self._levels[depth].reshape(-1, _BRANCHES).take(parents, 0)
-
-
-BONUS = 0.001
-"""Keeps every step within reach."""
-
-
-class Priorities(Resumable):
-    remembered = "_weights _highest"
-
-    def __init__(self, replay: Replay, exponent: float, demo_bonus: float = BONUS) -> None:
-        self._replay, self._exponent, self._demo_bonus = replay, exponent, demo_bonus
-        self._tree = SumTree(replay.size)
-        self.reset()
-
-    def reset(self) -> None:
-        """Errors under one reward say nothing about the next."""
-        self._highest = 1.0
-        self._tree[self._replay.step_rows()] = self._highest
-
-    def admit(self, steps: np.ndarray, overwritten: np.ndarray) -> None:
-        """A new step is as likely as any has been, so that it is soon tried."""
-        rows = np.concatenate([overwritten, steps])
-        self._tree[rows] = self._highest * self._replay.is_step(rows)
-
-    def sample(
-        self, count: int, correction: float, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Rows, one from each equal share of the total, and their importance weights, of which the largest is 1."""
-        rows = self._tree.find((np.arange(count) + rng.random(count)) / count)
-        priorities = self._tree[rows]
-        return rows, (priorities.min() / priorities) ** correction
-
-    def update(self, rows: np.ndarray, errors: np.ndarray) -> None:
-        bonus = np.where(rows < self._replay.protected, self._demo_bonus, BONUS)
-        self._tree[rows] = priorities = (np.abs(errors) + bonus) ** self._exponent
-        self._highest = max(self._highest, float(priorities.max()))
-
-    @property
-    def _weights(self) -> np.ndarray:
-        return self._tree[self._replay.step_rows()]
-
-    @_weights.setter
-    def _weights(self, saved: np.ndarray) -> None:
-        rows = self._replay.step_rows()
-        self._tree[rows] = saved if len(saved) == len(rows) else 1.0  # A buffer of pictures is not saved.

@@ -4,65 +4,45 @@ Gₜ is the sampled return. Only where a time limit or the rollout's end cuts an
 stand in for the rest. The baseline is fitted after the policy's step, so it never depends on the actions.
 """
 
-import copy
+from typing import Any
 
-import numpy as np
 import torch
 from pydantic import PositiveFloat
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from irlkit.models.networks import mlp
-from irlkit.rl.on_policy import OnPolicyOptions, OnPolicySolver, Rollout
+from irlkit.models.networks import minimize
+from irlkit.rl.learner import Metrics
+from irlkit.rl.on_policy import OnPolicyLearner, OnPolicyOptions, Rollout
 
 _BASELINE_UPDATES, _BASELINE_BATCH = 16, 256
 
 
 class ReinforceOptions(OnPolicyOptions):
     learning_rate: PositiveFloat = 5e-3
-    """The step size at the start."""
+    """The learning rate at the start."""
 
 
-def returns_to_go(rewards: np.ndarray, ended: np.ndarray, beyond: np.ndarray, discount: float) -> np.ndarray:
-    """Gₜ = rₜ + γ Gₜ₊₁ within each episode, for arrays of (time, environment)."""
-    returns = np.empty(rewards.shape)
-    for time in reversed(range(len(rewards))):
-        returns[time] = beyond = rewards[time] + discount * beyond * ~ended[time]
-    return returns
+def policy_gradient_loss(log_probs: Tensor, advantages: Tensor, entropy_weight: float) -> Tensor:
+    """−E[(A − α log π) log π], on standardised advantages. −log π is a sample of the entropy."""
+    advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    return -((advantages - entropy_weight * log_probs.detach()) * log_probs).mean()
 
 
-class Reinforce(OnPolicySolver):
-    remembered = "_baseline _optimiser"
+class Reinforce(OnPolicyLearner):
     Options = ReinforceOptions
 
-    def _build(self) -> None:
-        network = self.network
-        self._encoder = copy.deepcopy(network.encoder)
-        self._body = mlp(network.encoder.size, network.hidden, 1, network.activation)
-        self._baseline = nn.ModuleList([self._encoder, self._body]).to(self.device)
-        groups = [{"params": part.parameters()} for part in (network, self._baseline)]
-        self._optimiser = torch.optim.Adam(groups, fused=True)
-        self.follow_schedule(self._optimiser, self.actor_share)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        groups = [{"params": part.to(self.device).parameters()} for part in (self.network, self.critic)]
+        self.optimizer = torch.optim.Adam(groups, fused=True)
+        self.follow_schedule(self.optimizer, self.actor_rate)
 
-    def _statistics_set(self) -> None:
-        self._encoder.load_state_dict(self.network.encoder.state_dict())
-
-    def _values(self, packed: Tensor) -> Tensor:
-        return self._body(self._encoder.convolve(packed))[:, 0]
-
-    def _learn(self, rollout: Rollout) -> dict[str, float]:
-        beyond = rollout.last_values.cpu().numpy()
-        returns = self.tensor(returns_to_go(rollout.rewards, rollout.ended, beyond, self.discount).ravel())
-        advantages = returns - self.tensor(rollout.values.ravel())
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-        log_prob = self.network.log_prob(self.network.encoder.convolve(rollout.packed), rollout.choices)
-        # −log π is a sample of the entropy, and enters as one more reward.
-        self._step(-((advantages - self.options.entropy * log_prob.detach()) * log_prob).mean())
+    def _train(self, rollout: Rollout) -> Metrics:
+        log_probs = self.network.log_prob(self.network.encoder.extract(rollout.inputs), rollout.samples)
+        minimize(self.optimizer, policy_gradient_loss(log_probs, rollout.advantages, self.options.entropy))
+        returns = rollout.returns
         for rows in self.rng.integers(len(returns), size=(_BASELINE_UPDATES, _BASELINE_BATCH)):
-            self._step(loss := functional.mse_loss(self._values(rollout.packed[rows]), returns[rows]))
-        return {"value_loss": loss.item(), "entropy": -log_prob.mean().item()}
-
-    def _step(self, loss: Tensor) -> None:
-        self._optimiser.zero_grad()
-        loss.backward()
-        self._optimiser.step()
+            value_loss = functional.mse_loss(self.critic(rollout.inputs[rows])[0][:, 0], returns[rows])
+            minimize(self.optimizer, value_loss)
+        return {"value_loss": value_loss.item(), "entropy": -log_probs.mean().item()}

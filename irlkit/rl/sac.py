@@ -1,166 +1,191 @@
-"""DDPG, TD3 and SAC."""
+"""SAC (Haarnoja et al., 2018), TD3 (Fujimoto et al., 2018) and DDPG, with Stable-Baselines3's updates."""
 
+import copy
 import math
 from abc import abstractmethod
 from typing import Any
 
 import numpy as np
+import stable_baselines3 as sb3
 import torch
-from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from stable_baselines3 import DDPG, SAC, TD3
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import Tensor, nn
 
-from irlkit.data.spaces import Leaves
+from irlkit.data.spaces import Leaves, row_count
 from irlkit.models.encoder import as_tensors
-from irlkit.models.networks import copy_weights, linear_layers
+from irlkit.models.neural_policy import Critic, PolicyNetwork
 from irlkit.models.reward import Reward
-from irlkit.rl.off_policy import OffPolicyOptions, OffPolicySolver
-from irlkit.rl.sb3 import logged, model_like, share_statistics, training
-from irlkit.stateful import State
+from irlkit.rl.learner import Metrics
+from irlkit.rl.off_policy import OffPolicyLearner, OffPolicyOptions
+from irlkit.rl.sb3 import ThinPolicy, logged, model_around
 
-_CRITIC_FIRST = 1000
-"""With a trained start: updates in which only the critic learns. The actor then eases in over twice as many."""
+_CRITIC_WARM_UP = 1000
+"""When fine-tuning: updates in which only the critic learns. The actor then eases in over twice as many."""
 
 
 class ActorCriticOptions(OffPolicyOptions):
     learning_rate: PositiveFloat = 2e-3
-    """The step size at the start."""
+    """The learning rate at the start."""
     discount: float = Field(default=0.98, ge=0, lt=1)
-    """What a reward is worth for each step that it lies ahead."""
+    """The discount factor γ."""
     steps_per_update: PositiveFloat = 2.0
     """Environment steps for each gradient update."""
     tau: float = Field(default=0.02, gt=0, le=1)
     """How far the target networks move in each update."""
     fine_tuning_rate: PositiveFloat = 0.02
-    """With a trained start: the policy's share of the learning rate."""
+    """When fine-tuning: the policy's share of the learning rate."""
     noise: NonNegativeFloat = 0.2
-    """Of exploration, as a share of half the actions' range. SAC learns its own, and starts here after cloning."""
+    """Exploration noise, as a share of half the actions' range. SAC learns its own, and starts here after cloning."""
 
 
-class ReplayedActorCritic(OffPolicySolver):
-    remembered = "_policy _actor_optimiser _critic_optimiser"
+class _Actor(nn.Module):
+    """The policy network, giving actions from −1 to 1."""
+
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, network: PolicyNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network.body(self.network.encoder.extract(inputs)).tanh()
+
+
+class _GaussianActor(_Actor):
+    """Adds a deviation that depends on the state. It serves only in training, so it is no part of the policy."""
+
+    def __init__(self, network: PolicyNetwork) -> None:
+        super().__init__(network)
+        self.log_std = nn.Linear(network.layers[-1].in_features, network.layers[-1].out_features)
+
+    def mean_and_log_std(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        *hidden_layers, last = self.network.body
+        latent = self.network.encoder.extract(inputs)
+        for layer in hidden_layers:
+            latent = layer(latent)
+        return last(latent), self.log_std(latent).clamp(LOG_STD_MIN, LOG_STD_MAX)
+
+    def action_log_prob(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """a = tanh(μ + σε), and its log-density."""
+        mean, log_std = self.mean_and_log_std(inputs)
+        noise = torch.randn_like(mean)
+        actions = (mean + log_std.exp() * noise).tanh()
+        log_density = -(noise**2 + math.log(2 * math.pi)) / 2 - log_std
+        return actions, (log_density - (1 - actions**2 + 1e-6).log()).sum(1)
+
+
+class _QCritic(Critic):
+    optimizer: torch.optim.Optimizer
+
+    def q1_forward(self, inputs: Tensor, actions: Tensor) -> Tensor:
+        return self.heads[0](torch.cat([self.encoder.extract(inputs).detach(), actions], 1))
+
+
+class ReplayedActorCritic(OffPolicyLearner):
     style = "squashed"
     Options = ActorCriticOptions
     options: ActorCriticOptions
+    actor: _Actor
+    _model: sb3.SAC | sb3.TD3
+    _reward: Reward | None
+    transient = ("_reward",)
 
-    def _build(self) -> None:
-        super()._build()
-        self._sizes = [head.size for head in self.network.heads.values()]
-        space = Box(-1, 1, (sum(self._sizes),))
-        self._model = self._new_model(space, buffer_size=1, tau=self.options.tau)
-        self._model.replay_buffer = self  # All that it asks of its buffer is `sample`.
-        self._policy = policy = self._model.policy
-        if self.is_fine_tuning:
-            copy_weights(self.network.stages, self._actor)
-        self._actor_optimiser, self._critic_optimiser = policy.actor.optimizer, policy.critic.optimizer
-        self.follow_schedule(self._actor_optimiser, self._actor_share)
-        self.follow_schedule(self._critic_optimiser)
-        self._reward: Reward | None = None
+    def _build(self, kind: type[sb3.SAC | sb3.TD3], actor: _Actor, critics: int, **kwargs: Any) -> None:
+        """Make the critics, the targets and the optimizers, and hand them to SB3."""
+        self.action_size = self.network.layers[-1].out_features
+        policy = ThinPolicy()
+        self.actor = policy.actor = actor
+        self.critic = policy.critic = _QCritic(self.network, self.action_size, critics)
+        self.critic_target = policy.critic_target = copy.deepcopy(self.critic)
+        if issubclass(kind, sb3.TD3):
+            self.actor_target = policy.actor_target = copy.deepcopy(actor)
+        policy.to(self.device)
+        self.actor_optimizer = actor.optimizer = torch.optim.Adam(actor.parameters(), fused=True)
+        self.critic_optimizer = self.critic.optimizer = torch.optim.Adam(self.critic.parameters(), fused=True)
+        self.follow_schedule(self.actor_optimizer, self._actor_rate)
+        self.follow_schedule(self.critic_optimizer)
+        self._model = model_around(
+            kind, policy, self.action_size, self.device, buffer_size=1, tau=self.options.tau, **kwargs
+        )
+        self._model.replay_buffer = self  # type: ignore[assignment]  # It only calls `sample`.
 
-    def sample(self, batch_size: int, env: Any = None) -> ReplayBufferSamples:
-        rows = self.replay.sample(batch_size, self.rng, self.demo_share)
-        (targets,) = self.targets(rows, self._reward, self.options.n_step)
-        now, ahead = self.packed(self.replay.observations(np.concatenate([rows, targets.ahead]))).chunk(2)
-        actions = self.network.targets(as_tensors(self.replay.actions(rows), self.device))
-        returns, discounts = self.tensor(np.array([targets.returns, targets.discounts]))[..., None]
-        no_ends = torch.zeros_like(returns)  # The discounts are 0 there already.
+    @torch.no_grad()
+    def act(self, obs: Leaves, starts: np.ndarray) -> tuple[Leaves, Leaves]:
+        shape = (row_count(obs), self.action_size)
+        if self.updates or self.is_fine_tuning:
+            actions = self._explore(self.inputs(obs), self.tensor(self.rng.standard_normal(shape)))
+        else:
+            actions = self.tensor(self.rng.uniform(-1, 1, shape))
+        return self.network.actions(self.network.split_actions(actions)), {}
+
+    def sample(self, batch_size: int, env: object = None) -> ReplayBufferSamples:
+        """A minibatch for SB3's update."""
+        rows = self.buffer.sample_rows(batch_size, self.rng, self.demo_share)
+        (n_step,) = self.n_step_returns(rows, self._reward, self.options.n_step)
+        inputs, next_inputs = self.inputs(self.buffer.obs(np.concatenate([rows, n_step.next_rows]))).chunk(2)
+        actions = self.network.targets(as_tensors(self.buffer.actions(rows), self.device))
+        returns, discounts = self.tensor(np.array([n_step.returns, n_step.discounts]))[..., None]
+        dones = torch.zeros_like(returns)  # The discount is 0 after a termination already.
         return ReplayBufferSamples(
-            now, torch.cat(list(actions.values()), 1), ahead, no_ends, returns, discounts
+            inputs, torch.cat(list(actions.values()), 1), next_inputs, dones, returns, discounts
         )
 
-    def _actor_share(self) -> float:
-        if not self.is_fine_tuning:
-            return 1.0
-        return self.options.fine_tuning_rate * float(np.clip((self.updates / _CRITIC_FIRST - 1) / 2, 0, 1))
-
-    def _statistics_set(self) -> None:
-        share_statistics(self._model, self.network.encoder)
-
-    def _explore(self, observations: Leaves) -> Leaves:
-        if self.updates or self.is_fine_tuning:
-            choices = self._noisy_choices(self.packed(observations))
-        else:
-            choices = self.tensor(self.rng.uniform(-1, 1, (self.sampler.count, sum(self._sizes))))
-        return self.network.actions(dict(zip(self.network.heads, choices.split(self._sizes, 1), strict=True)))
-
-    def _learn(self, reward: Reward | None, updates: int) -> dict[str, float]:
+    def _train(self, updates: int, reward: Reward | None) -> Metrics:
         self._reward = reward
-        with training(self.rng):
-            self._model.train(updates, self.options.batch_size)
-        copy_weights(self._actor, self.network.stages)
+        self._model._n_updates = self.updates  # TD3's delay goes by it, and a resumed model starts at 0.
+        self._model.train(updates, self.options.batch_size)
         return logged(self._model, critic_loss="critic_loss", actor_loss="actor_loss", temperature="ent_coef")
 
-    def _set_noise(self, log_std: Tensor) -> None:
-        """What the saved policy samples with."""
-        for head, share in zip(self.network.heads.values(), log_std.split(self._sizes), strict=True):
-            head.get_parameter("log_std").data.copy_(share)
+    def _actor_rate(self) -> float:
+        if not self.is_fine_tuning:
+            return 1.0
+        return self.options.fine_tuning_rate * float(np.clip((self.updates / _CRITIC_WARM_UP - 1) / 2, 0, 1))
+
+    def _set_log_std(self, log_std: Tensor) -> None:
+        """Set the noise with which the saved policy samples."""
+        for path, share in self.network.split_actions(log_std[None]).items():
+            self.network.heads[path].get_parameter("log_std").data.copy_(share[0])
 
     @abstractmethod
-    def _new_model(self, action_space: Box, **settings: Any) -> Any: ...
-
-    @property
-    @abstractmethod
-    def _actor(self) -> list[nn.Module]:
-        """The model's counterparts of the network's `stages`."""
-
-    @abstractmethod
-    def _noisy_choices(self, packed: Tensor) -> Tensor: ...
+    def _explore(self, inputs: Tensor, noise: Tensor) -> Tensor:
+        """Actions from −1 to 1, given standard normal noise."""
 
 
-class Td3(ReplayedActorCritic):
-    _kind: type[TD3] = TD3
+class TD3(ReplayedActorCritic):
+    _kind: type[sb3.TD3] = sb3.TD3
+    _critics = 2
 
-    def _build(self) -> None:
-        super()._build()
-        copy_weights([self._policy.actor], [self._policy.actor_target])
-        self._set_noise(torch.full((sum(self._sizes),), math.log(self.options.noise or 1e-8)))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._build(self._kind, _Actor(self.network), self._critics)
+        self._set_log_std(torch.full((self.action_size,), math.log(self.options.noise or 1e-8)))
 
-    def _new_model(self, action_space: Box, **settings: Any) -> TD3:
-        return model_like(self._kind, self.network, action_space, self.device, **settings)
-
-    @property
-    def _actor(self) -> list[nn.Module]:
-        return [self._policy.actor.features_extractor, *linear_layers(self._policy.actor.mu)]
-
-    def _noisy_choices(self, packed: Tensor) -> Tensor:
-        choices = self._policy.actor(packed)
-        return choices + self.options.noise * torch.randn_like(choices)
+    def _explore(self, inputs: Tensor, noise: Tensor) -> Tensor:
+        return self.actor(inputs) + self.options.noise * noise
 
 
-class Ddpg(Td3):
-    _kind = DDPG
+class DDPG(TD3):
+    _kind = sb3.DDPG
+    _critics = 1
 
 
-class Sac(ReplayedActorCritic):
-    remembered = "_temperature_optimiser"
+class SAC(ReplayedActorCritic):
+    actor: _GaussianActor
+    _model: sb3.SAC
 
-    def _build(self) -> None:
-        super()._build()
-        self._temperature_optimiser = self._model.ent_coef_optimizer
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        actor = _GaussianActor(self.network)
         if self.is_fine_tuning:
-            spread = self._policy.actor.log_std
-            nn.init.zeros_(spread.weight)
-            nn.init.constant_(spread.bias, math.log(self.options.noise or 1e-8))
+            nn.init.zeros_(actor.log_std.weight)
+            nn.init.constant_(actor.log_std.bias, math.log(self.options.noise or 1e-8))
+        self._build(sb3.SAC, actor, 2, learning_rate=self.options.learning_rate, ent_coef="auto_0.1")
+        self.log_temperature = self._model.log_ent_coef
+        self.temperature_optimizer = self._model.ent_coef_optimizer
 
-    def state_dict(self) -> State:
-        return super().state_dict() | {"log_temperature": self._model.log_ent_coef.data}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._model.log_ent_coef.data.copy_(state["log_temperature"])
-
-    def _new_model(self, action_space: Box, **settings: Any) -> SAC:
-        settings |= {"learning_rate": self.options.learning_rate, "ent_coef": "auto_0.1"}
-        return model_like(SAC, self.network, action_space, self.device, **settings)
-
-    @property
-    def _actor(self) -> list[nn.Module]:
-        actor = self._policy.actor
-        return [actor.features_extractor, *linear_layers(actor.latent_pi, actor.mu)]
-
-    def _noisy_choices(self, packed: Tensor) -> Tensor:
-        mean, log_std, _ = self._policy.actor.get_action_dist_params(packed)
-        self._set_noise(log_std.mean(0))
-        return (mean + log_std.exp() * torch.randn_like(mean)).tanh()
+    def _explore(self, inputs: Tensor, noise: Tensor) -> Tensor:
+        mean, log_std = self.actor.mean_and_log_std(inputs)
+        self._set_log_std(log_std.mean(0))
+        return (mean + log_std.exp() * noise).tanh()

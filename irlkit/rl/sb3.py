@@ -1,12 +1,10 @@
-"""A Stable-Baselines3 model that sees packed observations and actions in a network's units.
+"""Stable-Baselines3's updates, run on irlkit's own networks and experience.
 
-Its own `learn` is never called. That loop rounds budgets up, restarts schedules at each call, reseeds the
-process, ignores a Discrete's start, and stores actions that the environment never got.
+Its `learn` is never called. That loop rounds budgets up, restarts schedules at each call, reseeds the process,
+ignores a Discrete's start, and stores actions that the environment never got. Its `train` needs only a policy with
+a few methods, and a buffer to draw from.
 """
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import gymnasium as gym
@@ -15,84 +13,41 @@ import torch
 from gymnasium.spaces import Box, Space
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from torch import Tensor
-from torch.distributions import Distribution
+from torch import nn
 
 from irlkit.errors import Diverged
-from irlkit.models.encoder import Encoder
-from irlkit.models.networks import ACTIVATIONS
-from irlkit.models.neural_policy import PolicyNetwork
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
 
 class SpacesOnly(gym.Env):
-    """A model takes its spaces from an environment."""
+    """An environment with nothing but spaces, which is what a model takes them from."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
 
 
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, observation_space: Space, encoder: Encoder) -> None:
-        super().__init__(observation_space, encoder.size)
-        self.encoder = copy.deepcopy(encoder)
+class ThinPolicy(nn.Module):
+    """Holds irlkit's modules, under the names by which SB3's update looks for them."""
 
-    def forward(self, packed: Tensor) -> Tensor:
-        return self.encoder.convolve(packed)
+    def set_training_mode(self, mode: bool) -> None:
+        """A user's network stays in evaluation mode, so that an update sees the policy that acted."""
 
 
-def model_like(
-    kind: type[Model],
-    network: PolicyNetwork,
-    action_space: Space,
-    device: torch.device,
-    **settings: Any,
+def model_around(
+    kind: type[Model], policy: ThinPolicy, action_size: int, device: torch.device, **kwargs: Any
 ) -> Model:
-    """With an actor and a critic of the network's shape."""
-    policy_kwargs = {
-        "net_arch": list(network.hidden),
-        "activation_fn": ACTIVATIONS[network.activation],
-        "features_extractor_class": Extractor,
-        "features_extractor_kwargs": {"encoder": network.encoder},
-        "share_features_extractor": False,
-        "optimizer_kwargs": {"fused": True},
-    }
-    env = SpacesOnly(Box(-np.inf, np.inf, (sum(network.encoder.packed_sizes),)), action_space)
-    model = kind("MlpPolicy", env, policy_kwargs=policy_kwargs, device=device, **settings)
+    """A model whose `train` updates `policy`."""
+    env = SpacesOnly(Box(-1, 1, (1,)), Box(-1, 1, (action_size,)))
+    model = kind(lambda *_, **__: policy, env, device=device, **kwargs)  # type: ignore[arg-type]
     model.set_logger(Logger(None, []))  # Its default makes a temporary folder.
     return model
 
 
-def share_statistics(model: BaseAlgorithm, encoder: Encoder) -> None:
-    for part in model.policy.modules():
-        if isinstance(part, Extractor):
-            for theirs, ours in zip(part.encoder.buffers(), encoder.buffers(), strict=True):
-                theirs.copy_(ours)
-
-
-@contextmanager
-def training(rng: np.random.Generator) -> Iterator[None]:
-    """Seed the global generator that SB3 shuffles with, and spare it torch's slow checks of distributions."""
-    before, checks = np.random.get_state(), Distribution._validate_args  # noqa: NPY002
-    np.random.seed(rng.integers(2**31))  # noqa: NPY002
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        np.random.set_state(before)  # noqa: NPY002
-        Distribution.set_default_validate_args(checks)
-
-
-def logged(model: BaseAlgorithm, **names: str) -> dict[str, float]:
-    """What the last update recorded, under irlkit's names."""
+def logged(model: BaseAlgorithm, **keys: str) -> dict[str, float]:
+    """What the last update recorded under each key, by irlkit's name for it."""
     values = model.logger.name_to_value
-    metrics = {
-        ours: float(values[f"train/{theirs}"])
-        for ours, theirs in names.items()
-        if f"train/{theirs}" in values
-    }
+    metrics = {name: float(values[f"train/{key}"]) for name, key in keys.items() if f"train/{key}" in values}
     if not np.isfinite(list(metrics.values())).all():
         raise Diverged("the loss is not finite")
     return metrics

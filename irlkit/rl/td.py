@@ -15,20 +15,19 @@ from irlkit.data.spaces import as_batch, unflatten
 from irlkit.envs.task import longest_episode
 from irlkit.errors import IrlkitError, user_code_errors
 from irlkit.models.reward import Reward, checked_rewards
-from irlkit.rl.base import Budget, Solver
-from irlkit.rollout import episode_seeds
+from irlkit.stateful import Stateful
 from irlkit.tabular.index import TabularIndex
 from irlkit.tabular.policy import TabularPolicy, always_best
 
 
 def td0(episodes: Iterable[Episode], n_states: int, discount: float = 0.99) -> np.ndarray:
-    """State values of the policy that played the episodes, whose observations are indices."""
+    """Estimate the state values of the policy that played the episodes, whose observations are indices."""
     values, visits = np.zeros(n_states), np.zeros(n_states)
     for episode in episodes:
-        for state, reward, following in _steps(episode, episode.observations):
+        for state, reward, next_state in _steps(episode, episode.observations):
             visits[state] += 1
-            target = reward + (0 if following is None else discount * values[following])
-            values[state] += _step_size(visits[state]) * (target - values[state])
+            td_target = reward + (0 if next_state is None else discount * values[next_state])
+            values[state] += _step_size(visits[state]) * (td_target - values[state])
     return values
 
 
@@ -44,10 +43,12 @@ def linear_td(
     for episode in episodes:
         rows = features(episode.observations)
         weights, largest = weights + np.zeros(rows.shape[1]), max(largest, (rows**2).sum(1).max())
-        for now, reward, following in _steps(episode, rows):
+        for state, reward, next_state in _steps(episode, rows):
             updates += 1
-            error = reward + (0 if following is None else discount * following @ weights) - now @ weights
-            weights += rate / largest / np.sqrt(1 + updates / 1000) * error * now
+            td_error = (
+                reward + (0 if next_state is None else discount * next_state @ weights) - state @ weights
+            )
+            weights += rate / largest / np.sqrt(1 + updates / 1000) * td_error * state
     return weights
 
 
@@ -66,15 +67,10 @@ def _step_size(visits: float) -> float:
     return (1 + visits / 10) ** -0.7
 
 
-class TemporalDifferenceSolver(Solver):
-    """Q-learning or, if `on_policy`, SARSA.
+class TemporalDifferenceSolver(Stateful):
+    """Tabular Q-learning or, if `on_policy`, SARSA, with ε-greedy exploration."""
 
-    Exploration falls from 1 to 0.05 over the `budget`. Without one, each call of `improve` is a problem of its
-    own, which starts from the last one's values.
-    """
-
-    remembered = "q _visits _rng env_steps"
-    round_steps = 20_000
+    transient = ("_actions",)
 
     def __init__(
         self,
@@ -84,64 +80,74 @@ class TemporalDifferenceSolver(Solver):
         *,
         on_policy: bool = False,
         seed: int = 0,
-        budget: Budget | None = None,
     ) -> None:
         self._env, self._index, self.discount, self._on_policy = env, index, discount, on_policy
-        self._rng, self._seeds = np.random.default_rng(seed), episode_seeds(seed, "train")
+        self._rng = np.random.default_rng(seed)
+        self._reset_rng = np.random.default_rng([seed, *b"train"])
         self._actions = unflatten(index.action_space, {"": index.action_codes}).tolist()
         self.q = np.zeros((index.n_states, len(self._actions)))
-        self._visits, self._budget, self.env_steps = np.zeros(self.q.shape), budget, 0
+        self._visits = np.zeros(self.q.shape)
+        self.env_steps = 0
 
-    def improve(self, reward: Reward | None, steps: int) -> dict[str, float]:
-        budget = self._budget or Budget(steps)
-        steps = min(steps, budget.left)
-        q, visits, known = self.q.tolist(), (self._visits * (budget is self._budget)).tolist(), {}
-        explore, guess = self._rng.random(steps + 1), self._rng.random(steps + 1).tolist()
-        chance = np.maximum(0.05, 1 - (budget.used + np.arange(steps + 1)) / (0.6 * budget.total + 1))
-        explore = (explore < chance).tolist()
+    def improve(
+        self, reward: Reward | None, steps: int, schedule: tuple[int, int] | None = None
+    ) -> dict[str, float]:
+        """Learn for that many steps, from `reward` or else the environment's, and return metrics.
+
+        ε falls from 1 to 0.05, and the step sizes fall with the visits. Both start anew at each call, unless it is
+        part of a longer `schedule`: the steps that are done, and the steps in all.
+        """
+        done, total = schedule or (0, steps)
+        q_values, visits = self.q.tolist(), (self._visits * (schedule is not None)).tolist()
+        epsilon = np.maximum(0.05, 1 - (done + np.arange(steps + 1)) / (0.6 * total + 1))
+        explores = (self._rng.random(steps + 1) < epsilon).tolist()
+        tie_breaks = self._rng.random(steps + 1).tolist()
+        known_rewards: dict[tuple[int, int, int, bool], float] = {}
         returns: list[float] = []
 
-        def pick(values: list[float], t: int) -> int:
+        def choose(values: list[float], t: int) -> int:
             best = max(values)
-            options = [action for action, value in enumerate(values) if explore[t] or value == best]
-            return options[int(guess[t] * len(options))]
+            candidates = [action for action, value in enumerate(values) if explores[t] or value == best]
+            return candidates[int(tie_breaks[t] * len(candidates))]
 
         state, limit, elapsed = None, longest_episode(self._env), 0
         with user_code_errors("the environment"):
             for t in range(steps):
                 if state is None:
-                    observation, elapsed = self._env.reset(seed=next(self._seeds))[0], 0
-                    state = self._state(observation)
+                    obs, _ = self._env.reset(seed=int(self._reset_rng.integers(2**31)))
+                    state, elapsed = self._state(obs), 0
                     returns.append(0.0)
-                    action = pick(q[state], t)
-                seen, paid, terminated, truncated, _ = self._env.step(self._actions[action])
-                following, elapsed = self._state(seen), elapsed + 1
-                returns[-1] += float(paid)
+                    action = choose(q_values[state], t)
+                next_obs, r, terminated, truncated, _ = self._env.step(self._actions[action])
+                next_state = self._state(next_obs)
+                elapsed += 1
+                returns[-1] += float(r)
                 if reward is not None:
-                    if (key := (state, action, following, terminated)) not in known:
-                        known[key] = reward.of_step(
-                            observation, self._actions[action], seen, terminated, self.discount
+                    if (key := (state, action, next_state, terminated)) not in known_rewards:
+                        known_rewards[key] = reward.of_step(
+                            obs, self._actions[action], next_obs, terminated, self.discount
                         )
-                    paid = known[key]
-                next_action = pick(q[following], t + 1)
-                ahead = (
-                    0.0 if terminated else q[following][next_action] if self._on_policy else max(q[following])
-                )
+                    r = known_rewards[key]
+                next_action = choose(q_values[next_state], t + 1)
+                next_q = q_values[next_state][next_action] if self._on_policy else max(q_values[next_state])
+                td_target = float(r) + (0.0 if terminated else self.discount * next_q)
                 visits[state][action] += 1
-                q[state][action] += _step_size(visits[state][action]) * (
-                    float(paid) + self.discount * ahead - q[state][action]
+                q_values[state][action] += _step_size(visits[state][action]) * (
+                    td_target - q_values[state][action]
                 )
-                observation, action = seen, next_action
-                state = None if terminated or truncated or elapsed == limit else following
-        self.q, self._visits = checked_rewards(np.array(q), reward), np.array(visits)
-        self.env_steps, budget.used = self.env_steps + steps, budget.used + steps
-        whole = returns if state is None else returns[:-1]
-        return {"episodes": len(whole)} | ({"return": float(np.mean(whole))} if whole else {})
+                obs, action = next_obs, next_action
+                state = None if terminated or truncated or elapsed == limit else next_state
+        self.q = checked_rewards(np.array(q_values), reward)
+        self._visits = np.array(visits)
+        self.env_steps += steps
+        finished = returns if state is None else returns[:-1]
+        return {"episodes": len(finished)} | ({"return": float(np.mean(finished))} if finished else {})
 
     def policy(self) -> TabularPolicy:
+        """The greedy policy."""
         return TabularPolicy(self._index, always_best(self.q))
 
-    def _state(self, observation: Any) -> int:
+    def _state(self, obs: Any) -> int:
         if self._index.grid is None and type(space := self._index.observation_space) is gym.spaces.Discrete:
-            return int(observation) - int(space.start)
-        return int(self._index.states(as_batch(self._index.observation_space, observation)[0])[0])
+            return int(obs) - int(space.start)
+        return int(self._index.states(as_batch(self._index.observation_space, obs)[0])[0])

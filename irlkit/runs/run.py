@@ -1,6 +1,9 @@
 """Run: a policy, perhaps a reward, and how they came about."""
 
 import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -27,14 +30,16 @@ from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.features import Features
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
-from irlkit.models.stored import Storable
+from irlkit.models.stored import Storable, network_factory
 from irlkit.runs import checkpoint
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
 from irlkit.stateful import State
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.reward import TabularReward
 
+UserCode = str | Callable[..., Any] | None
 AGGREGATED = "aggregated.h5"
+_COMMAND_OPTIONS: ContextVar[Mapping[str, Any]] = ContextVar("command options")
 _ROLES = ("policy", "reward", "model")
 
 # A run's file chooses among these, and can name no other code.
@@ -143,7 +148,11 @@ class Run:
         files, models = {} if state is None else {checkpoint.FILE: checkpoint.pack(state)}, {}
         for role, model in ((role, getattr(self, role)) for role in _ROLES):
             if model is not None:
-                assert isinstance(model, Storable)
+                if not isinstance(model, Storable) or model.kind not in _KINDS:
+                    raise IrlkitError(
+                        f"A run stores no code, so it cannot hold a {type(model).__name__} as its {role}. "
+                        "Return one of irlkit's, such as a NeuralPolicy around your own network, or leave `out` out."
+                    )
                 spec, arrays = model.describe()
                 models[role] = {"kind": model.kind, **spec}
                 files[f"{role}.safetensors"] = checkpoint.as_bytes(arrays)
@@ -171,19 +180,59 @@ def check_run_destination(path: Path, force: bool) -> None:
     refuse_replacing_folder(path, force, marker=FILE, kind="a run")
 
 
-def load_run(path: PathLike) -> Run:
+def load_run(path: PathLike, *, network: UserCode = None, reward_network: UserCode = None) -> Run:
+    """Open a run's folder.
+
+    Args:
+        path: The folder.
+        network: The function that the run was fitted with as `network`, if any. A run stores only the weights.
+        reward_network: The same for `reward_network`.
+    """
+    code = {"policy": ("network", network), "reward": ("reward_network", reward_network)}
     folder = Path(path)
     manifest = read_manifest(folder)
+    specs = {
+        role: _with_code(folder, spec, *code[role]) if role in code and "network" in spec else spec
+        for role, spec in manifest.models.items()
+    }
     try:
         schema = Schema.from_json(manifest.data)
-        models = {role: _restore(folder, role, spec, schema) for role, spec in manifest.models.items()}
-        metrics = pd.read_csv(folder / "metrics.csv")
+        models = {role: _restore(folder, role, spec, schema) for role, spec in specs.items()}
+        metrics = _read_metrics(folder / "metrics.csv")
         aggregated = load_demos(folder / AGGREGATED) if (folder / AGGREGATED).exists() else None
         file = (folder / manifest.demos.file).resolve() if manifest.demos and manifest.demos.file else None
         policy, reward, model = models["policy"], models.get("reward"), models.get("model")
         return Run(manifest, schema, policy, reward, metrics, aggregated, model, file)
     except (OSError, SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
-        raise IrlkitError(f"The run {folder} is incomplete or damaged: {error}") from error
+        has_code = specs != manifest.models
+        cause = (
+            "was not fitted with this same network, or is damaged" if has_code else "is incomplete or damaged"
+        )
+        raise IrlkitError(f"The run {folder} {cause}: {error}") from error
+
+
+@contextmanager
+def with_networks(options: Mapping[str, Any]) -> Iterator[None]:
+    """Let every run that is opened meanwhile use the `network` and `reward_network` of a command's options."""
+    token = _COMMAND_OPTIONS.set(options)
+    try:
+        yield
+    finally:
+        _COMMAND_OPTIONS.reset(token)
+
+
+def _with_code(folder: Path, spec: dict[str, Any], option: str, given: UserCode) -> dict[str, Any]:
+    if (given := given or _COMMAND_OPTIONS.get({}).get(option)) is None:
+        name = f"{spec['network']!s:.40}"
+        raise IrlkitError(
+            f"{folder} was fitted with your own network, {name!r}, and a run stores no code. Give it again: "
+            f"irlkit.load_run(path, {option}=FUNCTION), or --{option.replace('_', '-')} FILE.py:FUNCTION."
+        )
+    return spec | {"network": network_factory(given)}
+
+
+def _read_metrics(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path) if path.read_bytes().strip() else pd.DataFrame()
 
 
 def _restore(folder: Path, role: str, spec: dict[str, Any], schema: Schema) -> Any:

@@ -1,9 +1,10 @@
-"""What every algorithm is given, and what it gives back."""
+"""Algorithm: what a method is given, how it advances, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -14,18 +15,19 @@ from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
 from irlkit.models.policy import Policy
 from irlkit.options import BaseOptions, Input, RunOptions
+from irlkit.rl import Metrics
+from irlkit.stateful import Stateful
 
 if TYPE_CHECKING:
     from irlkit.models.reward import Reward
+    from irlkit.rl.collector import Collector
+    from irlkit.rl.learner import Learner
     from irlkit.tabular.fitted_model import FittedModel
-
-from abc import ABC, abstractmethod
-
-from irlkit.stateful import Resumable
+    from irlkit.training.selection import ModelSelection
 
 
 class FitOptions(RunOptions):
-    """Options that all algorithms take."""
+    """Options that all algorithms take. A subclass's documented fields become its keywords, flags and help."""
 
     subsample: PositiveInt = 1
     """Keep one transition in this many."""
@@ -37,11 +39,16 @@ class FitOptions(RunOptions):
 class SolverChoice(BaseOptions):
     solver_options: dict[str, Any] = Field(default_factory=dict)
     """Options of a deep solver, as in `irlkit train`: --solver-options.learning-rate 0.001."""
+    network: Input = None
+    """Your own feature extractor for a deep solver: file.py:function, from the observation space to a module."""
 
     @field_validator("solver_options")
     @classmethod
     def _with_underscores(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return {name.replace("-", "_"): value for name, value in options.items()}
+        options = {name.replace("-", "_"): value for name, value in options.items()}
+        if "network" in options:  # A run stores these and reads them back, so they may not name code.
+            raise ValueError("Give the network as an option of its own, not among the solver's")
+        return options
 
 
 class ExpertOptions(BaseOptions):
@@ -69,6 +76,8 @@ ExpertSession = Callable[[], AbstractContextManager[tuple[gym.Env, Policy]]]
 
 @dataclass(frozen=True)
 class Problem:
+    """What an algorithm learns from."""
+
     demos: Demos
     transitions: Transitions
     """The demonstrated steps, after subsampling."""
@@ -76,15 +85,15 @@ class Problem:
     rng: np.random.Generator
     expert_session: ExpertSession | None = None
     resumes: bool = False
+    """A checkpoint is about to be loaded, so training a warm start would be wasted."""
     steps_taken: int = 0
-    """Those of demonstrations that were recorded for this very fit."""
+    """The steps of demonstrations that were recorded for this very fit."""
 
 
 @dataclass(frozen=True)
 class Result:
     policy: Policy
-    metrics: list[dict[str, Any]]
-    """Rows of the learning curve."""
+    metrics: list[Metrics]
     diagnostics: dict[str, Any] = field(default_factory=dict)
     """How the fit went, as JSON. "notes" is a list of sentences that the user should read."""
     reward: "Reward | None" = None
@@ -95,39 +104,85 @@ class Result:
     model: "FittedModel | None" = None
 
 
-Metrics = dict[str, Any]
+class Algorithm(Stateful, ABC):
+    """A fit that advances in steps. Its attributes are saved between rounds of steps, so that it can be resumed.
 
+    A subclass is built from a `Problem` and its `Options`, and writes `step`. With a `learner` and a `collector` that
+    is all. Without them it also writes `finished` and `policy`.
+    """
 
-class Algorithm(Resumable, ABC):
-    remembered = "metrics"
+    Options: ClassVar[type[FitOptions]] = FitOptions
+    needs: ClassVar[tuple[str, ...]] = ()
+    """What it cannot do without, among: actions, rewards, simulator, expert, discrete_action."""
 
-    def __init__(self) -> None:
+    learner: "Learner | None" = None
+    collector: "Collector | None" = None
+    selection: "ModelSelection | None" = None
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.rng = np.random.default_rng([options.seed, *b"algorithm"])
         self.metrics: list[Metrics] = []
+        self.rounds = 0
 
-    def advance(self) -> None:
-        if row := self._round():
-            self.metrics.append(row)
-
-    def finish(self) -> None:
-        while not self.finished:
-            self.advance()
+    @abstractmethod
+    def step(self) -> Metrics:
+        """Do one iteration of the method, and return its metrics."""
 
     @property
-    @abstractmethod
-    def finished(self) -> bool: ...
+    def finished(self) -> bool:
+        """By default, when the collector's steps are spent or model selection sees no more progress."""
+        assert self.collector, "An algorithm without a collector must say when it has finished."
+        return self.collector.exhausted or bool(self.selection and self.selection.has_plateaued)
 
     @property
-    @abstractmethod
     def progress(self) -> tuple[int, int | None]:
         """What is done, and the most that there can be, for a progress bar."""
+        return (self.collector.steps, self.collector.max_steps) if self.collector else (self.rounds, None)
 
-    @abstractmethod
+    def policy(self) -> Policy:
+        """The present policy, which further steps must leave unchanged."""
+        assert self.learner, "An algorithm without a learner must give its policy."
+        return self.learner.policy()
+
     def result(self) -> Result:
         """The best that it has so far. Asking changes nothing."""
+        selection = self.selection
+        return Result(
+            (selection and selection.best) or self.policy(),
+            self.metrics,
+            selection.diagnostics() if selection else {},
+            env_steps=self.collector.steps if self.collector else 0,
+        )
+
+    def restore_dataset(self, aggregated: Demos) -> None:
+        """On resuming, take back the demonstrations that `result` gave as `aggregated`."""
 
     def close(self) -> None:
         """Release environments and windows."""
+        if self.collector:
+            self.collector.close()
 
-    @abstractmethod
-    def _round(self) -> Metrics | None:
-        """A second or so of work, and its row of the learning curve."""
+    def run_round(self) -> None:
+        """Take a second or so of steps, evaluate the policy if that is due, and add a row of metrics."""
+        row = (self.selection and self.selection.evaluate_start()) or self._steps_of_a_round()
+        if self.collector:
+            row = {"env_steps": self.collector.steps} | self.collector.episode_metrics() | row
+        if row:
+            self.metrics.append(row)
+        self.rounds += 1
+
+    def _steps_of_a_round(self) -> Metrics:
+        learner, selection = self.learner, self.selection
+        row: Metrics = {}
+        done_before = self.progress[0]
+        count = max(1, learner.options.steps_per_round // learner.options.steps_per_rollout) if learner else 1
+        with learner.threads() if learner else nullcontext():
+            for _ in range(count):
+                if not self.finished:
+                    row |= self.step()
+        if learner:
+            learner.check_sane()
+        if selection and self.progress[0] > done_before and (selection.is_due or self.finished):
+            row |= selection.evaluate()
+        return row

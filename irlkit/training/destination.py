@@ -15,6 +15,16 @@ from irlkit.training.algorithm import Algorithm
 Options = TypeVar("Options", bound=RunOptions)
 
 _MAY_CHANGE = ("steps", "device", "processes", "max_iterations", "speed", "trust")
+_LAYOUT = "layout 2"
+"""Change this when an algorithm's saved attributes change their names or meanings."""
+
+
+def reusable_options(kind: type[RunOptions], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored options that can be given again. Inputs may name code, and only the user can give trust."""
+    fields = kind.model_fields
+    return {
+        name: stored[name] for name in fields.keys() & stored.keys() - {"trust"} if not is_input(fields[name])
+    }
 
 
 class Destination:
@@ -34,7 +44,7 @@ class Destination:
         if self.folder and not self.earlier:
             check_run_destination(self.folder, force)
 
-    def settings(self, algorithm: str, kind: type[Options], given: Mapping[str, Any]) -> Options:
+    def options(self, algorithm: str, kind: type[Options], given: Mapping[str, Any]) -> Options:
         """A resumed run keeps the options that are not given again, except inputs, which may name code."""
         if self.earlier is None:
             return kind.checked(given)
@@ -42,14 +52,7 @@ class Destination:
             raise IrlkitError(
                 f"{self.folder} is a run of {self.earlier.algorithm}, so {algorithm} cannot resume it."
             )
-        stored = self.earlier.config
-        kept = {
-            name: stored[name]
-            for name, field in kind.model_fields.items()
-            if name in stored and not is_input(field)
-        }
-        kept.pop("trust", None)  # Only the user can give that, never a file.
-        return kind.checked(kept | dict(given))
+        return kind.checked(reusable_options(kind, self.earlier.config) | dict(given))
 
     def check_same(self, manifest: Manifest) -> Run | None:
         """Refuse to resume as something else. Returns the earlier run if there is nothing to go on with."""
@@ -60,39 +63,46 @@ class Destination:
             raise IrlkitError(
                 f"{self.folder} was begun on other demonstrations, so it cannot be resumed on these."
             )
-        then, now = ({"environment": each.data["task"], **each.options} for each in (before, manifest))
-        for name, value in now.items():
-            if name not in _MAY_CHANGE and value != then.get(name, value):
+        old, new = ({"environment": each.data["task"], **each.options} for each in (before, manifest))
+        for name, value in new.items():
+            if name not in _MAY_CHANGE and value != old.get(name, value):
                 raise IrlkitError(
-                    f"{self.folder} was begun with {name} {then[name]}, and this is {value}. "
+                    f"{self.folder} was begun with {name} {old[name]}, and this is {value}. "
                     "Resume it with the same, or start again with --force."
                 )
-        if (now["steps"] or before.env_steps) < before.env_steps:
+        if (new["steps"] or before.env_steps) < before.env_steps:
             raise IrlkitError(
                 f"{self.folder} has taken {before.env_steps:,} steps already, so --steps cannot be lower."
             )
-        if not self.holds_checkpoint and (now != then or not before.finished):
+        if not self.holds_checkpoint and (new != old or not before.finished):
             raise IrlkitError(
                 f"{self.folder} has no {checkpoint.FILE} to go on from. Start again with --force."
             )
-        return self.earlier if before.finished and now == then else None
+        return self.earlier if before.finished and new == old else None
 
-    def restore(self, trainer: Algorithm) -> None:
+    def restore(self, algorithm: Algorithm) -> None:
         if self.earlier and self.folder:
             state = checkpoint.read_checkpoint(self.folder)
+            if _LAYOUT not in state:
+                raise IrlkitError(
+                    f"The checkpoint in {self.folder} is from another release of irlkit. The run still opens, and "
+                    "`irlkit train --init` can go on from its policy. Or start again with --force."
+                )
             try:
-                trainer.load_state_dict(state | {"aggregated": self.earlier.aggregated})
+                algorithm.load_state_dict(state[_LAYOUT])
+                if self.earlier.aggregated is not None:
+                    algorithm.restore_dataset(self.earlier.aggregated)
             except (LookupError, ValueError, TypeError, RuntimeError) as error:
                 raise IrlkitError(
                     f"The checkpoint in {self.folder} does not fit this fit ({error!r:.200}). Start again with --force."
                 ) from error
 
-    def save(self, run: Run, trainer: Algorithm | None = None) -> None:
+    def save(self, run: Run, algorithm: Algorithm | None = None) -> None:
         if self.folder is None:
             return
-        state = trainer.state_dict() if trainer else None
+        state = {_LAYOUT: algorithm.state_dict()} if algorithm else None
         if self.holds_checkpoint:
             run.update(self.folder, state)
         else:
             run.save(self.folder, force=self._force, state=state)
-        self.holds_checkpoint = trainer is not None
+        self.holds_checkpoint = algorithm is not None

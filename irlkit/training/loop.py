@@ -1,12 +1,14 @@
-"""Metrics as TensorBoard's events."""
+"""The training loop: rounds of an algorithm, with a progress bar, checkpoints, TensorBoard and the user's callback."""
 
+import sys
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from irlkit.data.demos import Demos
@@ -19,18 +21,25 @@ from irlkit.runs.run import Run
 from irlkit.training.algorithm import Algorithm, Metrics, Result
 from irlkit.training.destination import Destination
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
-class Events:
-    """Opens only when there is something to write, since its folder may lie inside a run that is yet to be made."""
+Callback = Callable[[Run], bool | None]
+CHECKPOINT_SECONDS = 5.0
+_ON_THE_BAR = ("return", "trial_score", "distance", "error", "training_loss", "loss")
+
+
+class TensorBoard:
+    """Writes metrics as events. It opens only then, since its folder may lie inside a run that is yet to be made."""
 
     def __init__(self, folder: PathLike | None) -> None:
         if folder is not None and not find_spec("tensorboard"):
             raise missing_extra("--tensorboard", "tensorboard")
         self._folder = folder
-        self._writer: Any = None
+        self._writer: SummaryWriter | None = None
         self.rows_written = 0
 
-    def catch_up(self, metrics: list[dict[str, Any]]) -> None:
+    def write_new(self, metrics: list[Metrics]) -> None:
         if self._folder is None:
             return
         from torch.utils.tensorboard import SummaryWriter
@@ -48,24 +57,21 @@ class Events:
             self._writer.close()
 
 
-Callback = Callable[[Run], bool | None]
-
-CHECKPOINT_SECONDS = 5.0
-_SHOWN = ("return", "trial_score", "distance", "error", "training_loss")
-
-
 @dataclass(frozen=True)
-class Supervisor:
+class TrainingLoop:
     manifest: Manifest
     """What is known before any work."""
     schema: Schema
     destination: Destination
     callback: Callback | None
-    events: Events
+    tensorboard: TensorBoard
     demos: Demos | None = None
 
-    def see_through(self, work: Result | Algorithm) -> Run:
-        with closing(self.events):
+    def run(self, start: Callable[[], Algorithm | Result]) -> Run:
+        """Build the algorithm, run it to its end, and return the saved run."""
+        with closing(self.tensorboard):
+            with self._torch_seeded():
+                work = start()
             if isinstance(work, Result):
                 self.destination.save(run := self._run_of(work))
                 if self.callback:
@@ -73,7 +79,7 @@ class Supervisor:
             else:
                 with closing(work):
                     run = self._train(work)
-            self.events.catch_up(work.metrics)
+            self.tensorboard.write_new(work.metrics)
         for note in run.diagnostics.get("notes", ()):
             warn(note)
         if run.manifest.finished and run.diagnostics.get("converged") is False:
@@ -82,43 +88,54 @@ class Supervisor:
             )
         return run
 
-    def _train(self, trainer: Algorithm) -> Run:
-        self.destination.restore(trainer)
-        self.events.rows_written = len(trainer.metrics)
+    def _train(self, algorithm: Algorithm) -> Run:
+        self.destination.restore(algorithm)
+        self.tensorboard.rows_written = len(algorithm.metrics)
         try:
-            self._rounds(trainer)
+            self._rounds(algorithm)
         except (Exception, KeyboardInterrupt) as error:
             if self.destination.holds_checkpoint:
                 advice = "" if isinstance(error, Diverged) else " Go on from there with --resume."
                 error.add_note(f"{self.destination.folder} holds the last good checkpoint.{advice}")
             raise
-        return self._checkpoint(trainer)
+        return self._checkpoint(algorithm)
 
-    def _rounds(self, trainer: Algorithm) -> None:
-        done, next_save = 0, 0.0
-        with progress_bar(self.manifest.algorithm, trainer.progress[1]) as advance:
-            while not trainer.finished:
-                with uninterrupted(patience=1) as interruptions:
-                    trainer.advance()
-                    if (
-                        self.destination.folder
-                        and not trainer.finished
-                        and (interruptions or time.monotonic() > next_save)
-                    ):
+    def _rounds(self, algorithm: Algorithm) -> None:
+        drawn, next_save = 0, 0.0
+        with progress_bar(self.manifest.algorithm, algorithm.progress[1]) as advance:
+            while not (algorithm.rounds and algorithm.finished):
+                with uninterrupted(patience=1) as interruptions, self._torch_seeded(1 + algorithm.rounds):
+                    algorithm.run_round()
+                    is_due = interruptions or time.monotonic() > next_save
+                    if self.destination.folder and is_due and not algorithm.finished:
                         start = time.monotonic()
-                        self._checkpoint(trainer)
+                        self._checkpoint(algorithm)
                         # A large state is saved less often, so that saving takes a twentieth of the time at most.
                         next_save = start + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))
-                if not trainer.finished:
-                    self.events.catch_up(trainer.metrics)
-                advance(trainer.progress[0] - done, _note(trainer.metrics))
-                done = trainer.progress[0]
-                if self.callback and self.callback(self._run_of(trainer.result(), trainer.finished)) is False:
+                if not algorithm.finished:
+                    self.tensorboard.write_new(algorithm.metrics)
+                advance(algorithm.progress[0] - drawn, _latest_figure(algorithm.metrics))
+                drawn = algorithm.progress[0]
+                if (
+                    self.callback
+                    and self.callback(self._run_of(algorithm.result(), algorithm.finished)) is False
+                ):
                     break
 
-    def _checkpoint(self, trainer: Algorithm) -> Run:
-        run = self._run_of(trainer.result(), trainer.finished)
-        self.destination.save(run, trainer)
+    def _torch_seeded(self, round_number: int = 0) -> AbstractContextManager[None]:
+        """Each round has its own seed, so that a resumed fit draws what an unbroken one would."""
+        if "torch" not in sys.modules:  # A fit that has not imported it should not wait for it.
+            return nullcontext()
+        from irlkit.models.networks import seeded
+
+        seed = self.manifest.options["seed"]
+        return seeded(
+            int(np.random.default_rng([seed, round_number]).integers(2**31)) if round_number else seed
+        )
+
+    def _checkpoint(self, algorithm: Algorithm) -> Run:
+        run = self._run_of(algorithm.result(), algorithm.finished)
+        self.destination.save(run, algorithm)
         return run
 
     def _run_of(self, result: Result, finished: bool = True) -> Run:
@@ -130,8 +147,7 @@ class Supervisor:
             "data": schema.to_json(),
             "finished": finished,
         }
-        manifest = self.manifest.model_copy(update=facts)
-        metrics = pd.DataFrame(result.metrics)
+        manifest, metrics = self.manifest.model_copy(update=facts), pd.DataFrame(result.metrics)
         return Run(
             manifest,
             schema,
@@ -144,13 +160,11 @@ class Supervisor:
         )
 
 
-def _note(metrics: list[Metrics]) -> str:
-    return next(
-        (
-            f"{name.replace('_', ' ')} {row[name]:.4g}"
-            for row in metrics[:-9:-1]
-            for name in _SHOWN
-            if name in row
-        ),
-        "",
+def _latest_figure(metrics: list[Metrics]) -> str:
+    found = (
+        f"{name.replace('_', ' ')} {row[name]:.4g}"
+        for row in metrics[:-9:-1]
+        for name in _ON_THE_BAR
+        if name in row
     )
+    return next(found, "")

@@ -1,148 +1,151 @@
-"""Choosing which policy to return, by playing some now and then. These steps count like any others."""
+"""Model selection: evaluate the policy now and then, and keep the best. These steps count like any others."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from irlkit.data.demos import Demos
-from irlkit.data.schema import Schema
-from irlkit.envs.task import longest_episode
+from irlkit.data.episode import Episode
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward, checked_rewards, relabel
+from irlkit.models.stored import restore_like
 from irlkit.options import BaseOptions
-from irlkit.rl.base import Setup, Solver
-from irlkit.rollout import episode_seeds, opened, run_in_waves
-from irlkit.stateful import Resumable, State
+from irlkit.rl.collector import Collector
+from irlkit.rollout import episode_seeds
+from irlkit.stateful import State, Stateful
 
 MOST_EPISODES = 10
-_SHARE_OF_STEPS, _SHARE_FOR_ONE, _FEWEST_EPISODES = 0.15, 0.03, 3
+_SHARE_OF_STEPS = 0.15
+_SHARE_FOR_ONE_EVALUATION = 0.03
+_FEWEST_EPISODES = 3
 
 
-class TrialOptions(BaseOptions):
+class SelectionOptions(BaseOptions):
     keep: Literal["best", "last"] = "best"
-    """best spends about a seventh of the steps on trials that choose the policy; last holds none."""
+    """best spends about a seventh of the steps on evaluations that choose the policy; last makes none."""
 
 
-class Trials(Resumable, ABC):
-    """Every policy plays from the same starts."""
+class ModelSelection(Stateful, ABC):
+    """Every policy is evaluated from the same starts. The collector keeps steps back for a last evaluation."""
 
-    remembered = "seeds _spent chosen_at"
-    seeds: list[int]
-    rival: Policy | None = None
-    """A policy from elsewhere, which the solver's must beat."""
-    has_settled = False
-    """Whether further training looks futile."""
+    transient: ClassVar[tuple[str, ...]] = ("collector", "best", "start", "max_length")
 
-    def __init__(self, setup: Setup, solver: Solver) -> None:
-        self._setup, self._solver, self.budget = setup, solver, setup.budget
-        self._stack = ExitStack()
-        self._envs = self._stack.enter_context(opened(setup.task, MOST_EPISODES))
-        self.longest = longest_episode(self._envs[0])
-        self._schema = Schema(self._envs[0].observation_space, self._envs[0].action_space)
-        self._spent = 0
-        self.chosen: Any = None
-        self.chosen_at: int | None = None
+    def __init__(
+        self, collector: Collector, policy: Callable[[], Policy], start: Policy | None = None
+    ) -> None:
+        """`policy` gives the present one. `start` is evaluated before any learning, and must be beaten."""
+        self.collector, self._policy, self.start = collector, policy, start
+        self.max_length = collector.horizon
+        self.seeds: list[int] = []
+        self.best: Policy | None = None
+        self.best_at: int | None = None
+        self.has_plateaued = False
+        self._steps_spent = 0
 
     @property
-    def reserve(self) -> int:
-        """The most steps that one trial can take."""
-        return len(self.seeds) * self.longest
+    def is_due(self) -> bool:
+        return self._steps_spent <= _SHARE_OF_STEPS * self.collector.steps and self._can_spare_steps
 
-    @property
-    def due(self) -> bool:
-        return self._spent <= _SHARE_OF_STEPS * self.budget.used and self.budget.left >= 2 * self.reserve
+    def evaluate_start(self) -> dict[str, float]:
+        return self.evaluate(self.start) if self.start and self.best is None else {}
 
-    def open(self) -> dict[str, float]:
-        """Try the policy that there is before any learning, if it has not been tried."""
-        if self.chosen is not None or not (self.rival or self._solver.is_fine_tuning):
+    def evaluate(self, policy: Policy | None = None) -> dict[str, float]:
+        """Evaluate the present policy or another, and keep it if it is the best. Returns its metrics."""
+        if not 0 < self.collector.reserved <= self.collector.steps_left:
             return {}
-        return self.hold(self.rival)
-
-    def hold(self, policy: Policy | None = None) -> dict[str, float]:
-        if not 0 < self.reserve <= self.budget.left:
-            return {}
-        policy = policy or self._solver.policy()
-        is_chosen, row = self._judge(policy)
-        if is_chosen:
-            self.chosen, self.chosen_at = policy, self.budget.used
-        if self._setup.task.instance is not None:
-            self._solver.start_new_episodes()
-        return row
+        policy = policy or self._policy()
+        is_best, metrics = self._compare(policy)
+        if is_best:
+            self.best, self.best_at = policy, self.collector.steps
+        return metrics
 
     def diagnostics(self) -> dict[str, Any]:
-        return {"policy_from_step": self.chosen_at}
-
-    def close(self) -> None:
-        self._stack.close()
+        return {"policy_from_step": self.best_at}
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"chosen": self.chosen and self.chosen.describe()}
+        return super().state_dict() | {"best": self.best and self.best.describe()}  # type: ignore[attr-defined]
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        like: Any = self._solver.policy()
-        self.chosen = state["chosen"] and like.restore(self._schema, *state["chosen"])
+        self.best = state["best"] and restore_like(self._policy(), self.collector.schema, *state["best"])
+        self.collector.reserved = self.collector.cost(len(self.seeds), self.max_length)
 
-    def _first_seeds(self, count: int) -> list[int]:
-        return list(islice(episode_seeds(self._setup.seed, "trial"), count))
+    @property
+    def _can_spare_steps(self) -> bool:
+        return self.collector.steps_left >= 2 * self.collector.reserved
+
+    def _plan(self, seed: int, episodes: int) -> None:
+        """Fix the starts of the evaluations."""
+        self.seeds = list(islice(episode_seeds(seed, "trial"), episodes))
+        self.collector.reserved = self.collector.cost(episodes, self.max_length)
+
+    def _affordable_episodes(self, steps: int) -> int:
+        together = self.collector.cost(1, 1)
+        return steps // self.max_length // together * together
 
     def _play(self, policy: Policy, seeds: Sequence[int], *, with_rewards: bool) -> Demos:
-        episodes = run_in_waves(self._envs, policy, seeds, step_limit=self.longest)
-        played = Demos.from_episodes(
-            (each if with_rewards else each.without_rewards() for each in episodes), self._schema
-        )
-        self._spent, self.budget.used = self._spent + played.steps, self.budget.used + played.steps
-        return played
+        before = self.collector.steps
+        episodes = self.collector.evaluate(policy, seeds, self.max_length)
+        self._steps_spent += self.collector.steps - before
+        kept = episodes if with_rewards else map(Episode.without_rewards, episodes)
+        return Demos.from_episodes(kept, self.collector.schema)
 
     @abstractmethod
-    def _judge(self, policy: Policy) -> tuple[bool, dict[str, float]]:
-        """Whether to choose it, and its metrics."""
+    def _compare(self, policy: Policy) -> tuple[bool, dict[str, float]]:
+        """Whether the policy is to be kept, and its metrics."""
 
 
-class ReturnTrials(Trials):
-    """By the reward that is being learned from. The latest policy is kept, unless it is clearly worse than the best.
+class ReturnSelection(ModelSelection):
+    """Selects by the reward that is being learned from. It keeps the latest policy, unless that is clearly worse.
 
     A few episodes cannot rank near equals, and of those the one that has learned longer is the safer bet.
     """
 
-    remembered = "_best_scores _chosen_score"
-
-    def __init__(self, setup: Setup, solver: Solver, reward: Reward | None, options: TrialOptions) -> None:
-        super().__init__(setup, solver)
-        count = min(int(_SHARE_FOR_ONE * self.budget.total) // self.longest, MOST_EPISODES)
-        self.seeds = self._first_seeds(count if count >= _FEWEST_EPISODES and options.keep == "best" else 0)
-        self._reward = reward
-        self._best_scores: np.ndarray | None = None
-        self._chosen_score: float | None = None
+    def __init__(
+        self,
+        collector: Collector,
+        policy: Callable[[], Policy],
+        start: Policy | None,
+        *,
+        reward: Reward | None,
+        discount: float,
+        seed: int,
+        keep: str,
+    ) -> None:
+        super().__init__(collector, policy, start)
+        count = min(
+            self._affordable_episodes(int(_SHARE_FOR_ONE_EVALUATION * collector.max_steps)), MOST_EPISODES
+        )
+        self._plan(seed, count if count >= _FEWEST_EPISODES and keep == "best" else 0)
+        self._reward, self._discount = reward, discount
+        self._highest_returns: np.ndarray | None = None
+        self._best_return: float | None = None
 
     def diagnostics(self) -> dict[str, Any]:
-        return super().diagnostics() | {"trial_score": self._chosen_score}
+        return super().diagnostics() | {"trial_score": self._best_return}
 
-    def _judge(self, policy: Policy) -> tuple[bool, dict[str, float]]:
-        played = self._play(policy, self.seeds, with_rewards=self._reward is None)
-        scores = returns_under(self._reward, self._solver.discount, played)
-        if self._best_scores is None or scores.mean() >= self._best_scores.mean():
-            self._best_scores = scores
-        shortfall = self._best_scores - scores
-        if is_chosen := bool(shortfall.mean() <= _allowance(shortfall)):
-            self._chosen_score = float(scores.mean())
-        return is_chosen, {"trial_score": float(scores.mean())}
+    def _compare(self, policy: Policy) -> tuple[bool, dict[str, float]]:
+        returns = self._returns(self._play(policy, self.seeds, with_rewards=self._reward is None))
+        if self._highest_returns is None or returns.mean() >= self._highest_returns.mean():
+            self._highest_returns = returns
+        shortfall = self._highest_returns - returns
+        if is_kept := bool(shortfall.mean() <= _robust_standard_error(shortfall)):
+            self._best_return = float(returns.mean())
+        return is_kept, {"trial_score": float(returns.mean())}
+
+    def _returns(self, episodes: Demos) -> np.ndarray:
+        """The environment's own are plain sums. A learned reward's are discounted, as its values of endings are."""
+        if self._reward is None:
+            return checked_rewards(episodes.returns, None)
+        steps = episodes.transitions()
+        rewards = relabel(steps.batch(), self._reward, self._discount)
+        return np.bincount(steps.episode, self._discount**steps.time * rewards)
 
 
-def returns_under(reward: Reward | None, discount: float, played: Demos) -> np.ndarray:
-    """The environment's own are plain sums. A learned reward values an ending by its discount, so needs it here too."""
-    if reward is None:
-        return checked_rewards(played.returns, None)
-    steps = played.transitions()
-    return np.bincount(steps.episode, discount**steps.time * relabel(steps.batch(), reward, discount))
-
-
-def _allowance(shortfall: np.ndarray) -> float:
-    """A standard error, measured so that one failed episode does not widen it enough to excuse itself."""
-    deviation = 1.48 * np.median(np.abs(shortfall - np.median(shortfall)))
-    return float(deviation) / math.sqrt(len(shortfall))
+def _robust_standard_error(values: np.ndarray) -> float:
+    """From the median absolute deviation, so that one failed episode does not widen it enough to excuse itself."""
+    return 1.48 * float(np.median(np.abs(values - np.median(values)))) / math.sqrt(len(values))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from torch import nn
 
-from irlkit.stateful import Resumable
+from irlkit.stateful import Stateful
 
 PATIENCE = 5
 """Checks without a gain that make a plateau."""
@@ -18,24 +18,23 @@ STANDARD_ERRORS = 3
 """How clear a rise in the held-out loss must be to count as overfitting."""
 
 
-class StoppingRule(Resumable):
+class EarlyStopping(Stateful):
     """Stops on a plateau of the held-out loss, or goes back to its lowest point once it has clearly risen.
 
-    Plain early stopping fails at control. One unusual held-out episode halts it long before the network
+    Stopping at the first rise fails at control. One unusual held-out episode halts it long before the network
     is precise enough to stay on the expert's path. Fitting a demonstrator's noise, in contrast, raises the
     loss on every stretch of the held-out steps, and only that is taken as a reason to go back.
     """
 
-    remembered = "_best_losses _best_updates _best_weights _last_gain _checks_since_gain updates stopped"
+    transient = ("_network",)
 
     def __init__(self, network: nn.Module, min_updates: int) -> None:
         self._network, self._min_updates = network, min_updates
-        self._best_losses, self._best_updates, self._best_weights = (
-            np.array([math.inf]),
-            0,
-            network.state_dict(),
-        )
-        self._last_gain, self._checks_since_gain = math.inf, 0
+        self._best_losses = np.array([math.inf])
+        self._best_updates = 0
+        self._best_weights = copy.deepcopy(network.state_dict())
+        self._last_gain = math.inf
+        self._checks_since_gain = 0
         self.updates = 0
         """How many went into the network's present weights."""
         self.stopped: str | None = None

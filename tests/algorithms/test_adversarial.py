@@ -8,8 +8,8 @@ from scipy.stats import energy_distance as scipy_energy_distance
 
 import irlkit
 from irlkit import Demos, Episode, IrlkitError, IrlkitWarning, Schema, Task
-from irlkit.algorithms.adversarial.pool import Pool
-from irlkit.data.batch import Batch
+from irlkit.algorithms import airl, gail
+from irlkit.algorithms.discriminator import absorbed_share, discriminator_loss
 from irlkit.data.spaces import NO_ACTIONS
 from irlkit.training.trajectory_distance import TrajectoryDistance, energy_distance
 from tests.helpers import picture_quiz
@@ -99,9 +99,9 @@ def test_pictures_and_subsampling():
     assert mean_return(cold("gail", demos, 3000, discount=0.3, subsample=2, batch_size=32, updates=100)) > 8
 
 
-def test_mixed_actions_fall_to_reinforce():
+def test_ppo_takes_mixed_actions():
     demos = irlkit.record("test/Awkward-v0", "random", 2)
-    assert irlkit.fit("gail", demos, steps=300, clone=False).config["solver"] == "reinforce"
+    assert irlkit.fit("gail", demos, steps=300, clone=False).config["solver"] == "ppo"
 
 
 @pytest.mark.parametrize("algorithm", ["gail", "airl"])
@@ -196,9 +196,26 @@ def test_likeness_notices_other_places_lengths_and_endings():
         assert likeness.distance(other) > 0.5
 
 
-@pytest.mark.parametrize(("remembers", "mean"), [(True, 5000), (False, 9500)])
-def test_the_pool_keeps_the_latest_steps_or_an_even_sample(remembers, mean):
-    pool, rng = Pool(1000, remembers), np.random.default_rng(0)
-    for numbers in np.arange(10_000).reshape(100, -1):
-        pool.add(Batch({"": numbers}, {"": numbers}, {"": numbers}, numbers, numbers < 0, numbers < 0), rng)
-    assert pool.sample(5000, rng).obs[""].mean() == pytest.approx(mean, abs=300)
+def test_the_discriminators_loss_is_the_binary_cross_entropy():
+    expert, policy = torch.tensor([0.5, -1.0]), torch.tensor([2.0, 0.0, -3.0])
+    expected = -expert.sigmoid().log().mean() - (1 - policy.sigmoid()).log().mean()
+    assert discriminator_loss(expert, policy).item() == pytest.approx(expected.item())
+
+
+def test_the_gradient_penalties_by_hand():
+    inputs = torch.tensor([[1.0, 0.0], [3.0, 0.0]], requires_grad=True)
+    linear, square = inputs @ torch.tensor([3.0, 4.0]), inputs[:, 0] ** 2
+    assert gail.gradient_penalty(linear, inputs).item() == (9 + 16) / 2
+    assert airl.gradient_penalty(linear, inputs).item() == pytest.approx(0.02 * 25)
+    assert airl.gradient_penalty(square, inputs).item() == pytest.approx(8 + 0.02 * 16)
+
+
+def test_shaping_telescopes_and_ends_at_a_termination():
+    h = torch.tensor([2.0, 5.0, 7.0, 100.0])
+    shaped = airl.shaped_reward(torch.zeros(3), h[:-1], h[1:], torch.tensor([False, False, True]), 0.9)
+    assert (shaped @ 0.9 ** torch.arange(3.0)).item() == pytest.approx(-2.0, abs=1e-5)
+
+
+def test_the_absorbed_share_by_hand():
+    # Each episode lives for 10 steps, and then stays for 1 / (1 − 0.9) = 10 more.
+    assert absorbed_share(0.1, 0.9) == pytest.approx(0.5)

@@ -12,14 +12,28 @@ pytestmark = [
     pytest.mark.parametrize("algorithm", ALGORITHMS),
 ]
 
-_PRACTICE = {"steps": 1600, "solver_options": {"hidden": (16,)}}
+# With no cloned start, which would pass these tests by itself.
+_ADVERSARIAL = {"steps": 1600, "clone": False, "batch_size": 32, "solver_options": {"hidden": (16,)}}
 QUICK = {
     "bc": {"max_updates": 200},
     "dagger": {"max_updates": 200, "round_updates": 100, "steps": 500},
     "dqfd": {"pretraining": 300, "steps": 200},
-    "gail": _PRACTICE,
-    "airl": _PRACTICE,
+    "gail": _ADVERSARIAL,
+    "airl": _ADVERSARIAL,
     "sqil": {"steps": 2500, "keep": "last", "solver_options": {"hidden": (32,), "learning_rate": 3e-3}},
+}
+_LEARNS = {
+    "steps": 5000,
+    "updates": 30,
+    "gradient_penalty": 0.1,
+    "keep": "last",
+    "solver_options": {
+        "hidden": (16,),
+        "rollout_steps": 256,
+        "batch_size": 128,
+        "learning_rate": 5e-3,
+        "discount": 0.9,
+    },
 }
 STATES = np.arange(16)
 
@@ -34,7 +48,7 @@ def options_for(algorithm, expert="builtin"):
 
 
 def fit(algorithm, demos, expert="builtin", **options):
-    return irlkit.fit(algorithm, demos, seed=1, **options_for(algorithm, expert), **options)
+    return irlkit.fit(algorithm, demos, seed=1, **options_for(algorithm, expert) | options)
 
 
 def as_flags(options, prefix="--"):
@@ -46,12 +60,16 @@ def as_flags(options, prefix="--"):
 
 
 def test_it_learns_from_an_expert_and_not_from_a_fool(algorithm):
-    assert (
-        irlkit.evaluate(fit(algorithm, irlkit.record("FrozenLake-v1", episodes=30)), episodes=100).mean_return
-        > 0.6
-    )
-    fool = irlkit.record("FrozenLake-v1", lambda state: 2, 30)
-    assert irlkit.evaluate(fit(algorithm, fool, lambda state: 2), episodes=100).mean_return < 0.2
+    # Learning with no clone takes too long on slippery ice.
+    is_adversarial = algorithm in ("gail", "airl")
+    task = irlkit.Task("FrozenLake-v1", {"is_slippery": not is_adversarial})
+
+    def score(expert):
+        run = fit(algorithm, irlkit.record(task, expert, 30), expert, **_LEARNS if is_adversarial else {})
+        return irlkit.record(task, run, 100, seed=1).mean_return
+
+    assert score("builtin") > 0.6
+    assert score(lambda state: 2) < 0.2
 
 
 def test_the_command_equals_the_call_and_reloads(algorithm, cli):

@@ -5,8 +5,8 @@ from hypothesis import given
 
 import irlkit
 from irlkit import Demos, Episode, IrlkitError, Task
-from irlkit.algorithms.dqfd import Dqfd, DqfdOptions, margin_loss
-from irlkit.rl.base import Budget, Setup
+from irlkit.algorithms.dqfd import DQfDLearner, DQfDLearnerOptions, margin_loss
+from irlkit.rl.collector import Collector
 from tests.rl.models import seeds
 from tests.rl.worlds import gears
 
@@ -28,14 +28,12 @@ def test_the_margin_loss_is_the_papers(seed):
 
 def test_the_margin_applies_to_demonstrations_only():
     demos = irlkit.record("test/Gears-v0", "random", 3).transitions()
-    solver = Dqfd(Setup(Task("test/Gears-v0"), Budget(200), demos=demos), DqfdOptions(**SMALL))
-    solver.improve(None, 100)
-    rows = solver.replay.step_rows()
-    with_margin = solver.losses(solver.batch_of(rows), None)[0]
-    solver.options = solver.options.model_copy(update={"margin": 5.0})
-    assert (solver.losses(solver.batch_of(rows), None)[0] > with_margin).tolist() == (
-        rows < solver.replay.protected
-    ).tolist()
+    learner = DQfDLearner(demos, DQfDLearnerOptions(**SMALL))
+    learner.update(Collector(Task("test/Gears-v0"), 200).collect(learner, 100), 0.5)
+    rows = learner.buffer.step_rows()
+    with_margin = learner.loss(rows, None)[0]
+    learner.options = learner.options.model_copy(update={"margin": 5.0})
+    assert (learner.loss(rows, None)[0] > with_margin).tolist() == (rows < learner.buffer.protected).tolist()
 
 
 def test_pre_training_alone_imitates_and_needs_the_margin():

@@ -6,8 +6,8 @@ from scipy.optimize import linprog
 import irlkit
 from experiments.worlds import sample, true_model, value
 from irlkit import Demos, IrlkitError
-from irlkit.algorithms.matching.responses import Response, mixture_weights
-from irlkit.algorithms.matching.tables import mixed_policy
+from irlkit.algorithms.apprenticeship import mixture_weights
+from irlkit.algorithms.best_response import Response, mixed_policy
 from irlkit.planning import occupancy, policy_iteration
 from irlkit.tabular.margins import Comparisons, finite_reward
 from tests.rl.models import random_mdp, seeds

@@ -103,20 +103,20 @@ def test_drqn_learns_what_dqn_cannot_and_serves_dqfd():
 
 
 def test_a_stretch_stays_in_its_episode_and_the_burn_in_is_not_learned_from():
-    with open_solver("drqn", Task("irlkit/Cue-v0", {"delay": 9}), 400, buffer_size=150) as solver:
-        solver.improve(None, 400)
-        replay = solver.replay
+    with open_solver("drqn", Task("irlkit/Cue-v0", {"delay": 9}), 400, buffer_size=150) as (learner, train):
+        train(400)
+        replay = learner.buffer
         rows = replay.step_rows()
-        is_asked = replay.observations(rows)[""][:, 1] == 1
+        is_asked = replay.obs(rows)[""][:, 1] == 1
         for row, ends in zip(rows, is_asked, strict=True):
-            batch = solver.batch_of(np.array([row]))
+            batch = learner.estimates(np.array([row]), None, 3)
             assert batch.rows[0] == row
-            assert batch.rows[1:].tolist() == replay.following(batch.rows[:-1]).tolist()
+            assert batch.rows[1:].tolist() == replay.next_rows(batch.rows[:-1]).tolist()
             assert len(batch.rows) == 1 or not ends
-        starts = rows[replay.observations(rows)[""][:, 0] != 0]
+        starts = rows[replay.obs(rows)[""][:, 0] != 0]
         assert not replay.earlier(starts, 5)[1].any()
         assert (
-            np.sum(replay.earlier(rows[is_asked], 5)[1] < 5) <= solver.sampler.count < is_asked.sum()
+            np.sum(replay.earlier(rows[is_asked], 5)[1] < 5) <= learner.options.envs < is_asked.sum()
         )  # The oldest.
 
 

@@ -97,3 +97,23 @@ def test_it_works_or_is_refused_up_front(algorithm, seen, done):
     assert irlkit.evaluate("run", episodes=2).episodes.equals(irlkit.evaluate(run, episodes=2).episodes)
     if algorithm in ("maxent", "airl"):
         assert irlkit.report("run", "r.html", episodes=2, refits=0)["run"].checks["untrained"].notna().any()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "message"),
+    [
+        ("airl", {"solver": "dqn", "subtract_log_prob": True}, "ppo or sac"),
+        ("maxent", {"model": "paths", "hidden": (4,)}, "path model"),
+        ("lp", {"method": "finite", "features": "step"}, "takes no features"),
+        ("lp", {"method": "linear", "solver": "sarsa"}, "needs a table"),
+        ("apprenticeship", {"solver": "ppo", "bins": 3}, "describe a table"),
+        ("apprenticeship", {"discount": 1}, "below 1"),
+        ("dagger", {"expert": "builtin", "memory": "lstm", "ask": "unsure"}, "every step"),
+        ("dagger", {"expert": "builtin", "mixture": 2}, "continuous actions"),
+        ("gail", {"network": "absent.py:make"}, "does not exist"),
+        ("gail", {"solver_options": {"network": "a.py:make"}}, "option of its own"),
+    ],
+)
+def test_options_that_do_not_go_together_fail_the_check_before_any_work(algorithm, options, message):
+    with pytest.raises(irlkit.IrlkitError, match=message):
+        check_fit(algorithm, irlkit.record("FrozenLake-v1", episodes=1), None, options)

@@ -76,7 +76,9 @@ def test_the_users_own_environment_object_is_enough():
     [
         ("dqn Pendulum-v1", "needs one discrete action.*These would work: ppo, a2c, reinforce, sac"),
         ("sac CartPole-v1", "continuous actions with bounds"),
-        ("ppo test/Awkward-v0", "These would work: reinforce"),
+        ("dqn test/Awkward-v0", "These would work: ppo, a2c, reinforce"),
+        ("ppo CartPole-v1 --gamma 0.9", "Did you mean --discount"),
+        ("ppo CartPole-v1 --ent-coef=0.1", "Did you mean --entropy"),
         ("q-learning CartPole-v1", "Use dqn"),
         ("ppo CartPole-v1 --reward clone", "bc has no reward"),
         ("ppo Pendulum-v1 --init clone", "does not fit"),
@@ -92,7 +94,23 @@ def test_mistakes_are_named(line, message, cli):
         raise IrlkitError(cli(f"train {line} --out run", code=2).err)
 
 
-def test_reinforce_takes_mixed_actions():
-    run = irlkit.train("reinforce", "test/Awkward-v0", steps=500)
+@pytest.mark.parametrize("solver", ["ppo", "a2c", "reinforce"])
+def test_policy_gradients_take_mixed_actions(solver):
+    run = irlkit.train(solver, "test/Awkward-v0", steps=500, entropy=0.01)
     assert np.isfinite(run.metrics["value_loss"]).all()
     assert run.policy.action_space.contains(run.policy.predict(run.policy.observation_space.sample())[0])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "hint"),
+    [
+        ("bc", {"lr": 0.1}, "'learning_rate'"),
+        ("maxent", {"gamma": 0.9}, "'discount'"),
+        ("gail", {"gamma": 0.9}, "'solver_options.discount'"),
+        ("gail", {"solver_options": {"ent_coef": 0.1}}, "'entropy'"),
+        ("airl", {"discriminator": print}, "'reward_network'"),
+    ],
+)
+def test_other_libraries_names_get_ours(algorithm, options, hint):
+    with pytest.raises(IrlkitError, match=f"Did you mean {hint}"):
+        irlkit.fit(algorithm, irlkit.record("FrozenLake-v1", episodes=1), **options)

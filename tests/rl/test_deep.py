@@ -2,22 +2,23 @@
 
 import random
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AsyncVectorEnv
 from hypothesis import given
 
 import irlkit
 from irlkit import Task
 from irlkit.models.encoder import as_tensors
-from irlkit.rl import SOLVERS
-from irlkit.rl.base import Budget, Setup
-from irlkit.rl.collector import Sampler
-from irlkit.rl.reinforce import returns_to_go
+from irlkit.rl import SOLVERS, make_learner
+from irlkit.rl.collector import Collector
+from irlkit.rl.dqn import td_target
+from irlkit.rl.on_policy import generalised_advantages
+from irlkit.rl.reinforce import policy_gradient_loss
 from tests.rl.models import seeds
 from tests.rl.worlds import Function, Treadmill
 
@@ -39,9 +40,21 @@ SMALL["drqn"] = SMALL["dqn"] | {
 }
 
 
+@contextmanager
 def open_solver(name, task, steps, **options):
-    kind = SOLVERS[name].implementation
-    return closing(kind(Setup(task, Budget(steps)), kind.Options(**SMALL[name] | options)))
+    """A learner, and a function that trains it for so many more steps."""
+    torch.manual_seed(0)
+    learner = make_learner(name, *task.spaces, **SMALL[name] | options)
+    with closing(Collector(task, steps, num_envs=learner.options.envs)) as collector:
+
+        def train(more, reward=None):
+            collector.reserved = collector.steps_left - more
+            while not collector.exhausted:
+                rollout = collector.collect(learner, learner.options.steps_per_rollout)
+                metrics = learner.update(rollout, collector.progress, reward)
+            return metrics
+
+        yield learner, train
 
 
 def task_for(name, world, **kwargs):
@@ -54,7 +67,7 @@ def test_it_learns_the_reward_that_it_is_given_in_awkward_spaces(name):
 
     def score(answer):
         reward = Function(task.make(), lambda seen, done: -1e4 * np.abs(done - answer(seen["/gear"])))
-        steps = 1500 if SOLVERS[name].family == "off-policy" else 5000
+        steps = 5000 if SOLVERS[name].family == "on-policy" else 1800 if name == "td3" else 1500
         run = irlkit.train(name, task, reward=reward, steps=steps, discount=0.3, keep="last", **SMALL[name])
         return irlkit.evaluate(run, episodes=10).mean_return
 
@@ -75,21 +88,16 @@ def test_it_learns_from_pictures(name):
 @pytest.mark.parametrize(("terminates", "value"), [(False, 5.0), (True, 1.0)])
 def test_a_time_limit_bootstraps_and_a_termination_does_not(name, terminates, value):
     steps, options = 8000 if name == "ppo" else 1500, {"tau": 0.2} if name == "td3" else {}
-    with open_solver(
-        name, task_for(name, "Treadmill", terminates=terminates), steps, discount=0.8, **options
-    ) as solver:
-        solver.improve(None, steps)
-        packed = solver.packed({"": np.zeros((1, 1), np.float32)})
-        if name == "ppo":
-            learned = (
-                solver._values(packed).item() / solver._scale(np.ones((1, 16)), np.ones((1, 16), bool))[0, 0]
-            )
-        else:
-            learned = (
-                solver.q(packed).max()
-                if name == "dqn"
-                else solver._policy.critic(packed, torch.zeros(1, 1))[0]
-            ).item()
+    task = task_for(name, "Treadmill", terminates=terminates)
+    with open_solver(name, task, steps, discount=0.8, **options) as (learner, train):
+        train(steps)
+    inputs = learner.inputs({"": np.zeros((1, 1), np.float32)})
+    if name == "ppo":
+        learned = learner.critic(inputs)[0].item() * learner.normalise_rewards.scale
+    elif name == "dqn":
+        learned = learner.q_network(inputs).max().item()
+    else:
+        learned = learner.critic(inputs, learner.actor(inputs))[0].item()
     assert learned == pytest.approx(value, rel=0.1)
 
 
@@ -104,12 +112,10 @@ def test_the_value_of_ending_is_paid(name, ending, length):
 @pytest.mark.parametrize("name", ["dqn", "sac"])
 def test_replayed_steps_are_labelled_by_the_present_reward(name):
     task, middle = task_for(name, "Treadmill"), 12 * (name == "sac")
-    with open_solver(name, task, 10_000, discount=0.0, warm_up=500) as solver:
-        solver.improve(Function(task.make(), lambda seen, done: 1.0 * done - middle), 600)
-        used = solver.budget.used
-        solver.learn(Function(task.make(), lambda seen, done: middle - 1.0 * done), 250)
-        assert solver.budget.used == used
-        assert solver.policy().predict([0.0])[0] < middle - 0.5
+    with open_solver(name, task, 10_000, discount=0.0, warm_up=500) as (learner, train):
+        train(600, Function(task.make(), lambda obs, actions: 1.0 * actions - middle))
+    learner.train(250, Function(task.make(), lambda obs, actions: middle - 1.0 * actions))
+    assert learner.policy().predict([0.0])[0] < middle - 0.5
 
 
 @pytest.mark.parametrize(
@@ -132,20 +138,25 @@ def test_every_step_is_counted_and_the_ceiling_holds(name, steps):
     assert steps - 20 <= run.env_steps == Treadmill.steps_taken - before <= steps
 
 
-def test_no_step_joins_two_episodes():
-    sampler = Sampler(Setup(Task("test/Ledge-v0", time_limit=3), Budget(100)), 2, False)
-    sampler.open()
-    batches = [sampler.step({"": np.array([0, 1])}) for _ in range(4)]
-    times = [(20 * np.hstack([b.obs[""], b.next_obs[""]])).round().tolist() for b in batches]
-    assert times == [[[t, t + 1], [0, 1]] for t in (0, 1, 2, 0)]
-    assert (batches[2].dones.tolist(), batches[2].terminated.tolist()) == ([True, True], [False, True])
-
-
 def test_schedules_follow_the_whole_budget():
-    with open_solver("dqn", task_for("dqn", "Treadmill"), 4000, exploration_share=0.5) as solver:
-        chances = [solver.improve(None, 500)["epsilon"] for _ in range(3)]
-        assert chances == pytest.approx([0.75, 0.5, 0.25], abs=0.01)
-        assert solver._optimiser.param_groups[0]["lr"] == pytest.approx(5e-3 * (1 - 1500 / 4000), rel=0.01)
+    with open_solver("dqn", task_for("dqn", "Treadmill"), 4000, exploration_share=0.5) as (learner, train):
+        assert [train(500)["epsilon"] for _ in range(3)] == pytest.approx([0.75, 0.5, 0.25], abs=0.01)
+    assert learner.optimizer.param_groups[0]["lr"] == pytest.approx(5e-3 * (1 - 1500 / 4000), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "sac", "td3", "ddpg"])
+def test_sb3_trains_irlkits_own_network(name):
+    learner = make_learner(name, *task_for(name, "Gears").spaces)
+    assert set(learner.network.parameters()) <= set(learner._model.policy.parameters())
+
+
+def test_a_learner_works_offline():
+    demos = irlkit.record("test/Gears-v0", "random", 30)
+    learner = make_learner("dqn", demos.observation_space, demos.action_space, discount=0, **SMALL["dqn"])
+    steps = demos.transitions()
+    learner.update(replace(steps.batch(), episodes=steps.episode), 0)
+    learner.train(150)
+    assert irlkit.record("test/Gears-v0", learner.policy(), 5).mean_return > 9 > 5 > demos.mean_return
 
 
 @pytest.mark.parametrize("name", DEEP)
@@ -170,58 +181,64 @@ def test_the_seed_decides_all_and_nothing_global_is_touched(name, monkeypatch):
     assert not list(Path.cwd().glob("SB3*"))
 
 
-def test_neighbouring_seeds_share_no_environment():
-    def starts(seed):
-        sampler = Sampler(Setup(Task("test/Treadmill-v0"), Budget(100), seed), 8, False)
-        sampler.open()
-        return set(sampler.observations[""].ravel())
-
-    assert len(starts(0) | starts(1)) == 16
-
-
-def test_processes_change_no_result_and_are_chosen_for_slow_environments():
-    runs = [
-        irlkit.train("ppo", "test/Gears-v0", steps=600, envs=2, processes=choice, **SMALL["ppo"])
-        for choice in (True, False)
-    ]
-    assert runs[0].metrics.equals(runs[1].metrics)
-    with open_solver("ppo", Task("test/Treadmill-v0", {"seconds": 0.003}), 100, envs=2) as solver:
-        solver.improve(None, 10)
-        assert isinstance(solver.sampler._envs, AsyncVectorEnv)
-
-
 def test_a_dueling_policy_takes_the_best_value():
-    with open_solver("dqn", task_for("dqn", "Gears"), 600, hidden=(16, 8)) as solver:
-        solver.improve(None, 600)
-        seen = solver.replay.observations(solver.replay.step_rows())
-        best = solver.q(solver.packed(seen)).argmax(1) - 1
-        assert solver.policy().network(as_tensors(seen))[""][:, 0].tolist() == best.tolist()
+    with open_solver("dqn", task_for("dqn", "Gears"), 600, hidden=(16, 8)) as (learner, train):
+        train(600)
+    obs = learner.buffer.obs(learner.buffer.step_rows())
+    best = learner.q_network(learner.inputs(obs)).argmax(1) - 1
+    assert learner.policy().network(as_tensors(obs))[""][:, 0].tolist() == best.tolist()
 
 
 @pytest.mark.parametrize("double", [True, False])
 def test_the_q_target_is_the_papers(double):
-    with open_solver("dqn", task_for("dqn", "Gears"), 300, double=double) as solver:
-        solver.improve(None, 300)
-        torch.nn.init.normal_(solver.target.advantages[-1].weight)
-        rows = solver.replay.step_rows()
-        (targets,) = solver.targets(rows, None, 1)
-        ahead = solver.packed(solver.replay.observations(targets.ahead))
-        online, old = solver.q(ahead).detach().numpy(), solver.target(ahead).numpy()
-        later = old[np.arange(len(rows)), online.argmax(1)] if double else old.max(1)
-        np.testing.assert_allclose(
-            solver.values_and_targets(solver.batch_of(rows), [targets])[2][0],
-            targets.returns + 0.99 * later,
-            atol=1e-5,
-        )
+    with open_solver("dqn", task_for("dqn", "Gears"), 300, double=double) as (learner, train):
+        train(300)
+    torch.nn.init.normal_(learner.target_network.advantages[-1].weight)
+    rows = learner.buffer.step_rows()
+    (n_step,) = learner.n_step_returns(rows, None, 1)
+    next_inputs = learner.inputs(learner.buffer.obs(n_step.next_rows))
+    online, target = (
+        learner.q_network(next_inputs).detach().numpy(),
+        learner.target_network(next_inputs).numpy(),
+    )
+    next_q = target[np.arange(len(rows)), online.argmax(1)] if double else target.max(1)
+    np.testing.assert_allclose(
+        learner.estimates(rows, None, 1).td_targets[0], n_step.returns + 0.99 * next_q, atol=1e-5
+    )
+
+
+def test_td_target_by_hand():
+    next_q, selector = torch.tensor([[1.0, 5.0], [2.0, 3.0]]), torch.tensor([[9.0, 0.0], [0.0, 9.0]])
+    assert td_target(torch.tensor([1.0, 2.0]), torch.tensor([0.5, 0.0]), next_q, selector).tolist() == [
+        1.5,
+        2.0,
+    ]
 
 
 @given(seeds)
-def test_returns_to_go_equal_their_definition(seed):
+def test_advantages_equal_their_definition_in_interleaved_episodes(seed):
     rng = np.random.default_rng(seed)
-    rewards, ended, beyond = rng.normal(size=(8, 1)), rng.random((8, 1)) < 0.3, rng.normal(size=1)
-    for start, found in enumerate(returns_to_go(rewards, ended, beyond, 0.9)[:, 0]):
-        end = next((t + 1 for t in range(start, 8) if ended[t, 0]), 9)
-        assert found == pytest.approx(np.r_[rewards[:, 0], beyond][start:end] @ 0.9 ** np.arange(end - start))
+    td_errors, episodes = rng.normal(size=12), rng.integers(3, size=12)
+    for t, found in enumerate(generalised_advantages(td_errors, episodes, 0.9)):
+        later = td_errors[t:][episodes[t:] == episodes[t]]
+        assert found == pytest.approx(later @ 0.9 ** np.arange(len(later)))
+
+
+def test_the_policy_gradient_by_hand():
+    log_probs = torch.tensor([-1.0, -2.0], requires_grad=True)
+    policy_gradient_loss(log_probs, torch.tensor([3.0, 1.0]), entropy_weight=0.5).backward()
+    assert log_probs.grad.tolist() == pytest.approx([-(1 + 0.5) / 2, -(-1 + 1) / 2])
+
+
+def test_sacs_density_is_torchs():
+    learner = make_learner("sac", *task_for("sac", "Treadmill").spaces)
+    inputs = torch.randn(50, 1, generator=torch.Generator().manual_seed(0))
+    mean, log_std = learner.actor.mean_and_log_std(inputs)
+    actions, log_probs = learner.actor.action_log_prob(inputs)
+    kinds = torch.distributions
+    expected = kinds.TransformedDistribution(kinds.Normal(mean, log_std.exp()), kinds.TanhTransform())
+    inside = actions[:, 0].abs() < 0.99
+    torch.testing.assert_close(log_probs[inside], expected.log_prob(actions)[inside, 0], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

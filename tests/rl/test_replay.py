@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from irlkit import Demos, Episode, Reward, Schema
 from irlkit.data.batch import Batch
-from irlkit.rl.buffer import Replay
+from irlkit.rl.buffer import ReplayBuffer
 from irlkit.rl.priorities import Priorities, SumTree
 from tests.rl.models import seeds
 
@@ -24,20 +24,30 @@ class Doubled(Reward):
         return np.full(len(final_observations[""]), 7.0)
 
 
-def fill(replay, rng, ticks, envs=3, each=lambda *rows: None):
+def fill(replay, rng, ticks, envs=3, each=lambda rows: None):
     """Every observation is a new number, which is also its step's reward. Returns what follows each."""
     counter, story = iter(range(1, 10**6)), {}
-    now, starts = np.array([next(counter) for _ in range(envs)]), np.ones(envs, bool)
+    episodes = now = np.array([next(counter) for _ in range(envs)])
     for _ in range(ticks):
-        after, ended = np.array([next(counter) for _ in now]), rng.random(envs) < 0.25
-        terminated = ended & (rng.random(envs) < 0.5)
-        story |= {s: rest for s, *rest in zip(now, after, terminated, ended, strict=True)}
+        after, dones = np.array([next(counter) for _ in now]), rng.random(envs) < 0.25
+        terminated = dones & (rng.random(envs) < 0.5)
+        story |= {s: rest for s, *rest in zip(now, after, terminated, dones, strict=True)}
         each(
-            *replay.add(
-                Batch({"": now[:, None]}, {"": now % 2}, {"": after[:, None]}, now, terminated, ended), starts
+            replay.add(
+                Batch(
+                    {"": now[:, None]},
+                    {"": now % 2},
+                    {"": after[:, None]},
+                    now,
+                    terminated,
+                    dones,
+                    {},
+                    episodes,
+                )
             )
         )
-        now, starts = np.where(ended, [next(counter) for _ in now], after), ended
+        now = np.where(dones, [next(counter) for _ in now], after)
+        episodes = np.where(dones, now, episodes)
     return story
 
 
@@ -50,11 +60,11 @@ def shown(length=4):
 
 @given(seeds, st.integers(1, 5), st.integers(12, 200), st.booleans())
 def test_n_step_targets_equal_a_walk_along_the_episode(seed, length, capacity, relabel):
-    rng, replay = np.random.default_rng(seed), Replay(NUMBERS, CHOICE, capacity)
-    story, rows = fill(replay, rng, 30), replay.sample(40, rng)
+    rng, replay = np.random.default_rng(seed), ReplayBuffer(NUMBERS, CHOICE, capacity)
+    story, rows = fill(replay, rng, 30), replay.sample_rows(40, rng)
     window, present = replay.windows(rows, length)
-    targets = replay.targets(window, present, replay.paid(window, Doubled() if relabel else None, 0.9), 0.9)
-    seen, ahead = (replay.observations(each)[""][:, 0] for each in (rows, targets.ahead))
+    targets = replay.n_step(window, present, replay.rewards(window, Doubled() if relabel else None, 0.9), 0.9)
+    seen, ahead = (replay.obs(each)[""][:, 0] for each in (rows, targets.next_rows))
     for row, state in enumerate(seen):
         total, discount, over = 0.0, 1.0, False
         for _ in range(length):
@@ -68,15 +78,15 @@ def test_n_step_targets_equal_a_walk_along_the_episode(seed, length, capacity, r
 
 
 def test_demonstrations_outlast_the_buffer_and_can_be_half_of_a_batch():
-    rng, replay = np.random.default_rng(0), Replay(NUMBERS, CHOICE, 12, shown())
+    rng, replay = np.random.default_rng(0), ReplayBuffer(NUMBERS, CHOICE, 12, shown())
     fill(replay, rng, 50)
-    seen = replay.observations(replay.sample(200, rng, demo_share=0.5))[""][:, 0]
+    seen = replay.obs(replay.sample_rows(200, rng, demo_share=0.5))[""][:, 0]
     assert (set(seen[seen >= 1000]), np.mean(seen >= 1000)) == ({1000, 1001, 1002, 1003}, 0.5)
 
 
 def test_a_window_stops_at_a_gap_that_subsampling_left():
-    replay = Replay(NUMBERS, CHOICE, 12, shown(6)[[0, 1, 4]])
-    assert replay.windows(replay.demonstrated, 5)[1].sum(0).tolist() == [2, 1, 1]
+    replay = ReplayBuffer(NUMBERS, CHOICE, 12, shown(6)[[0, 1, 4]])
+    assert replay.windows(replay.demo_rows, 5)[1].sum(0).tolist() == [2, 1, 1]
 
 
 @given(seeds, st.sampled_from([1, 7, 5000, 70_000]))
@@ -94,8 +104,8 @@ def test_the_sum_tree_equals_a_search_of_the_running_sum(seed, size):
 
 
 def test_priorities_follow_errors_and_bonuses_and_weights_undo_them():
-    rng, replay = np.random.default_rng(0), Replay(NUMBERS, CHOICE, 20, shown())
-    priorities = Priorities(replay, exponent=0.5, demo_bonus=1.0)
+    rng, replay = np.random.default_rng(0), ReplayBuffer(NUMBERS, CHOICE, 20, shown())
+    priorities = Priorities(replay, alpha=0.5, demo_bonus=1.0)
     fill(replay, rng, 40, each=priorities.admit)
     steps = replay.step_rows()
     errors = rng.normal(size=len(steps))
@@ -113,8 +123,31 @@ def test_each_frame_of_a_stack_is_held_once():
     stacks = np.stack([frames[t : t + 4] for t in range(51)])
     space, no = spaces.Box(0, 255, (4, 32, 32), np.uint8), np.zeros(1, bool)
     demos = Demos.from_episodes([Episode(stacks[:21], np.zeros(20, int))], Schema(space, CHOICE))
-    replay = Replay(space, CHOICE, 40, demos.transitions())
+    replay = ReplayBuffer(space, CHOICE, 40, demos.transitions())
     for t in range(25, 50):
-        replay.add(Batch({"": stacks[t, None]}, {"": 0}, {"": stacks[t + 1, None]}, np.zeros(1), no, no), no)
-    np.testing.assert_array_equal(replay.observations(replay.step_rows())[""], stacks[np.r_[:20, 25:50]])
+        replay.add(
+            Batch(
+                {"": stacks[t, None]},
+                {"": 0},
+                {"": stacks[t + 1, None]},
+                np.zeros(1),
+                no,
+                no,
+                {},
+                np.zeros(1, int),
+            )
+        )
+    np.testing.assert_array_equal(replay.obs(replay.step_rows())[""], stacks[np.r_[:20, 25:50]])
     assert replay.frame_bytes == (24 + 29) * 32 * 32
+
+
+@pytest.mark.parametrize(("is_reservoir", "mean"), [(True, 5000), (False, 9000)])
+def test_it_keeps_the_latest_steps_or_a_uniform_sample(is_reservoir, mean):
+    rng = np.random.default_rng(0)
+    replay = ReplayBuffer(NUMBERS, CHOICE, 2000, reservoir=rng if is_reservoir else None)
+    for numbers in np.arange(10_000).reshape(100, -1):
+        obs, next_obs, no = {"": numbers[:, None]}, {"": numbers[:, None] + 1}, numbers < 0
+        replay.add(Batch(obs, {"": numbers % 2}, next_obs, numbers, no, no, {}, 0 * numbers))
+    batch = replay.sample(5000, rng)
+    assert batch.obs[""].mean() == pytest.approx(mean, abs=300)
+    np.testing.assert_array_equal(batch.next_obs[""], batch.obs[""] + 1)

@@ -5,16 +5,21 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import irlkit
-from irlkit import IrlkitError
+from irlkit import IrlkitError, Task
+from irlkit.rl import SOLVERS
+from irlkit.rl.collector import Collector
+from irlkit.rl.on_policy import RewardNormaliser
 from irlkit.runs import checkpoint
 from tests.experts.test_keyboard import wait_until
 from tests.rl.test_deep import DEEP, SMALL, task_for
@@ -27,24 +32,65 @@ def stop_after(rounds):
     return lambda run: len(run.metrics) < rounds
 
 
-def saved_state(folder):
-    return checkpoint.pack(checkpoint.read_checkpoint(Path(folder)))
+@pytest.fixture
+def unbroken_and_resumed(monkeypatch):
+    """Runs a fit in one go, and again with a stop after some rounds and a resumption from the folder.
+
+    Episodes in progress cannot be saved, so the unbroken fit drops its own at the same moment.
+    """
+    collectors, init = [], Collector.__init__
+    monkeypatch.setattr(
+        Collector, "__init__", lambda self, *args: collectors.append(self) or init(self, *args)
+    )
+
+    def both(fit, rounds):
+        def drop_episodes(run):
+            if len(run.metrics) == rounds and collectors:
+                collectors[-1].restart()
+
+        unbroken = fit(out="unbroken", callback=drop_episodes)
+        assert len(fit(out="resumed", callback=stop_after(rounds)).metrics) == rounds < len(unbroken.metrics)
+        assert not irlkit.load_run("resumed").manifest.finished
+        return unbroken, fit(out="resumed", resume=True)
+
+    return both
 
 
-@pytest.mark.parametrize("name", DEEP)
-def test_every_solver_resumes_with_all_that_it_had(name):
-    task, steps = task_for(name, "Gears"), 1200 if name in ("sac", "td3", "ddpg") else 4500
-    first = irlkit.train(name, task, out="run", steps=steps, callback=stop_after(1), **SMALL[name])
-    assert not irlkit.load_run("run").manifest.finished
-    whole = irlkit.train(name, task, out="run", resume=True)
-    assert first.env_steps < steps - 200 < whole.env_steps <= steps
-    assert whole.metrics["env_steps"].is_monotonic_increasing
-    assert whole.metrics.iloc[0].dropna().to_dict() == first.metrics.iloc[0].to_dict()
-    # Loaded and saved again with nothing left to do, the state is the same to the byte.
-    before = saved_state("run")
-    assert irlkit.train(name, task, out="run", resume=True, device="cpu").manifest.finished
-    assert saved_state("run") == before
-    assert irlkit.train(name, task, out="run", resume=True, steps=steps + 300).env_steps > whole.env_steps
+def assert_same_run(unbroken, resumed):
+    pd.testing.assert_frame_equal(resumed.metrics, unbroken.metrics, check_exact=True)
+    assert (resumed.diagnostics, resumed.env_steps) == (unbroken.diagnostics, unbroken.env_steps)
+    for role in ("policy", "reward")[: 1 + (unbroken.reward is not None)]:
+        np.testing.assert_equal(getattr(resumed, role).describe()[1], getattr(unbroken, role).describe()[1])
+
+
+@pytest.mark.parametrize("name", [*DEEP, "q-learning"])
+def test_a_resumed_solver_equals_an_unbroken_one(name, unbroken_and_resumed):
+    family = SOLVERS[name].family
+    task = Task("FrozenLake-v1") if family == "tabular" else task_for(name, "Gears")
+    steps = {"on-policy": 3000, "off-policy": 1000, "tabular": 25_000}[family]
+    options = SMALL.get(name, {}) | (
+        {"steps_per_update": 2, "batch_size": 8} if family == "off-policy" else {}
+    )
+    unbroken, resumed = unbroken_and_resumed(partial(irlkit.train, name, task, steps=steps, **options), 1)
+    assert_same_run(unbroken, resumed)
+    assert "trial_score" in resumed.metrics
+    longer = irlkit.train(
+        name, task, out="resumed", resume=True, steps=steps + (1000 if family == "tabular" else 300)
+    )
+    assert resumed.env_steps < longer.env_steps <= longer.config["steps"]
+
+
+_ADVERSARIAL = {
+    "steps": 5000,
+    "batch_size": 16,
+    "hidden": (8,),
+    "solver_options": {"hidden": (8,), "epochs": 2},
+}
+_REPLAYING = {
+    "steps": 1100,
+    "solver": "dqn",
+    "solver_options": {"hidden": (8,), "steps_per_update": 2, "batch_size": 8},
+}
 
 
 @pytest.mark.parametrize(
@@ -58,18 +104,35 @@ def test_every_solver_resumes_with_all_that_it_had(name):
             2,
         ),
         ("apprenticeship", {}, 2),
+        ("apprenticeship", {"solver": "sarsa", "steps": 8000, "max_iterations": 3}, 2),
+        ("apprenticeship", {"solver": "a2c", "steps": 2000, "max_iterations": 2, "features": "one-hot"}, 1),
         ("lp", {"method": "sampled"}, 1),
+        ("dqfd", {"pretraining": 40, "steps": 1500, "hidden": (8,), "batch_size": 8}, 1),
+        ("gail", _ADVERSARIAL, 2),
+        ("gail", _REPLAYING | {"clone": False, "batch_size": 16}, 1),
+        ("airl", _ADVERSARIAL, 2),
+        ("sqil", _REPLAYING, 1),
     ],
 )
-def test_a_resumed_fit_equals_an_unbroken_one(algorithm, options, rounds):
-    demos = irlkit.record("FrozenLake-v1", episodes=10)
-    whole = irlkit.fit(algorithm, demos, **options)
-    assert len(irlkit.fit(algorithm, demos, out="run", callback=stop_after(rounds), **options).metrics) < len(
-        whole.metrics
-    )
-    resumed = irlkit.fit(algorithm, demos, out="run", resume=True, **options)
-    assert resumed.metrics.equals(whole.metrics)
-    assert resumed.diagnostics == whole.diagnostics
+def test_a_resumed_fit_equals_an_unbroken_one(algorithm, options, rounds, unbroken_and_resumed):
+    demos = irlkit.record("FrozenLake-v1", episodes=10 if algorithm in ("bc", "lp", "apprenticeship") else 2)
+    assert_same_run(*unbroken_and_resumed(partial(irlkit.fit, algorithm, demos, **options), rounds))
+
+
+def test_that_comparison_notices_a_forgotten_attribute(unbroken_and_resumed, monkeypatch):
+    monkeypatch.setattr(RewardNormaliser, "transient", ("_moments",))
+    runs = unbroken_and_resumed(partial(irlkit.train, "ppo", "test/Gears-v0", steps=3000, **SMALL["ppo"]), 1)
+    with pytest.raises(AssertionError):
+        assert_same_run(*runs)
+
+
+def test_a_checkpoint_of_the_first_release_is_refused_and_its_run_opens():
+    demos = irlkit.record("FrozenLake-v1", episodes=2)
+    irlkit.fit("bc", demos, max_updates=100, out="run", callback=stop_after(1))
+    Path("run", checkpoint.FILE).write_bytes(checkpoint.pack({"metrics": [], "updates": 25}))
+    with pytest.raises(IrlkitError, match="another release"):
+        irlkit.fit("bc", demos, out="run", resume=True)
+    assert len(irlkit.load_run("run").metrics) == 1
 
 
 @pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
@@ -173,21 +236,10 @@ def test_a_fine_tuned_dqn_resumes_with_its_buffer_and_settings_intact():
     options = {"init": clone, "out": "run", "batch_size": 8, "keep": "last"}
     irlkit.train("dqn", "test/Gears-v0", steps=200, **options)
     run = irlkit.train("dqn", "test/Gears-v0", steps=600, resume=True, **options)
-    replay = checkpoint.read_checkpoint(Path("run"))["solver"]["replay"]
+    replay = checkpoint.read_checkpoint(Path("run"))["layout 2"]["learner"]["buffer"]
     links = replay["columns"][-1]
     assert links[links >= 0].min() > replay["protected"] > 100
     assert set(run.metrics["epsilon"]) == {0.01}
-
-
-@pytest.mark.parametrize("algorithm", ["gail", "airl"])
-def test_an_adversarial_fit_resumes_with_all_that_it_had(algorithm):
-    demos = irlkit.record("test/Ledge-v0", lambda seen: int(seen[0] > 0.2), 2)
-    options = {"out": "run", "steps": 5000, "clone": False, "batch_size": 16}
-    irlkit.fit(algorithm, demos, callback=stop_after(1), **options)
-    assert irlkit.fit(algorithm, demos, resume=True, **options).manifest.finished
-    before = saved_state("run")
-    irlkit.fit(algorithm, demos, resume=True, device="cpu", **options)
-    assert saved_state("run") == before
 
 
 def test_a_table_resumes_with_a_few_more_steps():

@@ -1,1 +1,0 @@
-"""What apprenticeship and the sampled lp share: rounds of best responses to a linear reward."""

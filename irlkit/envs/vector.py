@@ -1,0 +1,112 @@
+"""Gymnasium's vector environments, in any autoreset mode, as a stream of real transitions."""
+
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from irlkit.data.batch import Batch
+from irlkit.data.spaces import Leaves, flatten, take, unflatten
+from irlkit.errors import IrlkitError, user_code_errors
+
+_VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs")
+
+
+class VectorStream:
+    """Steps every copy at once, and never gives a transition that joins two episodes."""
+
+    def __init__(self, envs: VectorEnv) -> None:
+        self.envs, self.num_envs = envs, envs.num_envs
+        # Copies of one class share its metadata, so the attribute is the surer of the two.
+        declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", declared))
+        self.obs: Leaves = {}
+        self.starts = np.ones(self.num_envs, bool)
+        """Which copies are at the start of an episode."""
+        self._resetting = np.zeros(self.num_envs, bool)
+
+    def reset(self, seed: int | None) -> None:
+        with user_code_errors("the environment"):
+            obs, _ = self.envs.reset(seed=seed)
+        self.obs = self._checked(obs)
+        self.starts = np.ones(self.num_envs, bool)
+        self._resetting = np.zeros(self.num_envs, bool)
+
+    def step(self, actions: Leaves) -> tuple[Batch, np.ndarray]:
+        """A row for each copy, and which rows are real. A copy that resets on the next step takes no real one."""
+        obs, is_real = self.obs, ~self._resetting
+        # A copy, since some environments change their action in place.
+        given = unflatten(
+            self.envs.single_action_space, {path: each.copy() for path, each in actions.items()}
+        )
+        with user_code_errors("the environment"):
+            returned, rewards, terminated, truncated, info = self.envs.step(given)
+        terminated = np.array(terminated, bool)
+        dones = terminated | np.asarray(truncated, bool)
+        self.obs = next_obs = self._checked(returned)
+        self.starts = dones
+        if self._mode == AutoresetMode.NEXT_STEP:
+            self.starts, self._resetting = self._resetting, dones
+        elif dones.any() and self._mode == AutoresetMode.SAME_STEP:
+            next_obs = self._checked(returned)
+            for row in np.flatnonzero(dones):
+                for path, final in self._checked(info["final_obs"][row]).items():
+                    next_obs[path][row] = final
+        elif dones.any():
+            with user_code_errors("the environment"):
+                returned, _ = self.envs.reset(options={"reset_mask": dones})
+            self.obs = self._checked(returned)
+        return Batch(obs, actions, next_obs, np.array(rewards, float), terminated, dones), is_real
+
+    def _checked(self, returned: object) -> Leaves:
+        """Copied, since a vector environment may reuse its buffer."""
+        obs = flatten(self.envs.single_observation_space, returned)
+        if not all(array.dtype.kind != "f" or np.isfinite(array).all() for array in obs.values()):
+            raise IrlkitError(
+                "The environment gave an observation that is not finite. Has its simulation blown up?"
+            )
+        return {path: array.copy() for path, array in obs.items()}
+
+
+class FirstCopy(gym.Env):
+    """The first copy of a user's vector environment, for work that plays one episode at a time."""
+
+    def __init__(self, envs: VectorEnv) -> None:
+        self.stream = VectorStream(envs)
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        self.stream.reset(seed)
+        return unflatten(self.observation_space, take(self.stream.obs, 0)), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        count = self.stream.num_envs
+        actions = {
+            path: each[None].repeat(count, 0) for path, each in flatten(self.action_space, action).items()
+        }
+        batch, _ = self.stream.step(actions)
+        next_obs = unflatten(self.observation_space, take(batch.next_obs, 0))
+        terminated = bool(batch.terminated[0])
+        return next_obs, batch.rewards[0], terminated, bool(batch.dones[0]) and not terminated, {}
+
+
+def as_single_env(envs: VectorEnv) -> gym.Env:
+    """A `FirstCopy`, with the copies' time limit and, unless a vector wrapper changes them, their spec."""
+    env: gym.Env = FirstCopy(envs)
+    spec = _spec_of_a_copy(envs.unwrapped)
+    env.spec = spec if envs is envs.unwrapped else None
+    return gym.wrappers.TimeLimit(env, spec.max_episode_steps) if spec and spec.max_episode_steps else env
+
+
+def _spec_of_a_copy(envs: VectorEnv) -> EnvSpec | None:
+    if isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
+        return envs.get_attr("spec")[0]
+    if envs.spec is None:
+        return None
+    kwargs = {key: value for key, value in envs.spec.kwargs.items() if key not in _VECTOR_KWARGS}
+    limit = kwargs.pop("max_episode_steps", envs.spec.max_episode_steps)
+    return replace(envs.spec, kwargs=kwargs, max_episode_steps=limit)
