@@ -23,6 +23,7 @@ nav:
   - recording.md
   - planners.md
   - data.md
+  - sources.md
   - own.md
   - judging.md
   - Algorithms:

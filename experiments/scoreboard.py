@@ -21,23 +21,31 @@ app = cyclopts.App(help=__doc__)
 
 
 @app.default
-def run(*only: str, data: Path | None = None, peer: Path | None = None, quick: bool = False) -> None:
+def run(
+    *only: str,
+    data: Path | None = None,
+    peer: Path | None = None,
+    lerobot: Path | None = None,
+    quick: bool = False,
+) -> None:
     """A full run takes about a day on two cores.
 
     Args:
         only: Run just the commands that start with one of these.
         data: The folder of third-party files. Without it, the figures that need them stay as they are.
         peer: The Python that has `imitation`. Likewise.
+        lerobot: The Python that has LeRobot. Likewise.
         quick: Run the quick commands at a small size, to show that they work, and change no file.
     """
-    commands, given = tomllib.loads((HERE / "scoreboard.toml").read_text()), {"DATA": data, "PEER": peer}
+    commands = tomllib.loads((HERE / "scoreboard.toml").read_text())
+    given = {"DATA": data, "PEER": peer, "LEROBOT": lerobot}
     with TemporaryDirectory() as scratch:
         for line in commands["quick" if quick else "full"]:
             words = [given.get(word, word) for word in shlex.split(line)]
             if only and not line.startswith(only):
                 continue
             if None in words:
-                print(f"Left as it is, for want of --data or --peer: {line}", file=sys.stderr)
+                print(f"Left as it is, for want of --data, --peer or --lerobot: {line}", file=sys.stderr)
                 continue
             variables = os.environ | ({"IRLKIT_QUICK": scratch} if quick else {})
             subprocess.run(

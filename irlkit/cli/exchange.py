@@ -5,10 +5,11 @@ from cyclopts import Parameter
 
 import irlkit
 from irlkit.cli.common import NO_TASK_FLAGS, TaskFlags, one_line, print_fields
-from irlkit.data.tables.options import ImportOptions, Reading
+from irlkit.data.formats.options import SourceOptions
+from irlkit.data.tables.options import Reading
 from irlkit.errors import listing
 
-_DEFAULTS = ImportOptions()
+_DEFAULTS = SourceOptions()
 
 
 def import_(
@@ -18,14 +19,14 @@ def import_(
     out: Path,
     env: str | None = None,
     force: bool = False,
-    options: Annotated[ImportOptions, Parameter(name="*", group="Reading")] = _DEFAULTS,
+    options: Annotated[SourceOptions, Parameter(name="*", group="Reading")] = _DEFAULTS,
     task: TaskFlags = NO_TASK_FLAGS,
 ) -> None:
     """Turn a table, or another tool's data set, into demonstrations.
 
     Args:
-        source: CSV, TSV, Parquet, Excel, JSON Lines or npz; a folder with one such file an episode; or a
-            data set of Minari, D4RL, robomimic, LeRobot, imitation or Stable-Baselines.
+        source: A table (CSV, Parquet, Excel, JSON Lines), a file of arrays (HDF5, zarr, npz, MATLAB), a folder
+            with one such file an episode, or a data set of Minari, LeRobot, imitation or RLlib.
         out: The demonstrations file to write.
         env: The environment, which gives the spaces and the time limit.
         force: Replace the file if it exists.
@@ -68,19 +69,21 @@ def export(
     /,
     *,
     out: Path,
-    to: Literal["csv", "parquet", "minari", "sb3", "onnx"] | None = None,
+    to: Literal["csv", "parquet", "minari", "lerobot", "sb3", "onnx"] | None = None,
+    fps: int | None = None,
     force: bool = False,
 ) -> None:
-    """Write demonstrations as a table or a Minari data set, or a run's policy for Stable-Baselines3 or ONNX.
+    """Write demonstrations as a table or for Minari or LeRobot, or a run's policy for Stable-Baselines3 or ONNX.
 
     Args:
         source: A demonstrations file, or a run's folder.
-        out: The file to write; for Minari, a folder named like my-data-v0.
+        out: The file to write; for Minari, a folder named like my-data-v0, and for LeRobot any folder.
         to: The format; by default as the name's ending says (.zip is sb3).
+        fps: For LeRobot, the steps in a second; by default the environment's frame rate.
         force: Replace what is there.
     """
     if source.is_dir() or to in ("sb3", "onnx"):
         print(f"{out}: open it with {irlkit.export_policy(source, out, to=to, force=force)}")
     else:
-        irlkit.export_demos(source, out, to=to, force=force)
+        irlkit.export_demos(source, out, to=to, fps=fps, force=force)
         print(out)

@@ -7,7 +7,9 @@ import pandas as pd
 from gymnasium.spaces import Space
 
 from irlkit.data.columns import Episodes
+from irlkit.data.labels import with_action_labels
 from irlkit.data.limits import MAX_COLUMNS
+from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, leaves, scalar_count, shape_of, unflatten
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
@@ -20,11 +22,11 @@ def to_dataframe(demos: Episodes) -> pd.DataFrame:
     obs_names, action_names = schema.observation_columns, schema.action_columns
     columns = [("episode", _episode_ids(table["name"])[steps.episode]), ("step", steps.time)]
     columns += zip(obs_names, scalar_columns(demos.observation_space, steps.obs), strict=True)
-    columns += zip(action_names, scalar_columns(demos.action_space, steps.acts), strict=True)
+    columns += zip(action_names, _action_columns(schema, steps.acts), strict=True)
     if demos.leaves("expert_actions"):
         columns += zip(
             [f"expert_{name}" for name in action_names],
-            scalar_columns(demos.action_space, steps.expert_acts),
+            _action_columns(schema, steps.expert_acts),
             strict=True,
         )
     if table["has_rewards"].any():
@@ -63,6 +65,10 @@ def scalar_columns(space: Space, arrays: Leaves) -> list[np.ndarray]:
         values = unflatten(leaf, {"": arrays[path]})
         columns += list(values.reshape(len(values), math.prod(shape_of(leaf))).T)
     return columns
+
+
+def _action_columns(schema: Schema, actions: Leaves) -> list[np.ndarray]:
+    return [with_action_labels(schema, column) for column in scalar_columns(schema.action_space, actions)]
 
 
 def _episode_ids(names: np.ndarray) -> np.ndarray:

@@ -46,12 +46,7 @@ class Demos(Episodes):
         """Import arrays with a row a step. For several episodes, give ids, flags, or a list of arrays."""
         arrays = {"obs": observations, "action": actions, "reward": rewards, "episode": episode}
         arrays |= {"terminated": terminated, "truncated": truncated}
-        source: Any = {name: array for name, array in arrays.items() if array is not None}
-        if all(isinstance(each, list) and each for each in source.values()) and _is_episode_list(
-            observations, actions
-        ):
-            source = [dict(zip(source, parts, strict=True)) for parts in zip(*source.values(), strict=True)]
-        return resolve_name("irlkit:import_demos")(source, no_actions=actions is None, **options)
+        return resolve_name("irlkit:import_demos")(arrays, no_actions=actions is None, **options)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """Make a table with a row a step, in the user's own column names and labels."""
@@ -137,15 +132,3 @@ class Demos(Episodes):
 
     def __repr__(self) -> str:
         return f"<Demos: {len(self):,} episodes, {self.steps:,} steps, {self.env or 'no environment'}>"
-
-
-def _is_episode_list(observations: list[Any], actions: list[Any] | None) -> bool:
-    """Whether each item is an episode, as against one step's vector."""
-    if isinstance(observations[0], dict) or np.ndim(observations[0]) == 0:
-        return isinstance(observations[0], dict)
-    if actions is None:
-        return np.ndim(observations[0]) in (2, 4) or len(set(map(len, observations))) > 1
-    if np.ndim(actions[0]) == 0:
-        return False
-    paired = all(len(obs) - len(acts) in (0, 1) for obs, acts in zip(observations, actions, strict=False))
-    return paired and (np.ndim(observations[0]) > 1 or np.asarray(observations[0]).dtype.kind != "f")

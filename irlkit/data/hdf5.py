@@ -72,7 +72,8 @@ def new_hdf5(path: Path) -> Iterator[h5py.File]:
     """A file to write. A full disk raises OSError once it is closed."""
     with uninterrupted(), _Sink(path, "w+") as sink:
         try:
-            with h5py.File(sink, "w") as file:
+            # From HDF5 1.8 on, the names, shapes and dtypes have checksums of their own.
+            with h5py.File(sink, "w", libver=("v108", "v108")) as file:
                 yield file
         finally:
             if sink.failure:

@@ -116,6 +116,13 @@ class _Reader:
         return self._datasets[name].read_direct_chunk((row,) + (0,) * (ndim - 1))[1]
 
 
+def is_demos_file(path: Path) -> bool:
+    if not (path.is_file() and h5py.is_hdf5(path)):
+        return False
+    with open_hdf5(path) as file:
+        return str(file.attrs.get("format")) == FORMAT
+
+
 def read_header(path: Path) -> tuple[Schema, str]:
     with reporting_damage(path), _open_ours(path) as file:
         return _read_schema(file), str(file.attrs["file_id"])
@@ -182,7 +189,7 @@ def _read_table(file: h5py.File) -> np.ndarray:
     for name, values in fields.items():
         if table[name].dtype == object:
             alike = (values == values[:1]).all()  # As experts' names mostly are.
-            values = [text.decode() for text in values[: 1 if alike else None].tolist()]
+            values = np.array([text.decode() for text in values[: 1 if alike else None].tolist()], object)
         table[name] = values
     return table
 

@@ -92,6 +92,23 @@ def leaves(space: Space) -> dict[str, Space]:
     )
 
 
+def key_paths(space: Space) -> list[tuple[str | int, ...]]:
+    """List the keys that lead to each leaf, in the order of `leaves`."""
+    if not isinstance(space, Dict | Tuple):
+        return [()]
+    return [(key, *rest) for key, _, part in _parts(space) for rest in key_paths(part)]
+
+
+def with_leaves(space: Space, changed: Mapping[str, Space | None], path: str = "") -> Any:
+    """Replace some leaves, by path. None removes a leaf, and any Dict or Tuple that is left empty."""
+    if not isinstance(space, Dict | Tuple):
+        return changed.get(path, space)
+    parts = [(key, with_leaves(part, changed, path + step)) for key, step, part in _parts(space)]
+    if not (parts := [(key, part) for key, part in parts if part is not None]):
+        return None
+    return Dict(parts) if isinstance(space, Dict) else Tuple([part for _, part in parts])
+
+
 def scalar_count(space: Space) -> int:
     return sum(math.prod(shape_of(leaf)) for leaf in leaves(space).values())
 

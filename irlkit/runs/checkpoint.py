@@ -5,19 +5,41 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+from xxhash import xxh3_64
 
 from irlkit.errors import IrlkitError
 from irlkit.models.stored import Arrays
 from irlkit.stateful import State
 
 FILE = "checkpoint.safetensors"
+_CHECKSUM = "xxh3"
 
 
 def as_bytes(arrays: Arrays) -> bytes:
+    """Make a safetensors file that carries a checksum of its arrays."""
     # safetensors writes an array's memory as it lies, whatever its strides.
-    return save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return save(arrays, metadata={_CHECKSUM: _checksum(arrays)})
+
+
+def read_arrays(path: Path) -> Arrays:
+    """Read a safetensors file, and check it against its checksum if it has one."""
+    with safe_open(path, "np") as file:
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        stored = (file.metadata() or {}).get(_CHECKSUM)
+    if stored not in (None, _checksum(arrays)):
+        raise ValueError(f"{path.name} does not match its checksum")
+    return arrays
+
+
+def _checksum(arrays: Arrays) -> str:
+    digest = xxh3_64()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def pack(state: State) -> bytes:
@@ -54,7 +76,7 @@ def read_checkpoint(folder: Path) -> State:
         return torch.tensor(arrays[value["tensor"]])
 
     try:
-        arrays = load_file(folder / FILE)
+        arrays = read_arrays(folder / FILE)
         return filled(json.loads(arrays["outline"].tobytes()))
     except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise IrlkitError(f"{folder / FILE} is damaged ({error}). Start again with --force.") from error

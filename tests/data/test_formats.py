@@ -46,7 +46,7 @@ def _minari_root(tmp_path, monkeypatch):
 
 
 def assert_refuses_to_shift(source):
-    with pytest.raises(IrlkitError, match="--state-after-action is for tables"):
+    with pytest.raises(IrlkitError, match="--state-after-action does not apply"):
         irlkit.import_demos(source, state_after_action=True)
 
 
@@ -85,6 +85,32 @@ def test_from_minari(storage, jpeg):
     )
 
 
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_minari_text_success_and_chosen_keys(storage):
+    space = spaces.Dict(x=spaces.Box(0, 99, (2,)), mission=spaces.Text(9), y=spaces.Discrete(9))
+    buffers = [
+        EpisodeBuffer(
+            i,
+            observations={"x": STEPS[:3], "mission": [mission] * 3, "y": np.arange(3)},
+            actions=[0, 1],
+            rewards=[0.0, 1.0],
+            terminations=[False, True],
+            truncations=[False, False],
+            infos={"is_success": np.array([False, i == 1, False])},
+        )
+        for i, mission in enumerate(["up", "down"])
+    ]
+    minari.create_dataset_from_buffers(
+        "maze-v0", buffers, observation_space=space, action_space=spaces.Discrete(2), data_format=storage
+    )
+    demos = irlkit.import_demos("maze-v0", ignore="y")
+    assert [(list(e.observations), e.observations["mission"][0], e.success) for e in demos] == [
+        (["x", "mission"], "up", False),
+        (["x", "mission"], "down", True),
+    ]
+    assert_same(irlkit.import_demos("maze-v0", obs="x")[1].observations, STEPS[:3])
+
+
 def test_from_minari_with_the_task():
     env = gym.make("Pendulum-v1", g=5.0, max_episode_steps=6)
     (e,) = irlkit.record(env, "random", 1)
@@ -98,7 +124,7 @@ def test_from_minari_with_the_task():
 
 
 def test_to_minari(cli):
-    episodes = [random_episode(NESTED, 3, seed) for seed in range(2)]
+    episodes = [random_episode(NESTED, 3, seed, success=seed == 1) for seed in range(2)]
     Demos.from_episodes(episodes, NESTED).save("d.h5")
     cli("export d.h5 --to minari --out ours-v0")
     theirs = minari.load_dataset("ours-v0")
@@ -161,6 +187,7 @@ def test_robomimic():
     demos = irlkit.import_demos("source", out="d.h5")
     assert [(e.name, len(e), e.terminated) for e in demos] == [("demo_2", 3, False), ("demo_10", 3, False)]
     assert_same(demos[0].observations, seen)
+    assert demos.success_rate == 1
     assert_refuses_to_shift("source")
     assert_refuses_to_shift("d.h5")
     (only,) = irlkit.import_demos("source", split="valid", obs="arm")
@@ -236,7 +263,7 @@ def png(shade):
     return {"bytes": buffer.getvalue(), "path": None}
 
 
-def write_lerobot(version):
+def write_lerobot(version, names=("pan", "grip"), tasks=(0, 0)):
     root, camera = Path("robot"), "observation.images.top"
     (root / "meta/episodes/chunk-000").mkdir(parents=True)
     (root / "data/chunk-000").mkdir(parents=True)
@@ -245,27 +272,33 @@ def write_lerobot(version):
         {"episode_index": episode, "frame_index": frame, "timestamp": frame / 10, "index": np.arange(7)}
         | {
             "observation.state": list(STEPS),
+            "task_index": np.take(tasks, episode),
+            "next.success": np.arange(7) == 5,
             "action": list(STEPS / 9),
             "observation.wrist": [png(s) for s in shades.tolist()],
         }
     )
     features = {name: {"dtype": "float32", "names": None} for name in rows.column_names}
     features |= {camera: {"dtype": "video"}, "observation.wrist": {"dtype": "image"}}
-    features["action"]["names"] = ["pan", "grip"]
+    features["action"]["names"] = names
     if version == "v2.1":
         data = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
         video = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
         (root / "meta/episodes.jsonl").write_text('{"episode_index": 0}\n{"episode_index": 1}\n')
+        (root / "meta/tasks.jsonl").write_text(
+            '{"task_index": 0, "task": "lift"}\n{"task_index": 1, "task": "push"}'
+        )
         for index in (0, 1):
-            names = {"episode_chunk": 0, "episode_index": index, "video_key": camera}
-            parquet.write_table(rows.filter(episode == index), root / data.format(**names))
-            write_video(root / video.format(**names), shades[episode == index])
+            fields = {"episode_chunk": 0, "episode_index": index, "video_key": camera}
+            parquet.write_table(rows.filter(episode == index), root / data.format(**fields))
+            write_video(root / video.format(**fields), shades[episode == index])
     else:
         data = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
         video = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-        names = {"chunk_index": 0, "file_index": 0, "video_key": camera}
-        parquet.write_table(rows.take(np.arange(7)[::-1]), root / data.format(**names))
-        write_video(root / video.format(**names), shades)
+        fields = {"chunk_index": 0, "file_index": 0, "video_key": camera}
+        parquet.write_table(rows.take(np.arange(7)[::-1]), root / data.format(**fields))
+        write_video(root / video.format(**fields), shades)
+        pd.DataFrame({"task_index": [0, 1]}, ["lift", "push"]).to_parquet(root / "meta/tasks.parquet")
         index = {
             f"{part}/{name}": [0, 0]
             for part in ("data", f"videos/{camera}")
@@ -287,6 +320,56 @@ def test_lerobot(version):
         np.testing.assert_allclose(seen[camera].mean((1, 2, 3)), [90, 120, 150, 180], atol=6)
     assert (demos.mean_return, demos.schema.action_columns) == (None, ["action.pan", "action.grip"])
     assert irlkit.import_demos("robot", obs="*.state").observation_space.shape == (2,)
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        [["pan", "grip"]],
+        {"motors": ["pan", "grip"]},
+        {"arm": ["pan"], "hand": ["grip"]},
+        {"grip": 1, "pan": 0},
+    ],
+)
+def test_lerobot_names_tasks_and_success(version, names):
+    write_lerobot(version, names, tasks=(1, 0))
+    demos = irlkit.import_demos("robot", ignore=["images", "wrist"])
+    assert demos.schema.action_columns == ["action.pan", "action.grip"]
+    assert [(e.observations["task"][0], e.success) for e in demos] == [("push", False), ("lift", True)]
+
+
+def test_lerobot_depth_video_keeps_its_depth():
+    write_lerobot("v3.0")
+    codes = np.linspace(0, 4095, 7 * 32 * 32).astype(np.uint16).reshape(7, 32, 32)
+    with av.open(str(next(Path("robot").rglob("*.mp4"))), "w") as container:
+        options = {"x265-params": "lossless=1:log-level=none"}
+        stream = container.add_stream("libx265", 10, options, width=32, height=32, pix_fmt="gray12le")
+        for frame in codes:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray12le")))
+        container.mux(stream.encode())
+    info = json.loads(Path("robot/meta/info.json").read_text())
+    info["features"]["observation.images.top"]["info"] = {"is_depth_map": True, "video.depth_max": 4.0}
+    Path("robot/meta/info.json").write_text(json.dumps(info))
+    metres = irlkit.import_demos("robot", obs="top").columns["observations"][:][..., 0]
+    np.testing.assert_allclose(np.log((metres + 3.5) / 3.51) / np.log(7.5 / 3.51) * 4095, codes, atol=0.01)
+
+
+def test_to_lerobot_and_back(cli):
+    write_lerobot("v3.0", tasks=(1, 0))
+    demos = irlkit.import_demos("robot", out="d.h5")
+    cli("export d.h5 --to lerobot --fps 10 --out again")
+    again = irlkit.import_demos("again")
+    assert again.schema == demos.schema
+    assert_same(demos, again)
+    swing = irlkit.record("Pendulum-v1", episodes=2)
+    irlkit.export_demos(swing, "swing", to="lerobot")
+    assert json.loads(Path("swing/meta/info.json").read_text())["fps"] == 30
+    for episode, back in zip(swing, irlkit.import_demos("swing"), strict=True):
+        assert_same(
+            (episode.observations[:-1], episode.actions, True),
+            (back.observations, back.actions, back.truncated),
+        )
 
 
 def test_lerobot_cut_short_or_pointing_elsewhere():

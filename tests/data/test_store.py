@@ -174,6 +174,14 @@ def test_one_changed_bit_is_caught(name):
         load_demos(path)
 
 
+def test_a_changed_name_does_not_hide_an_optional_dataset():
+    path = Path("d.h5")
+    Demos.from_episodes([random_episode(VECTORS, expert_actions=np.ones(5, int))], VECTORS).save(path)
+    flip_a_bit(path, path.read_bytes().index(b"expert_actions"))
+    with pytest.raises(IrlkitError, match="damaged"):
+        load_demos(path)
+
+
 def flip_a_bit(path, offset):
     content = bytearray(path.read_bytes())
     content[offset] ^= 1

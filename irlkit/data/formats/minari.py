@@ -1,7 +1,9 @@
-"""Reading Minari data sets, stored as HDF5, Arrow or Parquet."""
+"""Minari data sets: reading them from HDF5, Arrow or Parquet, and writing them as HDF5."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,30 +13,31 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Space, Tuple
 
 from irlkit.data.demos import Demos
-from irlkit.data.episode import episode_table
-from irlkit.data.formats.pictures import decode_images
-from irlkit.data.frames import Frames, compacted, concatenate_rows
-from irlkit.data.hdf5 import member, open_hdf5
+from irlkit.data.episode import SUCCESS_KEYS, episode_table
+from irlkit.data.formats.options import SourceOptions
+from irlkit.data.formats.pictures import decode_pictures
+from irlkit.data.frames import JPEG_START, Column, compacted, concatenate_rows
+from irlkit.data.hdf5 import member, new_hdf5, open_hdf5
 from irlkit.data.limits import check_nesting
-from irlkit.data.schema import Schema, space_from_json
-from irlkit.data.spaces import leaves, shape_of
+from irlkit.data.schema import Schema, space_from_json, space_to_json
+from irlkit.data.spaces import Categories, key_paths, leaves, shape_of, with_leaves
 from irlkit.data.tables.conventions import natural_order
 from irlkit.data.tables.files import read_parquet
-from irlkit.data.tables.options import ImportOptions
-from irlkit.data.tables.table import as_array
-from irlkit.errors import IrlkitError
+from irlkit.data.tables.table import as_array, is_text
+from irlkit.errors import IrlkitError, warn
 
 HDF5_FILE = "main_data.hdf5"
+_MINARI_VERSION = "0.5.3"  # The oldest that is told not to expect JPEG.
 
 Fetch = Callable[[tuple[str | int, ...]], Any]
-"""An episode's rows under a name and then the keys of a nested space."""
+"""An episode's rows under a name and then the keys of a nested space. What is absent raises KeyError."""
 
 
 def data_folder(path: Path) -> Path | None:
-    """The data set's `data` folder, given that, the folder above it or the HDF5 file in it."""
+    """Find the data set's `data` folder, given that, the folder above it or the HDF5 file in it."""
     for folder in (path / "data", path) if path.is_dir() else [path.parent] * (path.name == HDF5_FILE):
         if (folder / HDF5_FILE).is_file() or (
             (folder / "metadata.json").is_file() and (folder / "0").is_dir()
@@ -43,7 +46,7 @@ def data_folder(path: Path) -> Path | None:
     return None
 
 
-def read(folder: Path, options: ImportOptions) -> Demos:
+def read(folder: Path, options: SourceOptions) -> Demos:
     if not (folder / HDF5_FILE).is_file():
         metadata = json.loads((folder / "metadata.json").read_bytes())
         return _demos(metadata, _arrow_episodes(folder), options)
@@ -52,18 +55,6 @@ def read(folder: Path, options: ImportOptions) -> Demos:
         described = folder / "metadata.json"
         metadata = json.loads(described.read_bytes()) if described.is_file() else dict(file.attrs)
         return _demos(metadata, _hdf5_episodes(file), options)
-
-
-def key_paths(space: Space) -> list[tuple[str | int, ...]]:
-    """The keys that lead to each leaf, in the order of `leaves`."""
-    parts: Any = (
-        space.spaces.items()
-        if isinstance(space, Dict)
-        else enumerate(space.spaces)
-        if isinstance(space, Tuple)
-        else None
-    )
-    return [()] if parts is None else [(key, *rest) for key, part in parts for rest in key_paths(part)]
 
 
 def hdf5_name(keys: tuple[str | int, ...]) -> str:
@@ -87,21 +78,25 @@ def _arrow_episodes(folder: Path) -> Iterator[tuple[Fetch, Any]]:
 
         def fetch(keys: tuple[str | int, ...], table: pa.Table = table) -> Any:
             cells = (
-                table[keys[0]] if keys[0] == "observations" else table[keys[0]][:-1]
+                table[keys[0]] if keys[0] in ("observations", "infos") else table[keys[0]][:-1]
             )  # The rest is padded.
             for key in keys[1:]:
+                if str(key) not in getattr(cells.type, "names", ()):
+                    raise KeyError(key)
                 cells = pc.struct_field(cells, [str(key)])
-            return cells.to_pylist() if pa.types.is_binary(cells.type) else as_array(cells)
+            return cells.to_pylist() if pa.types.is_binary(cells.type) or is_text(cells) else as_array(cells)
 
         yield fetch, json.loads((episode / "metadata.json").read_bytes()).get("seed")
 
 
 def _demos(
-    metadata: Mapping[str, Any], episodes: Iterator[tuple[Fetch, Any]], options: ImportOptions
+    metadata: Mapping[str, Any], episodes: Iterator[tuple[Fetch, Any]], options: SourceOptions
 ) -> Demos:
-    spaces = {"observations": _space(metadata, "observation", options.obs_space)}
-    spaces["actions"] = _space(metadata, "action", options.action_space)
-    parts: dict[str, list[Any]] = {}
+    spaces = {
+        "observations": _space(metadata, "observation", options.obs_space),
+        "actions": _space(metadata, "action", options.action_space),
+    }
+    parts: dict[str, list[Column]] = {}
     marks: dict[str, list[Any]] = {}
     for fetch, seed in episodes:
         for group, space in spaces.items():
@@ -109,7 +104,7 @@ def _demos(
                 parts.setdefault(group + path, []).append(_leaf_rows(fetch((group, *keys)), leaf))
         rewards = np.asarray(fetch(("rewards",))).reshape(-1)
         parts.setdefault("rewards", []).append(rewards.astype(np.result_type(rewards, np.float32)))
-        has_seed = isinstance(seed, int | np.integer)
+        has_seed, success = isinstance(seed, int | np.integer), _success(fetch)
         for name, value in {
             "length": len(rewards),
             "terminated": fetch(("terminations",))[-1:].any(),
@@ -117,27 +112,44 @@ def _demos(
             "has_final_observation": len(next(iter(parts.values()))[-1]) > len(rewards),
             "has_rewards": not np.isnan(rewards).all(),
             "has_seed": has_seed,
-            "seed": int(seed) if has_seed else 0,
+            "seed": np.uint64(seed if has_seed else 0),
+            "has_success": success is not None,
+            "success": bool(success),
         }.items():
             marks.setdefault(name, []).append(value)
     if not marks:
         raise IrlkitError("The Minari data set holds no episodes.")
+    columns = {name: concatenate_rows(each) for name, each in parts.items()}
+    for group, space in spaces.items():
+        labelled = {}
+        for path in (path for path in leaves(space) if columns[group + path].dtype.kind == "U"):
+            labels, columns[group + path] = np.unique(columns[group + path][:], return_inverse=True)
+            labelled[path] = Categories(labels)
+        spaces[group] = with_leaves(space, labelled)
     schema = Schema(spaces["observations"], spaces["actions"], _task(metadata.get("env_spec")))
     if "irlkit_schema" in metadata:  # Labels and column names, which Minari has no place for.
         schema = Schema.from_json(json.loads(metadata["irlkit_schema"]))
-    seeds = np.array(marks.pop("seed"), np.uint64)
-    columns = {name: concatenate_rows(each) for name, each in parts.items()}
-    return Demos(schema, episode_table(**marks, seed=seeds), columns).validated()
+    return Demos(schema, episode_table(**marks), columns).validated()
 
 
-def _leaf_rows(rows: Any, leaf: Space) -> Any:
-    """JPEG is told by its bytes: whether Minari used it is not reliably recorded."""
+def _success(fetch: Fetch) -> bool | None:
+    for key in SUCCESS_KEYS:
+        with suppress(KeyError):
+            if (flags := np.asarray(fetch(("infos", key)))).dtype.kind in "biuf":
+                return bool((flags > 0).any())
+    return None
+
+
+def _leaf_rows(rows: Any, leaf: Space) -> Column:
+    """Read one leaf of an episode. JPEG is told by its bytes, since Minari does not reliably record its use."""
+    if isinstance(leaf, Categories):
+        return np.array([text.decode() if isinstance(text, bytes) else text for text in rows], str)
     shape, first = shape_of(leaf), rows[0]
     is_bytes = isinstance(first, bytes) or (
         np.ndim(first) == 1 and first.dtype == np.uint8 and first.shape != shape
     )
-    if is_bytes and len(shape) > 1 and bytes(first[:3]) == b"\xff\xd8\xff":
-        frames: Frames = decode_images(map(bytes, rows))
+    if is_bytes and len(shape) > 1 and bytes(first[:3]) == JPEG_START:
+        frames = decode_pictures(map(bytes, rows), SourceOptions())
         return replace(frames, row_shape=shape)
     return compacted(rows.reshape(len(rows), *shape).astype(leaf.dtype, copy=False))
 
@@ -158,11 +170,13 @@ def _translated(spec: dict[str, Any], depth: int = 0) -> dict[str, Any]:
         }
     if spec["type"] == "Tuple":
         return spec | {"spaces": [_translated(part, depth + 1) for part in spec["subspaces"]]}
+    if spec["type"] == "Text":  # The labels are known once the episodes are read.
+        return {"type": "Categories", "labels": [""]}
     return {"dtype": "int64", "start": None if spec["type"] == "MultiDiscrete" else 0} | spec
 
 
 def _task(env_spec: str | None) -> dict[str, Any] | None:
-    """The id and settings only. The entry point is code, and is never taken from a file."""
+    """Take the id and settings only. The entry point is code, and is never taken from a file."""
     if not env_spec:
         return None
     spec = json.loads(env_spec)
@@ -186,3 +200,85 @@ def _task(env_spec: str | None) -> dict[str, Any] | None:
         for each in spec.get("additional_wrappers", [])
     ]
     return {"id": spec["id"], "kwargs": kwargs, "time_limit": limit, "wrappers": wrappers}
+
+
+def write(demos: Demos, folder: Path, name: str, env_spec: str | None) -> None:
+    usable = demos.lengths + demos.table["has_final_observation"] > 1
+    if not usable.any():
+        raise IrlkitError("Minari needs each step's next observation, and no episode here has one.")
+    _note_compromises(demos)
+    (folder / "data").mkdir(parents=True)
+    with new_hdf5(folder / "data" / HDF5_FILE) as file:
+        lengths = [
+            _write_episode(file.create_group(f"episode_{number}"), number, demos, index)
+            for number, index in enumerate(np.flatnonzero(usable).tolist())
+        ]
+    metadata = {
+        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+        "minari_version": _MINARI_VERSION,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": len(lengths),
+        "total_steps": sum(lengths),
+        "dataset_size": round((folder / "data" / HDF5_FILE).stat().st_size / 1e6, 1),
+        "observation_space": json.dumps(_space_json(demos.observation_space)),
+        "action_space": json.dumps(_space_json(demos.action_space)),
+        "irlkit_schema": json.dumps(demos.schema.to_json()),
+    }
+    (folder / "data" / "metadata.json").write_text(
+        json.dumps(metadata | ({"env_spec": env_spec} if env_spec else {}))
+    )
+
+
+def _write_episode(group: h5py.Group, number: int, demos: Demos, index: int) -> int:
+    row = demos.table[index]
+    whole = bool(row["has_final_observation"])
+    length = int(row["length"]) - (not whole)
+    steps = slice(demos.step_offsets[index], demos.step_offsets[index] + length)
+    for name, space, rows in (
+        ("observations", demos.observation_space, slice(*demos.observation_offsets[index : index + 2])),
+        ("actions", demos.action_space, steps),
+    ):
+        for path, keys in zip(leaves(space), key_paths(space), strict=True):
+            values = demos.columns[name + path][rows]
+            group.create_dataset(
+                hdf5_name((name, *keys)), data=values, compression="gzip" if values.ndim > 2 else None
+            )
+    group["rewards"] = demos.columns["rewards"][steps] if row["has_rewards"] else np.full(length, np.nan)
+    is_last, terminated = np.arange(length) == length - 1, whole and row["terminated"]
+    group["terminations"], group["truncations"] = (
+        is_last & terminated,
+        is_last & (row["truncated"] or not terminated),
+    )
+    if row["has_success"]:
+        group["infos/is_success"] = np.append(False, is_last & row["success"])
+    group.attrs.update(id=number, total_steps=length, **({"seed": row["seed"]} if row["has_seed"] else {}))
+    return length
+
+
+def _note_compromises(demos: Demos) -> None:
+    table = demos.table
+    for affected, consequence in (
+        (~table["has_final_observation"], "lack their final observation, so their last action is left out"),
+        (~table["has_rewards"], "have no rewards, so theirs are written as NaN"),
+        (
+            ~(table["terminated"] | table["truncated"]),
+            "have no known ending, so they are marked as truncated",
+        ),
+    ):
+        if affected.any():
+            warn(f"For Minari: {np.count_nonzero(affected):,} episode(s) {consequence}.")
+    if demos.leaves("expert_actions"):
+        warn(
+            "For Minari: the actions that were carried out are written, and the expert's own choices are not."
+        )
+
+
+def _space_json(space: Space) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "subspaces": {key: _space_json(part) for key, part in space.spaces.items()}}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "subspaces": [_space_json(part) for part in space.spaces]}
+    if isinstance(space, Box):
+        return space_to_json(space) | {"low": space.low.tolist(), "high": space.high.tolist()}
+    return space_to_json(Discrete(space.n) if isinstance(space, Categories) else space)

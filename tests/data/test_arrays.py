@@ -1,0 +1,410 @@
+"""The one reader for named arrays: any container, with episodes as groups, files, spans or slices of an axis."""
+
+import base64
+import json
+import os
+import pickle
+from pathlib import Path
+
+import gymnasium as gym
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import scipy.io
+import zarr
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import irlkit
+from irlkit import Demos, IrlkitError, IrlkitWarning
+from tests.helpers import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def walks(lengths, final=False, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "obs": 9 * rng.standard_normal(3) + np.cumsum(0.1 * rng.standard_normal((length + final, 3)), 0),
+            "actions": rng.standard_normal((length, 2)),
+            "rewards": 1 + rng.random(length),
+        }
+        for length in lengths
+    ]
+
+
+def assert_holds(demos, episodes):
+    assert_same(
+        [(e.observations, e.actions, e.rewards) for e in demos], [tuple(e.values()) for e in episodes]
+    )
+
+
+def end_to_end(episodes):
+    return {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+
+
+def padded(episodes, filler=0.0, axis=0):
+    longest = max(len(episode["actions"]) for episode in episodes)
+
+    def pad(episode, name):
+        rows = longest - len(episode["actions"])
+        return np.concatenate([episode[name], np.full((rows, *episode[name].shape[1:]), filler)])
+
+    return {name: np.stack([pad(episode, name) for episode in episodes], axis) for name in episodes[0]}
+
+
+def write(container, arrays, stem="source"):
+    path = Path(f"{stem}.{container}")
+    if container == "npz":
+        np.savez(path, **arrays)
+    elif container == "h5":
+        with h5py.File(path, "w") as file:
+            file.update(arrays)
+    elif container == "mat":
+        nested = {}
+        for name, array in arrays.items():
+            *groups, last = name.split("/")
+            node = nested
+            for group in groups:
+                node = node.setdefault(group, {})
+            node[last] = array
+        scipy.io.savemat(path, nested)
+    else:
+        root = zarr.open_group(path, mode="w", zarr_format=2 + len(arrays) % 2)
+        for name, array in arrays.items():
+            root.create_array(name, data=np.asarray(array))
+    return path
+
+
+def lengths_of(episodes):
+    return np.array([len(episode["actions"]) for episode in episodes])
+
+
+def real_steps(episodes):
+    return np.arange(lengths_of(episodes).max()) < lengths_of(episodes)[:, None]
+
+
+LAYOUTS = {
+    "groups": lambda es: {f"runs/traj_{i + 8}/{k}": v for i, e in enumerate(es) for k, v in e.items()},
+    "a group a field": lambda es: {f"{k}/episode_{i + 8}": v for i, e in enumerate(es) for k, v in e.items()},
+    "ends": lambda es: (
+        {f"data/{k}": v for k, v in end_to_end(es).items()} | {"meta/episode_ends": np.cumsum(lengths_of(es))}
+    ),
+    "last rows": lambda es: end_to_end(es) | {"episode_ends": np.cumsum(lengths_of(es)) - 1},
+    "starts": lambda es: end_to_end(es) | {"episode_starts": np.cumsum(lengths_of(es)) - lengths_of(es)},
+    "lengths": lambda es: end_to_end(es) | {"traj_lengths": lengths_of(es).astype(float)},
+    "padding and lengths": lambda es: padded(es, 7.0) | {"lengths": lengths_of(es)},
+    "padding, time first": lambda es: padded(es, 7.0, axis=1) | {"seq_lens": lengths_of(es)},
+    "padding and a mask": lambda es: padded(es, 7.0) | {"mask": real_steps(es).astype(float)},
+    "padding marked": lambda es: padded(es, 7.0) | {"padding_mask": ~real_steps(es)},
+}
+
+
+@given(
+    st.lists(st.integers(5, 12), min_size=2, max_size=4),
+    st.booleans(),
+    st.sampled_from(["npz", "h5", "mat", "zarr"]),
+)
+@settings(max_examples=8)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_in_every_container_gives_the_same_episodes(layout, lengths, final, container):
+    episodes = walks(lengths, final)
+    assert_holds(irlkit.import_demos(write(container, LAYOUTS[layout](episodes))), episodes)
+
+
+@pytest.mark.parametrize("container", ["npz", "h5", "mat", "zarr"])
+def test_a_file_an_episode(container):
+    Path("set").mkdir()
+    episodes = walks([4, 6, 5])
+    for number, episode in zip([1, 2, 10], episodes, strict=True):
+        write(container, episode, f"set/episode_{number}")
+    assert_holds(irlkit.import_demos("set"), episodes)
+
+
+def test_a_folder_of_npy_files():
+    episodes = walks([4, 6])
+    for name, array in LAYOUTS["groups"](episodes).items():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(f"set/{name}.npy", array)
+    assert_holds(irlkit.import_demos("set"), episodes)
+
+
+@pytest.mark.parametrize("lengths", [[4, 6], [5, 5]])
+@pytest.mark.parametrize("form", ["records", "lists", "json", "parquet", "struct array", "cells"])
+def test_a_record_an_episode(form, lengths):
+    source = episodes = walks(lengths, final=True)
+    lists = {name: [episode[name] for episode in episodes] for name in episodes[0]}
+    plain = pd.DataFrame({name: [array.tolist() for array in arrays] for name, arrays in lists.items()})
+    if form == "lists":
+        source = lists
+    elif form == "json":
+        (source := Path("d.jsonl")).write_text("\n".join(map(json.dumps, plain.to_dict("records"))))
+    elif form == "parquet":
+        plain.to_parquet(source := "d.parquet")
+    elif form == "struct array":
+        structs = np.array([tuple(e.values()) for e in episodes], [(name, object) for name in lists])
+        scipy.io.savemat(source := "d.mat", {"demos": structs})
+    elif form == "cells":
+        scipy.io.savemat(source := "d.mat", {k: np.fromiter(v, object, 2) for k, v in lists.items()})
+    assert_holds(irlkit.import_demos(source), episodes)
+
+
+def test_matlab_7_3_and_columns_that_are_steps():
+    episodes = walks([4, 6])
+    with h5py.File("d.mat", "w", userblock_size=512) as file:
+        for name in episodes[0]:
+            parts = [
+                file.create_dataset(f"#refs#/{name}{i}", data=np.atleast_2d(e[name].T))
+                for i, e in enumerate(episodes)
+            ]
+            for part in parts:
+                part.attrs["MATLAB_class"] = np.bytes_("double")
+            file.create_dataset(f"demos/{name}", data=[[part.ref] for part in parts], dtype=h5py.ref_dtype)
+    assert_holds(irlkit.import_demos("d.mat"), episodes)
+    (long,) = walks([50])
+    assert_holds(irlkit.import_demos(write("mat", {name: array.T for name, array in long.items()})), [long])
+    square = write("mat", {"obs": long["obs"].T[:2], "actions": long["actions"].T})
+    with pytest.raises(IrlkitError, match="--axes features,steps"):
+        irlkit.import_demos(square)
+    assert_same(irlkit.import_demos(square, axes="features,steps")[0].actions, long["actions"])
+
+
+@pytest.mark.parametrize("filler", [0.0, np.nan, "repeat"])
+def test_padding_that_nothing_marks(filler):
+    episodes = walks([4, 9, 6])
+    arrays = padded(episodes, 0.0 if filler == "repeat" else filler)
+    if filler == "repeat":
+        arrays["dones"] = np.arange(9) >= np.array([[3], [8], [5]])
+        for index, episode in enumerate(episodes):
+            arrays["obs"][index, len(episode["obs"]) :] = episode["obs"][-1]
+    assert_holds(irlkit.import_demos(arrays), episodes)
+
+
+def test_a_mask_shows_that_integers_are_episodes_and_a_flag_that_flickers_parts_no_episode():
+    states = np.arange(30).reshape(3, 10)
+    demos = irlkit.import_demos(
+        {"obs": states, "actions": states % 2, "mask": np.arange(10) < [[3], [10], [5]]}
+    )
+    assert [episode.observations.tolist()[-1] for episode in demos] == [2, 19, 24]
+    episodes = walks([5, 5], final=True)
+    assert_holds(
+        irlkit.import_demos(
+            write("h5", LAYOUTS["groups"]([e | {"terminated": [0, 1, 0, 0, 1]} for e in episodes]))
+        ),
+        episodes,
+    )
+
+
+def test_marks_that_do_not_add_up_and_axes_that_do_not_show_are_refused():
+    with pytest.raises(IrlkitError, match="do not add up to the 10 steps"):
+        irlkit.import_demos(end_to_end(walks([4, 6])) | {"episode_ends": [4, 7]})
+    rng = np.random.default_rng(0)
+    noise = {
+        "obs": rng.random((30, 4, 3)),
+        "actions": rng.random((30, 4, 1)),
+        "dones": rng.random((30, 4)) < 0.2,
+    }
+    with pytest.raises(IrlkitError, match="--axes steps,envs"):
+        irlkit.import_demos(noise)
+    demos = irlkit.import_demos(noise, axes="steps,envs")
+    assert_same(demos.columns["observations"][:30], noise["obs"][:, 0])
+
+
+def test_episodes_that_are_nearly_alike_are_not_taken_for_steps():
+    rng = np.random.default_rng(0)
+    obs = np.linspace(0, 9, 20)[:, None] + 1e-3 * rng.standard_normal((60, 20, 2))
+    assert irlkit.import_demos({"obs": obs, "actions": obs / 2}).lengths.tolist() == [20] * 60
+
+
+def vector_log(env, mode, envs=3, steps=120):
+    """Log a vector environment as a user's loop would, beside the episodes that were really played."""
+    makers = [
+        lambda i=i: irlkit.Recorder(gym.make(env, max_episode_steps=25), f"true{i}.h5") for i in range(envs)
+    ]
+    vector = gym.vector.SyncVectorEnv(makers, autoreset_mode=mode)
+    obs, _ = vector.reset(seed=0)
+    vector.action_space.seed(0)
+    rows = []
+    for _ in range(steps):
+        actions = vector.action_space.sample()
+        next_obs, rewards, terminated, truncated, info = vector.step(actions)
+        finals = [
+            now if final is None else final
+            for now, final in zip(next_obs, info.get("final_obs", next_obs), strict=True)
+        ]
+        rows.append((obs, actions, rewards, terminated, truncated, next_obs, np.array(finals)))
+        obs = next_obs
+    vector.close()
+    names = ["obs", "actions", "rewards", "terminated", "truncated", "next_obs", "final_obs"]
+    log = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    return log, [episode for i in range(envs) for episode in irlkit.load_demos(f"true{i}.h5")]
+
+
+def assert_same_steps(demos, true):
+    """A final observation may be unknown, but not wrong."""
+    assert demos.lengths.tolist() == list(map(len, true))
+    for episode, real in zip(demos, true, strict=True):
+        np.testing.assert_array_equal(episode.observations, real.observations[: len(episode.observations)])
+        np.testing.assert_array_equal(episode.actions, real.actions)
+        assert (episode.terminated, episode.truncated) == (real.terminated, real.truncated)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_vector_buffers_give_the_episodes_that_were_played(env, mode):
+    log, true = vector_log(env, mode)
+    for left_out in (["final_obs"], ["final_obs", "next_obs"], ["final_obs", "next_obs", "rewards"]):
+        arrays = {name: array for name, array in log.items() if name not in left_out}
+        assert_same_steps(irlkit.import_demos(arrays, env=irlkit.Task(env, time_limit=25)), true)
+    assert_same_steps(irlkit.import_demos({name: list(array) for name, array in arrays.items()}), true)
+    if mode == "SameStep":
+        demos = irlkit.import_demos(log)
+        assert_same_steps(demos, true)
+        assert demos.table["has_final_observation"].all()
+
+
+def test_reset_rows_in_a_table_and_flags_that_come_a_row_late():
+    log, true = vector_log("CartPole-v1", "NextStep", envs=1)
+    table = pd.DataFrame(log["obs"][:, 0]).add_prefix("obs_")
+    table = table.assign(
+        **{name: log[name][:, 0] for name in ("actions", "rewards", "terminated", "truncated")}
+    )
+    assert_same_steps(Demos.from_dataframe(table), true)
+    assert Demos.from_dataframe(table, autoreset="none").steps == len(table)
+    episodes = walks([20, 30, 25])
+    late = np.isin(np.arange(75), [20, 50])
+    assert_holds(irlkit.import_demos(end_to_end(episodes) | {"dones": late}), episodes)
+
+
+@pytest.mark.parametrize("has_next", [False, True])
+def test_repeated_terminal_flags_are_not_one_step_episodes(has_next):
+    episodes = walks([40, 40], final=has_next)
+    arrays = end_to_end([e | {"obs": e["obs"][:40], "next_obs": e["obs"][-40:]} for e in episodes])
+    arrays |= {
+        "terminals": np.isin(np.arange(80), [*range(20, 26), *range(33, 40)]),
+        "timeouts": np.arange(80) % 40 == 39,
+    }
+    assert_holds(irlkit.import_demos(write("h5", arrays), ignore=[] if has_next else "next_obs"), episodes)
+
+
+def test_true_one_step_episodes_stay():
+    for demos in (irlkit.record("Blackjack-v1", "random", 40), irlkit.import_demos(walks([30, 1, 1, 30, 1]))):
+        steps = demos.transitions()
+        obs = np.column_stack(list(steps.obs.values())).astype(float)
+        again = Demos.from_arrays(obs, steps.acts[""], terminated=steps.is_last)
+        assert again.lengths.tolist() == demos.lengths.tolist()
+
+
+def test_dict_observations_keep_their_keys_however_the_loop_kept_them():
+    rng = np.random.default_rng(0)
+    steps = [{"goal": rng.random(2), "arm": {"x": rng.random(), "grip/a": t % 2}} for t in range(7)]
+    whole = {
+        "goal": np.array([s["goal"] for s in steps]),
+        "arm": {k: np.array([s["arm"][k] for s in steps]) for k in ("x", "grip/a")},
+    }
+    actions = rng.random((6, 2))
+    records = [
+        {"obs": obs, "action": action, "next_obs": after}
+        for obs, action, after in zip(steps, actions, steps[1:], strict=False)
+    ]
+    for demos in (
+        Demos.from_arrays(whole, actions),
+        Demos.from_arrays(steps, list(actions)),
+        Demos.from_arrays([steps, steps[:4]], [actions, actions[:3]]),
+        Demos.from_arrays([whole, whole], [actions, actions]),
+        irlkit.import_demos(records),
+    ):
+        assert isinstance(demos.observation_space["arm"], spaces.Dict)
+        np.testing.assert_equal(demos[0].observations, whole)
+    assert list(Demos.from_arrays({"goal": whole["goal"]}, actions).observation_space) == ["goal"]
+
+
+def test_parts_are_chosen_renamed_and_sliced_and_the_rest_is_named():
+    (episode,) = walks([5])
+    arrays = {
+        f"observations/{name}": episode["obs"] + i for i, name in enumerate(["qpos", "qvel", "arm/effort"])
+    }
+    source = write(
+        "h5", arrays | {"action": episode["actions"], "infos/deep/x": np.ones(5), "meta/gain": [1, 2]}
+    )
+    with pytest.warns(IrlkitWarning) as notes:
+        assert list(irlkit.import_demos(source, ignore="qvel").observation_space) == ["arm", "qpos"]
+    assert all(
+        name in " ".join(str(note.message) for note in notes) for name in ("infos.deep.x", "meta.gain")
+    )
+    assert_same(irlkit.import_demos(source, obs="observations/qvel")[0].observations, episode["obs"] + 1)
+    renamed = irlkit.import_demos(source, obs=["hand=qpos[:2]", "effort"])[0].observations
+    np.testing.assert_equal(renamed, {"hand": episode["obs"][:, :2], "arm": {"effort": episode["obs"] + 2}})
+    with pytest.raises(IrlkitError, match="no column 'qpso'"):
+        irlkit.import_demos(source, obs="qpso")
+
+
+def test_unconventional_names_flags_that_stay_set_and_success_of_a_group():
+    episodes = walks([5, 7])
+    with h5py.File("d.h5", "w") as file:
+        for name, episode in zip(["anna", "bert"], episodes, strict=True):
+            group = file.create_group(name)
+            group.update(
+                {
+                    "sensors/q": episode["obs"],
+                    "out/torque": episode["actions"],
+                    "out/gain": episode["rewards"],
+                }
+            )
+            group["done"], group.attrs["success"] = np.arange(len(episode["obs"])) > 2, name == "bert"
+    demos = irlkit.import_demos("d.h5", obs="q", action="torque", reward="gain")
+    assert_holds(demos, episodes)
+    assert [(e.name, e.terminated, e.success) for e in demos] == [("anna", True, False), ("bert", True, True)]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_rllib_batches_that_cut_across_episodes(packed):
+    episodes = walks([5, 7], final=True)
+    steps = end_to_end([e | {"obs": e["obs"][:-1], "new_obs": e["obs"][1:]} for e in episodes])
+    steps |= {"eps_id": np.repeat([91, 17], [5, 7]), "terminateds": np.isin(np.arange(12), [4, 11])}
+
+    def column(name, array):
+        if packed and name.endswith("obs"):
+            return base64.b64encode(pa.compress(pickle.dumps(array), "lz4", asbytes=True)).decode()
+        return array.tolist()
+
+    batches = [
+        {k: column(k, v[rows]) for k, v in steps.items()} | {"infos": [{}] * 6}
+        for rows in (slice(6), slice(6, 12))
+    ]
+    lines = [
+        {"type": "MultiAgentBatch", "count": 6, "policy_batches": {"default_policy": b}} for b in batches
+    ]
+    Path("output.json").write_text("\n".join(map(json.dumps, lines)))
+    assert_holds(irlkit.import_demos("output.json"), episodes)
+
+
+def test_a_zarr_store_cannot_name_a_codec_that_runs_code():
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    source = write("zarr", walks([4])[0] | {"extra": np.ones(4)})
+    metadata = source / "obs" / ".zarray"
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"compressor": {"id": "pickle"}}))
+    (source / "obs" / "0.0").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(IrlkitError, match="codec 'pickle'"):
+        irlkit.import_demos(source)
+    assert not Path("sprung").exists()
+
+
+def test_links_and_loops_in_hdf5_are_not_followed():
+    source = write("h5", walks([4])[0])
+    with h5py.File(source, "r+") as file:
+        file["infos/loop"] = file["/"]
+        assert irlkit.import_demos(write("h5", walks([4])[0], "other")).steps == 4
+    assert irlkit.import_demos(source).steps == 4
+    with h5py.File(source, "r+") as file:
+        del file["obs"]
+        file["obs"] = h5py.ExternalLink("other.h5", "obs")
+    with pytest.raises(IrlkitError, match="is a link"):
+        irlkit.import_demos(source)
