@@ -278,6 +278,8 @@ def test_reset_rows_in_a_table_and_flags_that_come_a_row_late():
     episodes = walks([20, 30, 25])
     late = np.isin(np.arange(75), [20, 50])
     assert_holds(irlkit.import_demos(end_to_end(episodes) | {"dones": late}), episodes)
+    states = {"obs": np.arange(75) % 7, "actions": np.arange(75) % 2, "dones": late}
+    assert irlkit.import_demos(states, autoreset="late-flags").lengths.tolist() == [20, 30, 25]
 
 
 @pytest.mark.parametrize("has_next", [False, True])
@@ -289,6 +291,14 @@ def test_repeated_terminal_flags_are_not_one_step_episodes(has_next):
         "timeouts": np.arange(80) % 40 == 39,
     }
     assert_holds(irlkit.import_demos(write("h5", arrays), ignore=[] if has_next else "next_obs"), episodes)
+
+
+def test_a_reward_of_0_at_each_start_is_no_reset_where_the_observations_show_otherwise():
+    episodes = walks([20, 30, 25, 20])
+    for episode in episodes[1:]:
+        episode["rewards"][0] = 0
+    dones = np.isin(np.arange(95), np.cumsum(lengths_of(episodes)) - 1)
+    assert_holds(irlkit.import_demos(end_to_end(episodes) | {"dones": dones}), episodes)
 
 
 def test_true_one_step_episodes_stay():

@@ -12,7 +12,7 @@ from irlkit.data.tables.options import ImportOptions
 from irlkit.errors import IrlkitError, unknown
 
 Axes = Literal["steps", "episodes,steps", "steps,envs", "features,steps"]
-Autoreset = Literal["next-step", "same-step", "none"]
+Autoreset = Literal["next-step", "same-step", "late-flags", "none"]
 Pixels = Annotated[Sequence[int], Parameter(consume_multiple=True)]
 
 

@@ -248,7 +248,7 @@ def read_video(
         with av.open(str(clips[0][0]), format="mp4") as container:
             codec = container.streams.video[0].codec_context
             is_lossy = bool(re.match(r"yuvj?4(20|22)", codec.pix_fmt or "")) and codec.name != "ffv1"
-        encode = deflate
+        encode: Callable[[np.ndarray], bytes] = deflate
         if is_lossy:
             source_bytes = sum(path.stat().st_size for path in {path for path, _ in clips})
             budget = MAX_SWELLING * source_bytes / sum(len(times) for _, times in clips)

@@ -49,7 +49,11 @@ def with_true_ends(demos: Demos, autoreset: Autoreset | None) -> Demos:
         table = table.copy()
         table["has_final_observation"][ended] = False
         return _rebuilt(demos, table, demos.step_offsets[:-1], demos.observation_offsets[:-1])
-    if autoreset is None and log.has_late_flags():
+    if autoreset == "late-flags" or (autoreset is None and log.has_late_flags()):
+        if table["has_final_observation"].any():
+            raise IrlkitError(
+                "With next observations, --autoreset late-flags does not apply. Leave them out with --ignore."
+            )
         warn(f"Each end flag stands on the first row of the next episode, so it was moved up a row. {_UNDO}")
         shift = np.isin(np.arange(len(demos)), followers).astype(int)
         table = table.copy()
@@ -77,11 +81,13 @@ class _Log:
             rng.choice(len(demos), _SAMPLE, p=sizes / sizes.sum()) if sizes.sum() >= 8 else np.zeros(0, int)
         )
         rows = demos.observation_offsets[episodes] + 1 + rng.integers(sizes[episodes])
-        self._scale, self.largest_step, self.is_smooth = np.ones(1), np.inf, False
+        self._scale, self._ordinary = np.ones(1), np.zeros(0)
+        self.largest_step, self.is_smooth = np.inf, False
         if rows.size:
             steps = self._features(rows + 1) - self._features(rows)
             self._scale = np.sqrt(np.mean(steps**2, 0)) + 1e-3 * np.abs(steps).mean() + 1e-12
-            self.largest_step = float(np.quantile(self._distance(rows, rows + 1), 0.98))
+            self._ordinary = np.sort(self._distance(rows, rows + 1))
+            self.largest_step = float(np.quantile(self._ordinary, 0.98))
             self.is_smooth = np.median(self._distance(rows, rng.permutation(rows))) > self.largest_step
 
     def has_reset_steps(self) -> bool:
@@ -89,6 +95,10 @@ class _Log:
         demos, followers, table = self.demos, self.followers, self.demos.table
         is_flagged = (table["terminated"] | table["truncated"]) & (demos.lengths == 1)
         if is_flagged[followers].any() or (self.has_finals and not self.starts_repeat_finals):
+            return False
+        starts = self.starts[demos.lengths[self.sample] > 1]
+        last_steps, first_steps = (starts - 1 - self.has_finals, starts), (starts, starts + 1)
+        if not self.is_discrete and self._jumps(*last_steps, rather_than=first_steps):
             return False
         leaders = np.setdiff1d(np.arange(len(demos)), followers)
         if table["has_rewards"].all():
@@ -100,7 +110,6 @@ class _Log:
             others = max(int(np.sum(rewards == 0)) - len(followers), 1) / len(rewards)
             if first_rewards[leaders].all() and others ** len(followers) < 1e-2:
                 return True
-        starts = self.starts[demos.lengths[self.sample] > 1]
         if self.is_discrete and starts.size > 2:
             true_starts = {
                 row.tobytes() for row in self._features(demos.observation_offsets[leaders[:_SAMPLE]])
@@ -110,7 +119,7 @@ class _Log:
             )
             if all(second) and np.mean(first) < 0.5:
                 return True
-        return self._jumps(starts, starts + 1, rather_than=(starts - 1 - self.has_finals, starts))
+        return self._jumps(*first_steps, rather_than=last_steps)
 
     def repeated_flags(self) -> np.ndarray:
         """Give the followers that go on from a terminal flag without a reset, if flags repeat at all."""
@@ -135,7 +144,10 @@ class _Log:
         if self.is_discrete:
             varies = any(np.ptp(column[:]) for column in self.demos.leaves("observations").values())
             return varies and int(self.demos.table["terminated"][self.followers - 1].sum()) > 2
-        return self._jumps(self.starts - 2, self.starts - 1)
+        # Where resets are hardly larger than steps, many last steps that rank high still give them away.
+        ranks = np.searchsorted(self._ordinary, self._distance(self.starts - 2, self.starts - 1)) / _SAMPLE
+        is_significant = (ranks.mean() - 0.5) * np.sqrt(12 * len(ranks)) > 3
+        return bool(is_significant) or self._jumps(self.starts - 2, self.starts - 1)
 
     def has_late_flags(self) -> bool:
         if (
