@@ -72,3 +72,16 @@ def test_unmarked_episodes_are_parted_where_the_simulator_resets():
 def test_a_short_last_episode_is_partial_even_without_flags():
     frame = pd.DataFrame({"episode": np.arange(250) // 100, "state": 0, "action": 1})
     assert Demos.from_dataframe(frame, env="FrozenLake-v1").table["partial"].tolist() == [False, False, True]
+
+
+def test_data_that_lie_mostly_outside_the_bounds_are_refused():
+    episode = irlkit.record("Pendulum-v1", "random", 1)[0]
+    frame = pd.DataFrame(episode.observations[:-1], columns=["cos", "sin", "speed"]).assign(u=episode.actions)
+    assert len(Demos.from_dataframe(frame.assign(u=frame["u"] * 1.5), env="Pendulum-v1")) == 1
+    with pytest.raises(IrlkitError, match=r"'u' lie outside .* units"):
+        Demos.from_dataframe(frame.assign(u=np.degrees(frame["u"])), env="Pendulum-v1")
+    swapped = frame.assign(speed=frame["speed"] + 20)[["speed", "cos", "sin", "u"]]
+    with pytest.raises(IrlkitError, match=r"'speed' lie outside .* order"):
+        Demos.from_dataframe(swapped, env="Pendulum-v1")
+    with pytest.raises(IrlkitError, match="'speed' lie outside"):
+        irlkit.fit("bc", Demos.from_dataframe(swapped), env="Pendulum-v1")

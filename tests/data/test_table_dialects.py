@@ -1,0 +1,294 @@
+"""However a table is written, it gives its own values or a message that names the cause."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import irlkit
+from irlkit import IrlkitError, IrlkitWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+
+NOTES = ["ok", "", "3,4", "1.250", 'a 5" pipe', "one; two", "two\nlines", "a|b", "déjà vu"]
+LABELS = [["keep", "replace"], ["001", "010"], ["5 mg", "10 mg"], ["a, b", "c; d"], ["1", "2b", "3c"]]
+
+
+def read(text, **options):
+    Path("log.csv").write_text(text, encoding="utf-8")
+    return irlkit.import_demos("log.csv", **options)
+
+
+def first_column(demos):
+    return np.concatenate([episode.observations[:, 0] for episode in demos]).tolist()
+
+
+@st.composite
+def dialects(draw):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    decimal = pick(".", ",")
+    return {
+        "separator": pick(",", ";", "\t", "|", "  "),
+        "decimal": decimal,
+        "thousands": pick("", "", "\u00a0", "'", ".,"[decimal == "."]),
+        "places": pick(1, 2, 3, 3),
+        "number": pick("{}", "{}", "{} kg", "€{}", "{}%"),
+        "minus": pick("-{}", "-{}", "({})", "{}-"),
+        "quote_all": pick(False, True),
+        "newline": pick("\n", "\r\n", "\r"),
+        "encoding": pick("utf-8", "utf-8-sig", "utf-16", "cp1252"),
+        "title": pick([], [["My log"], []]),
+        "units": pick([], [["-", "kg", "kg", "-", "-"]]),
+        "subtotals": pick(False, True),
+        "gzip": pick(False, True),
+        "stated": pick(False, True),
+    }
+
+
+def written(rows, dialect):
+    def number(value):
+        digits = f"{abs(value):,.{dialect['places']}f}"
+        digits = digits.translate({ord(","): dialect["thousands"], ord("."): dialect["decimal"]})
+        return (dialect["minus"] if value < 0 else "{}").format(dialect["number"].format(digits))
+
+    def quoted(cell):
+        needs = set(cell) & {dialect["separator"][0], '"', "\n"} or (
+            not cell and dialect["separator"] == "  "
+        )
+        return '"' + cell.replace('"', '""') + '"' if needs or dialect["quote_all"] else cell
+
+    lines = [*dialect["title"], ["episode", "x", "y", "action", "notes"], *dialect["units"]]
+    for position, (episode, x, y, action, note) in enumerate(rows):
+        lines.append([str(episode), number(x), number(y), action, note])
+        if dialect["subtotals"] and position % 4 == 3:
+            lines.append([f"{episode} Total", number(x), number(y), "", ""])
+    text = dialect["newline"].join(dialect["separator"].join(map(quoted, line)) for line in lines)
+    data = text.encode(dialect["encoding"])
+    return gzip.compress(data) if dialect["gzip"] else data
+
+
+@settings(max_examples=150)
+@given(dialects(), st.integers(0, 10**6))
+def test_a_random_table_in_a_random_dialect_gives_its_values_or_asks_for_the_decimal_mark(dialect, seed):
+    rng = np.random.default_rng(seed)
+    size, labels = rng.integers(6, 20), LABELS[rng.integers(len(LABELS))]
+    values = (rng.uniform(-1, 1, (size, 2)) * rng.choice([1, 900, 10**7], 2)).round(dialect["places"])
+    actions = [labels[i % len(labels)] for i in range(size)]
+    rows = list(zip(np.arange(size) // 4, *values.T, actions, map(str, rng.choice(NOTES, size)), strict=True))
+    Path("log").write_bytes(written(rows, dialect))
+    try:
+        demos = irlkit.import_demos("log", decimal=dialect["decimal"] if dialect["stated"] else None)
+    except IrlkitError as error:
+        is_ambiguous = dialect["places"] == 3 and not dialect["stated"]
+        if not (is_ambiguous and "--decimal" in str(error)):
+            raise
+        return
+    frame = demos.to_dataframe()
+    assert frame[["x", "y"]].to_numpy().tolist() == values.tolist()
+    assert (frame["action"].tolist(), frame["episode"].tolist()) == (actions, [row[0] for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "values"),
+    [
+        ('x,other,action\n1.250,"3,4",0\n2.500,5,1\n', {"obs": "x"}, [1.25, 2.5]),
+        ("x;action\n85.211;0\n5.000;1\n", {"decimal": ",", "obs_space": "continuous"}, [85211, 5000]),
+        ("x;y;action\n1.250;0,5;0\n", {}, [1250]),
+        ("x;y;action\n1,250;0,5;0\n", {}, [1.25]),
+        ("x\ty\taction\n1,250\t0.5\t0\n", {}, [1250]),
+        ("x,y,action\n1200€,.5,0\n1207 €,.5,1\n", {}, [1200, 1207]),
+        ('x,action\n"$1,200.50",0\n-$3.25,1\n($4.00),1\nUSD 0,1\n', {}, [1200.5, -3.25, -4, 0]),
+        ("x,action\n12.5%,0\n７.5 %,1\n", {}, [12.5, 7.5]),
+        ("x,y,action\n1 day,.5,0\n2 days,.5,1\n", {}, [1, 2]),
+        ("x,action\n007,0\n010,1\n", {"obs_space": "continuous"}, [7, 10]),
+        ("#   x     action\n  0.5 \t 1\n -1.5   0  \n", {}, [0.5, -1.5]),
+        ('x, notes, action\n0.5, "a, b", 1\n', {}, [0.5]),
+        ("0.5,1\n1.5,0\n", {"header_row": 0, "obs": "1", "action": "2"}, [0.5, 1.5]),
+        ("x,action\n[m],[-]\n0.5,go\n1.5,stop\n", {}, [0.5, 1.5]),
+        ("episode,x,action\na,.5,go\nTotal,.5,go\nb,1.5,go\nTotal,1.5,go\n", {}, [0.5, 1.5]),
+        ("x,action\n.5,go\n.5,Subtotal\n1.5,go\n", {}, [0.5, 1.5]),
+        ("action,x\naverage,.5\ntotal,1.5\nlow,2.5\naverage,3.5\n", {}, [0.5, 1.5, 2.5, 3.5]),
+        ('x,notes,action\n.5,"one, two\nthree",0\n1.5,,1\n', {}, [0.5, 1.5]),
+        (
+            "time,date,x,action\n09:00,2024-01-02,3.5,0\n10:00,2024-01-01,2.5,0\n9:30,2024-01-01,1.5,0\n",
+            {},
+            [1.5, 2.5, 3.5],
+        ),
+        ("y,m,x,action\n2024,1,2.5,0\n2023,12,1.5,0\n", {"time": ["y", "m"]}, [1.5, 2.5]),
+        ("date,x,action\n1 Jun 2024,2.5,0\n31 May 2024,1.5,0\n", {}, [1.5, 2.5]),
+        (
+            "date,x,action\n2/1/24,2.5,0\n1/31/24,1.5,0\n1/13/24,.5,0\n",
+            {"date_format": "%m/%d/%y"},
+            [0.5, 1.5, 2.5],
+        ),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_what_is_read(text, options, values):
+    assert first_column(read(text, **options)) == values
+
+
+@pytest.mark.parametrize(
+    "labels", [["5 mg", "10 mg"], ["001", "01"], ["1", "2", "3a", "4b", "5c"], ["none", "5 mg"]]
+)
+def test_labels_that_look_like_numbers_stay_labels(labels):
+    (episode,) = read("x,action\n" + "".join(f"{label},{label}\n" for label in 3 * labels))
+    assert episode.observations.tolist() == episode.actions.tolist() == 3 * labels
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ('x,action,notes\n.1,0,"see\n.2,1,ok\n.3,0,ok\n', {}, "Row 2 .* quote"),
+        ('x,action,notes\n.1,0,"\n.2,1,"\n.3,0,ok\n', {}, "Row 2 .* quote"),
+        ('notes,x,action\nok,.1,0\n"see,.2,1\nok,.3,0\n', {}, "Row 3 .* quote"),
+        ('x,action,"notes\n.1,0,ok\n.2,1,ok\n', {}, "quote"),
+        ("x;action\n1.250;0\n2.500;1\n", {}, "--decimal"),
+        ('x,y,action\n1.250,"3,4",0\n', {}, "--decimal"),
+        ("x;action\n0.5;0\n", {"decimal": ","}, "'0.5' is not a number with ','"),
+        ("x,action\n10%,0\n20%,1\n0.3,1\n", {}, "row 4 .* is not in '%'"),
+        ("x,action\n1,0\n2,1\n3x,1\n", {}, "'3x' is not a number"),
+        ("x  car speed  action\n.1  .2  0\n", {"separator": " "}, "3 cells, but the header names 4"),
+        ("0.5 1\n1.5 0\n", {}, "--header-row 0"),
+        ("0.5;go\n1.5;stop\n", {}, "--header-row 0"),
+        ("x,action\n?,go\n.5,stop\n.7,go\n", {}, r"'\?' is not a number"),
+        ("x,action\n.1,0\n\0\0\0.2,1\n", {}, "NUL byte in line 3"),
+        (",".join(map("c{}".format, range(5000))) + "\n" * 10**5, {}, "limit"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_what_is_refused(text, options, message):
+    with pytest.raises(IrlkitError, match=message):
+        read(text, **options)
+
+
+def test_a_gzip_file_that_was_cut_short_is_refused():
+    Path("log.csv.gz").write_bytes(gzip.compress(b"x,action\n" + b".5,1\n" * 100)[:-12])
+    with pytest.raises(IrlkitError, match="whole gzip"):
+        irlkit.import_demos("log.csv.gz")
+
+
+def test_a_workbooks_own_numbers_have_no_decimal_mark():
+    book = openpyxl.Workbook()
+    for row in (["x", "y", "action"], ["m", "m", None], [1.125, "0,5", 0], [2.375, "0,25", 1]):
+        book.active.append(row)
+    book.save("log.xlsx")
+    for options in ({}, {"decimal": ","}):
+        assert irlkit.import_demos("log.xlsx", **options)[0].observations.tolist() == [
+            [1.125, 0.5],
+            [2.375, 0.25],
+        ]
+
+
+ROWS = np.arange(40)
+LOG = pd.DataFrame({"episode": ROWS // 10, "x": np.sin(ROWS), "action": ROWS % 3})
+RANDOM = np.random.default_rng(0).random(40)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"age": 30 + ROWS % 10}, "'age' rises by one.* --obs x age.* --ignore age"),
+        ({"income": 1000 * (ROWS // 10) ** 2}, "'income' has one value for each episode"),
+        ({"time": RANDOM}, "'time' is taken for the time.* --obs"),
+        ({"step": ROWS % 10, "time": RANDOM}, "'time' is named like"),
+        ({"price_index": RANDOM}, "'price_index' is named like"),
+        ({"return": RANDOM}, "'return' is named like"),
+        ({"visit": [f"2024-01-{1 + i % 5:02}" for i in ROWS]}, "'visit' holds dates"),
+        ({"state": ["CA", "NY"] * 20}, "--obs state x"),
+        ({"obs_count": ROWS % 4}, "--obs obs_count x"),
+        ({"seed": RANDOM}, "'seed'"),
+        ({"action": None, "action_time": RANDOM, "decision": 1}, "could be action_time, decision"),
+        ({"action": None, "action_delay": RANDOM, "treatment": 1}, "--action"),
+        ({"action": None, "action_x": RANDOM, "action_y": RANDOM, "action_time": RANDOM}, "--action"),
+        ({"action": None, "choice": 0, "control": 1}, "could be choice, control"),
+    ],
+    ids=lambda value: ", ".join(value) if isinstance(value, dict) else "",
+)
+def test_a_guess_that_could_matter_is_a_question(columns, message):
+    frame = LOG.assign(**columns).dropna(axis=1)
+    with pytest.raises(IrlkitError, match=message):
+        irlkit.import_demos(frame)
+    action = next(
+        name for name in reversed(frame.columns) if name.startswith(("action", "dec", "tre", "con"))
+    )
+    obs = [name for name in frame if name not in ("episode", action)]
+    assert irlkit.import_demos(frame, obs=obs, action=action).to_dataframe()["x"].equals(LOG["x"])
+
+
+def test_dates_that_are_asked_for_as_a_feature_get_a_note():
+    with pytest.warns(IrlkitWarning, match="visit became a category"):
+        irlkit.import_demos(LOG.assign(visit=["01/02/2024", "02/02/2024"] * 20), obs=["x", "visit"])
+
+
+@pytest.mark.parametrize(
+    ("columns", "lengths"),
+    [
+        ({"timestamp": ROWS / 10 + 60 * (ROWS > 23)}, [10, 10, 4, 6, 10]),
+        ({"step": ROWS % 10 + (ROWS > 23)}, [10, 10, 4, 6, 10]),
+        ({"date": pd.bdate_range("2024-01-01", periods=40)}, [10] * 4),
+        ({"month": 202400 + ROWS % 10 + 6 + 88 * (ROWS % 10 > 6)}, [10] * 4),
+        ({"timestamp": np.cumsum(RANDOM**4)}, [10] * 4),
+    ],
+    ids=["a lost minute", "a lost step", "weekends", "months as numbers", "irregular"],
+)
+def test_a_gap_in_a_regular_clock_parts_the_episode(columns, lengths):
+    demos = irlkit.import_demos(LOG.assign(**columns))
+    assert demos.lengths.tolist() == lengths
+    assert demos.table["partial"].tolist() == [length < 10 for length in lengths]
+
+
+@pytest.mark.parametrize(("closed", "opened"), [(True, False), (1, -1), (255, 0)])
+def test_a_gripper_beside_floats_keeps_its_two_values(closed, opened):
+    frame = LOG.assign(dx=RANDOM, grip=np.where(RANDOM > 0.5, closed, opened))
+    demos = irlkit.import_demos(frame, action=["dx", "grip"], obs="x")
+    assert (demos.action_space["grip"].n, demos[0].actions["dx"].tolist()) == (2, RANDOM[:10].tolist())
+    assert demos[0].actions["grip"].tolist() == frame["grip"][:10].tolist()
+
+
+def test_import_says_what_became_of_every_column_and_row(cli):
+    Path("log.csv").write_text(
+        "episode,step,x,action,reward,success,notes,y\n1,0,.1,0,1,0,a,0\n1,1,.2,,,1,b,0\n2,0,,1,1,0,c,0\n"
+    )
+    lines = cli("import log.csv --ignore y --on-missing skip-episode --out d.h5").out.splitlines()
+    words = {" ".join(line.split()) for line in lines}
+    assert {
+        "from x",
+        "from action",
+        "episode episode",
+        "time step",
+        "reward reward",
+        "unused notes, y",
+    } < words
+    assert "rows 1 steps, 1 final observations, 1 left out" in words
+    assert cli("info d.h5 --json").json["success_rate"] == 1
+
+
+def test_info_warns_when_the_actions_copy_the_observations(cli):
+    for name, action in (("same", LOG["x"]), ("ahead", np.sin(ROWS + 1))):
+        irlkit.import_demos(LOG.assign(action=action, y=RANDOM), out=f"{name}.h5")
+    assert "Every action equals" in cli("info same.h5").out
+    assert cli("info ahead.h5 --json").json["warnings"] == []
+
+
+def test_merging_folds_letter_case_as_importing_does():
+    lower, upper = (f"x,action\n.1,{a}\n.2,{b}\n" for a, b in (("keep", "replace"), ("Replace", "Sell")))
+    assert (read(lower) + read(upper)).to_dataframe()["action"].tolist() == [
+        "keep",
+        "replace",
+        "replace",
+        "Sell",
+    ]
+    assert (read(lower, keep_case=True) + read(upper)).action_space.n == 4
+
+
+def test_transitions_hold_the_users_labels():
+    steps = read("state,action\nlow,7\nhigh,3\n").transitions()
+    assert (steps.observations[""].tolist(), steps.actions[""].tolist()) == (["low", "high"], [7, 3])
