@@ -7,12 +7,14 @@ from typing import Self
 import numpy as np
 
 from irlkit.data.frames import Frames, frames_differ
-from irlkit.data.tables.cells import CellReader, Column, Selection
+from irlkit.data.tables.cells import FILL_IT_IN, CellReader, Column, Selection
 from irlkit.data.tables.conventions import ANY_ENDING, matches
 from irlkit.data.tables.roles import Roles
 from irlkit.data.tables.table import Cells
 from irlkit.data.tables.times import Clock
 from irlkit.errors import IrlkitError, warn
+
+_PER_ROW = ("group", "first", "has_action", "terminated", "truncated", "at_gap")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,19 +53,15 @@ class EpisodeRows:
 
     def keep(self, rows: np.ndarray) -> Self:
         """Keep only the rows of a mask, which covers whole episodes."""
-        names = ("group", "first", "has_action", "terminated", "truncated", "at_gap")
-        return replace(
-            self, order=self.table_rows()[rows], **{name: getattr(self, name)[rows] for name in names}
-        )
+        arrays = {name: each[rows] for name, each in vars(self).items() if name in _PER_ROW}
+        return replace(self, order=self.table_rows()[rows], **arrays)
 
 
 def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
     """Part the rows by file, id, flags and clock, and put each episode's in order."""
     options, nowhere = reader.options, np.zeros(len(reader.table), bool)
-    terminated, truncated, start = (
-        reader.flags(*names) if names else nowhere
-        for names in (roles.terminated, roles.truncated, roles.start)
-    )
+    marks = (roles.terminated, roles.truncated, roles.start)
+    terminated, truncated, start = (reader.flags(*names) if names else nowhere for names in marks)
     if any(matches(ANY_ENDING, name) for name in roles.terminated):
         terminated = terminated & ~truncated
     idle = np.all([reader.values(name).missing for name in roles.action] or [nowhere], 0)
@@ -73,11 +71,13 @@ def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
     first = np.append(True, np.diff(group[order]) != 0)
     clock = Clock(reader, roles.time) if roles.time else None
     if clock and not clock.runs_forward(order, first):
+        times, restarts = clock.readings[0], clock.restarts() & ~_shifted(np.diff(group, append=-1) != 0)
         # A clock that starts again with each episode says nothing about their order.
-        may_start = start | _shifted(terminated | truncated | idle)
-        if roles.episode or (restarts := clock.restarts(group, may_start)) is None:
+        unannounced = (restarts & ~(start | _shifted(terminated | truncated | idle))).any()
+        if roles.episode or (unannounced and ((times[restarts] != times[0]).any() or times[0] > times.min())):
             order = clock.order(group)
-        else:
+        elif unannounced:
+            warn(f"Started a new episode wherever {clock.name!r} starts again.")
             start = start | restarts
     group, terminated, truncated, idle = (each[order] for each in (group, terminated, truncated, idle))
 
@@ -113,13 +113,10 @@ def split_at_jumps(reader: CellReader, stacked: list[Column], episodes: EpisodeR
     rows = episodes.table_rows()
     promised, jumps = rows[:-1] + len(reader.table), np.zeros(len(rows), bool)
     for column in stacked:
-        jumps[1:] |= (
-            _differ(column.take(rows[1:]).values, column.take(promised).values) & ~column.missing[promised]
-        )
+        obs, next_obs = column.take(rows[1:]), column.take(promised)
+        jumps[1:] |= _differ(obs.values, next_obs.values) & ~next_obs.missing
     jumps &= ~episodes.first & episodes.has_action
-    return _split_at(
-        reader, episodes, jumps, "whose observation is not the next observation of the row before"
-    )
+    return _split_at(reader, episodes, jumps, "whose observation is not the next one of the row before")
 
 
 def usable_episodes(reader: CellReader, roles: Roles, episodes: EpisodeRows) -> EpisodeRows:
@@ -134,18 +131,16 @@ def usable_episodes(reader: CellReader, roles: Roles, episodes: EpisodeRows) -> 
             gaps = gaps & episodes.for_each_row(episodes.any_in_episode(~missing & episodes.has_action))
         if on_missing == "previous" and gaps.any():
             gaps = reader.repeat_previous(name, episodes.table_rows(), gaps, episodes.first)
-        if on_missing != "skip-episode" and gaps.any():
-            raise reader.bad_cell(name, episodes.table_rows()[gaps.argmax()], "is missing")
+        if on_missing != "skip-episode":
+            reader.values(name).take(episodes.order).refuse(gaps, "is missing", FILL_IT_IN)
         incomplete |= episodes.any_in_episode(gaps)
 
     empty = ~episodes.any_in_episode(episodes.has_action) & ~incomplete
     for left_out, why in ((incomplete, "missing values"), (empty, "no action")):
         if left_out.any():
             rows = episodes.table_rows()[episodes.for_each_row(left_out)]
-            warn(
-                f"Left out {np.count_nonzero(left_out):,} episode(s) with {why}: {len(rows):,} row(s), first "
-                f"{reader.table.place(int(rows[0]))}."
-            )
+            place = reader.table.place(int(rows[0]))
+            warn(f"Left out {left_out.sum():,} episode(s) with {why}: {len(rows):,} row(s), first {place}.")
     usable = ~(incomplete | empty)
     if not usable.any():
         raise IrlkitError("No episode is left to import.")
@@ -181,15 +176,12 @@ def _split_at(
 def _check_flags_within_ids(reader: CellReader, roles: Roles, episodes: EpisodeRows) -> None:
     ends = (episodes.terminated | episodes.truncated) & episodes.has_action
     inside = episodes.first & np.append(False, episodes.group[1:] == episodes.group[:-1])
-    if (stuck := np.flatnonzero(inside[1:] & ends[1:] & ends[:-1])).size:
-        raise IrlkitError(
-            f"The end flag is still set at {reader.table.place(int(episodes.table_rows()[stuck[0] + 1]))}, after its "
-            f"episode ended. Delete the rows past the end, or add --ignore {(roles.terminated + roles.truncated)[0]}."
-        )
+    for name in (roles.terminated + roles.truncated)[:1]:
+        remedy = f"Delete the rows past the end, or add --ignore {name}."
+        stuck = inside & ends & _shifted(ends)
+        reader.values(name).take(episodes.order).refuse(stuck, "is still set after its episode ended", remedy)
     if inside.any():
-        warn(
-            f"End flags split the ids of {roles.episode[-1]!r} in {np.count_nonzero(inside):,} more place(s)."
-        )
+        warn(f"End flags split the ids of {roles.episode[-1]!r} in {inside.sum():,} more place(s).")
 
 
 def _cut_by_length(episodes: EpisodeRows, length: int) -> EpisodeRows:

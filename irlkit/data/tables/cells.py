@@ -1,43 +1,45 @@
 """What the cells of a column mean: numbers, flags or labels, however they are spelled."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from irlkit.data.frames import Frames, select_rows
-from irlkit.data.labels import label_key
+from irlkit.data.labels import label_key, respelled
 from irlkit.data.tables.options import ImportOptions
-from irlkit.data.tables.table import Cells, Table, as_array, is_arrow, is_text, unescape
+from irlkit.data.tables.table import Cells, Table, as_array, found, is_arrow, is_text, unescape
 from irlkit.errors import IrlkitError, listing, warn
 
 Selection = np.ndarray | slice
 """Some rows of a table in some order; a slice if they are all there, in their own."""
 
 MISSING = ["", "na", "n/a", "nan", "#n/a", "null", "<na>", "nat"]
+FILL_IT_IN = "Fill it in, or choose --on-missing previous or skip-episode."
+_OR_MARK_IT = "Correct it or, if it marks a missing value, name it with --missing."
 _TRUE, _FALSE = ["true", "yes", "wahr", "vrai"], ["false", "no", "falsch", "faux"]
+_FLAGS = dict.fromkeys([*_TRUE, "t", "y", "x", "1"], 1) | dict.fromkeys([*_FALSE, "f", "n", "0"], 0)
 _MOST_DOSES = 12
 """Whole numbers with a unit, like 10 mg, are labels if they take no more values than this, and those recur."""
-
-# Rewritten in this order before a number is parsed: blanks between thousands, three ways to write a minus, infinity.
-_SPELLINGS = [
-    (r"\b[ '’](\d{3})\b", r"\1"),
-    (r"[−–]", "-"),
-    (r"^\((.*)\)$|^([^-]*)-$", r"-\1\2"),
-    (r"^([-+]?)inf(inity)?$", r"\11e999"),
-]
+_SPELLINGS = {
+    r"\b[ '’](\d{3})\b": r"\1",  # Blanks between thousands.
+    r"^[−–](.*)|^\((.*)\)$|^([^-]*)-$": r"-\1\2\3",  # Three ways to write a minus.
+    r"^([-+]?)inf(inity)?$": r"\11e999",
+    r"(\pL\pL)s$": r"\1",  # 2 days, as against 1 day.
+}
 _QUANTITY = (
-    r"^(?P<sign>[-+]?) ?(?P<currency>(?:[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy)?) ?(?P<late_sign>-?)"
+    r"^(?P<sign>[-+]?) ?(?P<currency>(?:[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy)?) ?(?P<late_sign>[-−]?)"
     r"(?P<digits>[\d.,]*\d[.,]?(?:e[-+]?\d+)?) ?(?P<unit>(?:[\pL\pS%‰][\pL\pS%/⁄*·. ]{0,11}[23]?)?)$"
 )
-_DIGITS = {
-    mark: rf"^(\d*[{mark}]?\d*(e[-+]?\d+)?|[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}([{mark}]\d*)?)$"
-    for mark, group in (".,", ",.")
-}
+_POINTED = r"^(\d*[.]?\d*(e[-+]?\d+)?|[1-9]\d{0,2}([,]\d\d\d?)*[,]\d{3}([.]\d*)?)$"
+_DIGITS = {".": _POINTED, ",": re.sub(r"\[[.,]]", lambda mark: "[.]" if "," in mark[0] else "[,]", _POINTED)}
 """The digits of a number under each decimal mark. The other mark parts thousands."""
 _DATE = r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b|\d{4}[-/]\d\d\b|\d\d?:\d\d|(\d\d?[ -])?[A-Za-z]{3,9}[ -](\d\d?, )?(19|20)\d\d$"
 
@@ -48,8 +50,10 @@ class Column:
     values: Cells
     """Numbers, a row each; where there are `labels`, positions among them. Meaningless where `missing`."""
     missing: np.ndarray
+    cell: Callable[[int], str]
+    """Names a row's cell for a message."""
     labels: np.ndarray | None = None
-    key: tuple[str, ...] | None = None
+    key: tuple[str, ...] = ()
     """Where the column is a leaf of a nested Dict, the keys that lead to it."""
 
     @property
@@ -63,7 +67,23 @@ class Column:
     def take(self, rows: Selection) -> Self:
         if isinstance(rows, slice):
             return self
-        return replace(self, values=select_rows(self.values, rows), missing=self.missing[rows])
+        values, missing = select_rows(self.values, rows), self.missing[rows]
+        return replace(self, values=values, missing=missing, cell=lambda row: self.cell(rows[row]))
+
+    def refuse(self, rows: np.ndarray, problem: str, remedy: str = "Correct it.") -> None:
+        """Raise an error for the first row of a mask, if there is one."""
+        if rows.any():
+            raise IrlkitError(f"{self.cell(int(rows.argmax()))} {problem}. {remedy}")
+
+    def with_labels(self, known: Sequence[str] | np.ndarray) -> Self:
+        """Number the labels as `known` does. A 1 is also the label 001, which pandas and Excel turn into 1."""
+        if self.labels is None:
+            raise IrlkitError(f"Column {self.name!r} holds vectors, and not the labels {listing(known)}.")
+        position = {label.lstrip("0"): i for i, label in enumerate(known) if label.isdigit()}
+        position |= {label: i for i, label in enumerate(known)}
+        values = np.array([position.get(label, -1) for label in respelled(self.labels, known)])[self.values]
+        self.refuse((values < 0) & ~self.missing, f"is not among the labels {listing(known)}")
+        return replace(self, values=values, labels=np.array(known))
 
 
 class CellReader:
@@ -74,55 +94,57 @@ class CellReader:
         self.kinds: dict[str, str] = {}
         """Columns known to be "labels", "discrete" or "continuous". That settles cells like 001 and 10 mg."""
         self.units: dict[str, str] = {}
-        self.decimal: str | None = options.decimal
-        """The decimal mark of numbers that do not show theirs, once it is known."""
-        self.usual_decimal: str | None = None
-        """The mark to assume if no column in use shows one."""
+        self.decimal = options.decimal
+        """The mark to assume where no column in use shows one. It becomes a comma once one is seen."""
+        self.columns: dict[str, Column] = {}
+        """Those that were read, and perhaps corrected since."""
+        self._shown_decimal = cache(self._find_decimal)
         self._markers = MISSING + [marker.strip().casefold() for marker in options.missing]
-        self._read: dict[str, Column] = {}
 
     def values(self, name: str) -> Column:
         """Read a column as numbers if most cells are numbers, and otherwise as labels."""
-        if name not in self._read:
-            self._read[name] = replace(self._checked(self._values(name)), key=self.table.keys.get(name))
-        return self._read[name]
+        if name not in self.columns:
+            self.columns[name] = self._values(name)
+        return self.columns[name]
 
     def numbers(self, name: str) -> Column:
+        """Read a column that must hold one number a row."""
         self.kinds[name] = "continuous"
-        column = self.values(name)
-        if column.labels is not None and not column.missing.all():
-            raise self.bad_cell(name, int(np.argmin(column.missing)), "is not a number")
+        if (column := self.values(name)).values.ndim > 1:
+            raise IrlkitError(f"Column {name!r} holds vectors, where one number a row is needed.")
+        column.refuse(~column.missing & (column.labels is not None), "is not a number", _OR_MARK_IT)
         return column
 
     def flags(self, name: str) -> np.ndarray:
         """Read a column as true or false. An empty cell is false."""
-        column = self.values(name)
-        if column.values.ndim > 1:
-            raise IrlkitError(f"Column {name!r} holds vectors, not flags.")
-        values = column.values
-        if column.labels is not None:
-            meaning = dict.fromkeys([*_TRUE, "t", "y", "x", "1"], 1) | dict.fromkeys(
-                [*_FALSE, "f", "n", "0"], 0
-            )
-            values = np.array([meaning.get(label.casefold(), 2) for label in column.labels])[values]
-        if (odd := np.flatnonzero((values != 0) & (values != 1) & ~column.missing)).size:
-            raise self.bad_cell(name, odd[0], "is not a flag (1 or 0, true or false, yes or no)")
+        if (column := self.values(name)).labels is None:
+            values = self.numbers(name).values
+        else:
+            values = np.array([_FLAGS.get(label.casefold(), 2) for label in column.labels])[column.values]
+        remedy = "Correct it or, if the column holds no flags, list it with --obs or --ignore."
+        column.refuse((values != 0) & (values != 1) & ~column.missing, "is not a flag, like 1 or no", remedy)
         return (values == 1) & ~column.missing
+
+    def texts(self, name: str) -> tuple[np.ndarray, list[str]]:
+        """Return each cell's position among the distinct ones, and those as tidy text. 12.0 is 12."""
+        cells = self.table.columns[name]
+        if not is_arrow(cells) or pa.types.is_nested(cells.type):
+            raise IrlkitError(f"Column {name!r} holds vectors, not ids or labels.")
+        codes, distinct = _encoded(cells)
+        texts = ["" if value is None else " ".join(str(value).split()) for value in distinct.to_pylist()]
+        texts = [text.removesuffix(".0") if text[:-2].isdigit() else normalize("NFC", text) for text in texts]
+        return codes, [*map(unescape, texts)] if self.table.separator else texts
 
     def ids(self, name: str) -> tuple[np.ndarray, list[str]]:
         """Return each row's id, numbered in order of appearance, and the ids' own names."""
-        codes, keys = self.texts(name)
-        if absent := [code for code, key in enumerate(keys) if key.casefold() in self._markers]:
-            raise self.bad_cell(name, int(np.argmax(np.isin(codes, absent))), "is missing")
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        spellings: dict[str, str] = {}
-        for key in () if self.options.keep_case else numbers:
-            if (other := spellings.setdefault(key.casefold(), key)) != key:
-                raise IrlkitError(
-                    f"Column {name!r} has the ids {other!r} and {key!r}. If they are one, spell them alike; "
-                    "if they are two, add --keep-case."
-                )
-        return np.array([numbers[key] for key in keys], np.int64)[codes], list(numbers)
+        codes, texts = self.texts(name)
+        self.refuse(name, np.array([text.casefold() in self._markers for text in texts])[codes], "is missing")
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        first = {text.casefold(): text for text in reversed(texts)}
+        recased = np.array([first[text.casefold()] != text and not self.options.keep_case for text in texts])
+        remedy = "If they are one id, spell them alike; if they are two, add --keep-case."
+        self.refuse(name, recased[codes], "differs from an earlier one only in letter case", remedy)
+        return np.array([numbers[text] for text in texts], np.int64)[codes], list(numbers)
 
     def labels(self, name: str) -> Column:
         """Read a column as labels, whatever they look like. The commonest spelling of each stands for all."""
@@ -133,69 +155,58 @@ class CellReader:
             if texts[code].casefold() not in self._markers:
                 spelling.setdefault(keys[code], texts[code])
         if merged := [text for key, text in zip(keys, texts, strict=True) if spelling.get(key, text) != text]:
-            warn(
-                f"In column {name!r}, took {listing(merged)} for other spellings. To keep them apart, add --keep-case."
-            )
-        ordered = sorted(spelling, key=lambda key: (key.casefold(), key))
-        position = {key: index for index, key in enumerate(ordered)}
+            warn(f"In {name!r}, took {listing(merged)} for other spellings. If not, add --keep-case.")
+        position = {key: i for i, key in enumerate(sorted(spelling, key=lambda key: (key.casefold(), key)))}
         values = np.array([position.get(key, -1) for key in keys], np.int64)[codes]
-        labels = np.array([spelling[key] for key in ordered] or [""])
-        return Column(name, np.maximum(values, 0), values < 0, labels)
+        labels = np.array([spelling[key] for key in position] or [""])
+        return replace(self._column(name, np.maximum(values, 0), values < 0), labels=labels)
 
-    def correct(self, column: Column) -> None:
-        self._read[column.name] = column
+    def refuse(self, name: str, rows: np.ndarray, problem: str, remedy: str = "Correct it.") -> None:
+        self._column(name, rows, rows).refuse(rows, problem, remedy)
 
     def repeat_previous(self, name: str, rows: np.ndarray, gaps: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Fill the `gaps` among `rows` from earlier in their episode, and return those that cannot be."""
         source = np.maximum.accumulate(np.where(gaps & ~first, 0, np.arange(len(rows))))
-        filled = gaps & ~gaps[source]
-        lookup = np.arange(len(self.table))
+        filled, lookup = gaps & ~gaps[source], np.arange(len(self.table))
         lookup[rows[filled]] = rows[source[filled]]
-        self.correct(self.values(name).take(lookup))
+        self.columns[name] = self.values(name).take(lookup)
         if filled.any():
-            warn(
-                f"In column {name!r}, filled {np.count_nonzero(filled):,} missing value(s) with the previous one."
-            )
+            warn(f"In column {name!r}, filled {filled.sum():,} missing value(s) with the previous one.")
         return gaps & ~filled
 
-    def bad_cell(self, name: str, row: int, problem: str, remedy: str | None = None) -> IrlkitError:
-        cells = self.table.columns[name]
-        text = str(cells[int(row)]).strip() if is_arrow(cells) and cells[int(row)].is_valid else ""
-        if remedy is None and problem == "is missing":
-            remedy = "Fill it in, or choose --on-missing previous or skip-episode."
-        remedy = remedy or "Correct it or, if it marks a missing value, name it with --missing."
-        value = f"value {text!r:.40}" if text else "value"
-        return IrlkitError(
-            f"In column {name!r}, {self.table.place(int(row))}, the {value} {problem}. {remedy}"
-        )
+    def _column(self, name: str, values: Cells, missing: np.ndarray) -> Column:
+        key = self.table.keys.get(name, ())
+        return Column(name, values, missing, partial(self.table.cell, name), key=key)
 
     def _values(self, name: str) -> Column:
         cells = self.table.columns[name]
         if not is_arrow(cells):
-            return Column(name, cells, np.zeros(len(cells), bool))
+            return self._checked(name, cells)
         if pa.types.is_nested(cells.type):
-            raise self._uneven(name, cells)
+            return self._vectors(name, cells)
         if self.kinds.get(name) == "labels":
             return self.labels(name)
         if pa.types.is_decimal(cells.type) or pa.types.is_null(cells.type):
             cells = cells.cast(pa.float64())
         if pa.types.is_temporal(cells.type) or not (is_text(cells) or pa.types.is_primitive(cells.type)):
-            raise IrlkitError(
-                f"Column {name!r} holds {cells.type}, not numbers or labels. Leave it out with --ignore."
-            )
-        if (numbers := self._bare_numbers(name, cells) if is_text(cells) else cells) is not None:
-            return _numeric_column(name, numbers)
-        codes, distinct = _encoded(cells)
-        text = self._tidy(distinct)
-        if pc.any(pc.starts_with(text, "[")).as_py():
-            return self._vectors(name, text.take(codes))
-        if (numbers := self._bare_numbers(name, text)) is None:
-            numbers = self._quantities(name, text, codes)
-        return self.labels(name) if numbers is None else _numeric_column(name, numbers).take(codes)
+            raise IrlkitError(f"Column {name!r} holds {cells.type}, not numbers or labels. Use --ignore.")
+        if (numbers := self._bare_numbers(name, cells) if is_text(cells) else cells) is None:
+            codes, distinct = _encoded(cells)
+            text = self._tidy(distinct)
+            if found(text, r"^\[").any():  # Vectors in one cell, as pandas saves a column of arrays.
+                lists = pc.split_pattern_regex(pc.utf8_trim(text, "[] \n"), r"[\s,\[\]]+")
+                vectors = _cast(lists, pa.list_(pa.int64()), pa.list_(pa.float64()))
+                return self._vectors(name, vectors.take(codes)) if vectors else self.labels(name)
+            if not (numbers := self._bare_numbers(name, text) or self._quantities(name, text, codes)):
+                return self.labels(name)
+            numbers = numbers.take(codes)
+        numbers = numbers.cast(pa.int64()) if pa.types.is_boolean(numbers.type) else numbers
+        values = np.asarray(pc.fill_null(numbers, 0) if numbers.null_count else numbers)
+        return self._checked(name, values, np.asarray(numbers.is_null()))
 
     def _tidy(self, cells: Cells) -> Cells:
         """Trim and lower the text, with null for missing values, and 1 and 0 for true and false."""
-        text = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC")))
+        text = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(cells.cast(pa.string()), "NFKC")))
         text = pc.if_else(pc.is_in(text, pa.array(self._markers)), None, text)
         if pc.any(pc.is_in(text, pa.array(["true", "false"]))).as_py():
             is_true, is_false = (pc.is_in(text, pa.array(words)) for words in (_TRUE, _FALSE))
@@ -204,162 +215,111 @@ class CellReader:
 
     def _bare_numbers(self, name: str, text: Cells) -> Cells | None:
         """Convert text that holds nothing but digits, signs and decimal marks. This is the fast, usual case."""
-        head = _cast(pc.replace_substring(text[:100], ",", "."))
-        if head is not None and pa.types.is_integer(head.type) and (integers := _cast(text, [pa.int64()])):
+        if not (head := _cast(pc.replace_substring(text[:100], ",", "."), pa.int64(), pa.float64())):
+            return None
+        if head.type == pa.int64() and (integers := _cast(text, pa.int64())):
             padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
             return None if pc.any(padded).as_py() else integers
-        if head is None or self._decimal_of(name) == ".":
-            return head and _cast(text, [pa.float64()])
-        has_points = pc.any(pc.match_substring(text, ".")).as_py()
-        return None if has_points else _cast(pc.replace_substring(text, ",", "."), [pa.float64()])
+        if self._decimal_of(name) == ",":  # A point would part thousands, and is made to fail.
+            text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+        return _cast(text, pa.float64())
 
     def _quantities(self, name: str, text: Cells, codes: np.ndarray) -> Cells | None:
         """Convert distinct cells with thousands marks, a unit or a currency. Return None if they are labels."""
         sign, digits, units = _parts_of_numbers(text)
-        counts, present = np.bincount(codes), np.asarray(text.is_valid())
-        is_number = np.asarray(digits.is_valid())
-        if not is_number.any():
-            return None
+        counts, present, is_number = np.bincount(codes), found(text, ""), found(digits, "")
         unit_codes, distinct_units = _encoded(units)
         commonest = np.bincount(unit_codes, counts * is_number).argmax()
-        unit, kind = distinct_units[commonest].as_py(), self.kinds.get(name)
-        has_unit = is_number & (unit_codes == commonest)
-        if 2 * counts[has_unit].sum() < counts[present].sum() and (
-            kind != "continuous" or not is_number.all()
-        ):
+        unit, has_unit = distinct_units[commonest].as_py() or "", is_number & (unit_codes == commonest)
+        all_numbers, is_whole = is_number[present].all(), not found(digits, "[.,]").any()
+        if self.kinds.get(name) == "continuous":
+            are_labels = not all_numbers and 2 * counts[has_unit].sum() < counts[present].sum()
+        else:
+            is_code = is_whole and not unit and found(digits, r"^0\d").any()
+            is_dose = is_whole and unit[:1].isalpha() and present.sum() <= min(_MOST_DOSES, len(codes) / 2)
+            is_choice = name in self.kinds and (unit or (all_numbers and found(units, ".").any()))
+            are_labels = is_code or is_dose or is_choice or 2 * counts[has_unit].sum() < counts[present].sum()
+        if are_labels:
             return None
-        is_whole = not pc.any(pc.match_substring_regex(digits, "[.,]")).as_py()
-        is_code = is_whole and not unit and pc.any(pc.match_substring_regex(digits, r"^0\d")).as_py()
-        is_dose = is_whole and unit[:1].isalpha() and present.sum() <= min(_MOST_DOSES, len(codes) / 2)
-        is_choice = kind == "discrete" and (
-            unit or (is_number[present].all() and not has_unit[present].all())
-        )
-        if kind != "continuous" and (is_code or is_dose or is_choice):
-            return None
-
-        mark = self._decimal_of(name)
-        present = present & ~np.asarray(pc.fill_null(pc.equal(text, "none"), False))
-        is_valid = np.asarray(pc.fill_null(pc.match_substring_regex(digits, _DIGITS[mark]), False))
-        if (bad := present & ~is_valid).any():
-            under = f" with {mark!r} as the --decimal mark" if is_number[bad].all() else ""
-            raise self.bad_cell(name, int(bad[codes].argmax()), f"is not a number{under}")
-        plain = pc.replace_substring(pc.replace_substring(digits, ",."[mark == ","], ""), ",", ".")
-        numbers: Cells = _cast(pc.binary_join_element_wise(sign, plain, ""))
-        if (bad := present & ~has_unit & (numbers.to_numpy(zero_copy_only=False) != 0)).any():
-            problem = f"is not in {unit!r}, as the others are" if unit else "is not a number"
-            raise self.bad_cell(name, int(bad[codes].argmax()), problem)
+        mark, present = self._decimal_of(name), present & ~found(text, "^none$")
+        self.refuse(name, (present & ~is_number)[codes], "is not a number", _OR_MARK_IT)
+        misfits = present & ~found(digits, _DIGITS[mark])
+        self.refuse(name, misfits[codes], f"is not a number with {mark!r} as the --decimal mark")
+        problem = f"is not in {unit!r}, as the others are" if unit else "is not a number"
+        self.refuse(name, (present & ~has_unit & found(digits, "[1-9]"))[codes], problem)
         if unit:
             self.units[name] = unit
             warn(f"Read column {name!r} as numbers, without their {unit!r}.")
-        return numbers
+        plain = pc.replace_substring(pc.replace_substring(digits, "," if mark == "." else ".", ""), ",", ".")
+        return _cast(pc.binary_join_element_wise(sign, plain, ""), pa.int64(), pa.float64())
 
     def _decimal_of(self, name: str) -> str:
         """Settle a column's decimal mark: as stated, as its cells show, or as the other columns in use do."""
-        if self.options.decimal:
-            return self.options.decimal
-        mark, example = self._shown_decimal(name)
-        if mark or example is None:
-            self.decimal = self.decimal or mark
-            return mark or "."
-        marks = {self._shown_decimal(other)[0] for other in self._in_use} - {None} or {self.usual_decimal}
-        # Files with semicolons mostly have decimal commas, and those with commas decimal points.
-        if marks == {None} and "." in example and self.table.separator != ";":
-            return "."
-        if marks == {"."} or (marks == {","} and self.table.separator != ","):
-            self.decimal = "." if marks == {"."} else ","
-            return self.decimal
-        raise IrlkitError(
-            f"In column {name!r}, the mark in {example!r} could part decimals or thousands. Say which mark is "
-            "the decimal one, with --decimal . or --decimal ,"
-        )
+        mark, example = (self.options.decimal, None) if self.options.decimal else self._shown_decimal(name)
+        if example:
+            marks = {self._shown_decimal(other)[0] for other in self._in_use} - {None} or {self.decimal}
+            # Files with semicolons mostly have decimal commas, and those with commas decimal points.
+            if marks == {","} and self.table.separator != ",":
+                mark = ","
+            elif marks != {"."} and (marks != {None} or "," in example or self.table.separator == ";"):
+                raise IrlkitError(
+                    f"In column {name!r}, the mark in {example!r} could part decimals or thousands. Say which "
+                    "mark is the decimal one, with --decimal . or --decimal ,"
+                )
+        self.decimal = "," if mark == "," else self.decimal
+        return mark or "."
 
-    def _shown_decimal(self, name: str) -> tuple[str | None, str | None]:
+    def _find_decimal(self, name: str) -> tuple[str | None, str | None]:
         """Return the decimal mark that a column shows, or else any number, like 1,250, that could have either."""
-        cells, marked = self.table.columns[name], []
+        cells, doubtful = self.table.columns[name], []
         for size in (1000, len(cells)) if is_text(cells) else ():
-            text = self._tidy(pc.unique(cells[:size])).drop_null()
-            digits = _parts_of_numbers(text)[1].drop_null()
-            if 2 * len(digits) < len(text) - 2:
+            digits = _parts_of_numbers(self._tidy(pc.unique(cells[:size])).drop_null())[1]
+            if 2 * digits.null_count > len(digits) + 2:  # These are labels.
                 break
-            marked = digits.filter(pc.match_substring_regex(digits, "[.,]"))
-            point, comma = (np.asarray(pc.match_substring_regex(marked, _DIGITS[mark])) for mark in ".,")
+            point, comma = found(digits, _DIGITS["."]), found(digits, _DIGITS[","])
             if (point != comma).any():
-                return ".,"[int(comma.sum() > point.sum())], None
-            marked = marked.filter(point)
-        return None, marked[0].as_py() if len(marked) else None
+                return "," if comma.sum() > point.sum() else ".", None
+            doubtful = digits.filter(point & found(digits, "[.,]"))[:1].to_pylist()
+        return None, next(iter(doubtful), None)
 
-    def _vectors(self, name: str, text: Cells) -> Column:
-        """Read vectors that are written into one cell, as pandas saves a column of arrays."""
-        lists = pc.split_pattern_regex(pc.utf8_trim(text, "[] \n"), r"[\s,\[\]]+")
-        if (numbers := _cast(lists, [pa.list_(pa.int64()), pa.list_(pa.float64())])) is None:
-            return self.labels(name)
-        if (array := as_array(numbers)) is None:
-            raise self._uneven(name, lists)
-        return Column(name, array[:, 0] if array.shape[1] == 1 else array, np.zeros(len(array), bool))
+    def _vectors(self, name: str, lists: Cells) -> Column:
+        if (array := as_array(lists)) is not None:
+            return self._checked(name, array[:, 0] if array.shape[1:] == (1,) else array)
+        if hasattr(lists.type, "value_type"):
+            sizes = np.asarray(pc.fill_null(pc.list_value_length(lists), 0))
+            self.refuse(name, (sizes != sizes[0]) & (sizes > 0), "differs in length from the first")
+        raise IrlkitError(f"Column {name!r} holds lists that are not all numbers of one shape.")
 
-    def _uneven(self, name: str, lists: Cells) -> IrlkitError:
-        sizes = np.asarray(pc.fill_null(pc.list_value_length(lists), 0))
-        if (odd := np.flatnonzero((sizes != sizes[0]) & (sizes > 0))).size:
-            return self.bad_cell(name, odd[0], f"has {sizes[odd[0]]} entries where the first has {sizes[0]}")
-        return IrlkitError(f"Column {name!r} holds lists that are not all numbers of one shape.")
-
-    def texts(self, name: str) -> tuple[np.ndarray, list[str]]:
-        """Return each cell's position among the distinct ones, and those as tidy text. 12.0 is 12."""
-        cells = self.table.columns[name]
-        if not is_arrow(cells) or pa.types.is_nested(cells.type):
-            raise IrlkitError(f"Column {name!r} holds vectors, not ids or labels.")
-        codes, distinct = _encoded(cells)
-        texts = ["" if value is None else " ".join(str(value).split()) for value in distinct.to_pylist()]
-        texts = [text.removesuffix(".0") if text[:-2].isdigit() else text for text in texts]
-        return codes, [*map(unescape, texts)] if self.table.separator else texts
-
-    def _checked(self, column: Column) -> Column:
-        """Mark NaN and the numeric markers as missing, and refuse infinities."""
-        values = column.values
-        if column.labels is not None or isinstance(values, Frames):
-            return column
+    def _checked(self, name: str, values: Cells, empty: np.ndarray | bool = False) -> Column:
+        """Make a column of numbers, in which NaN and the numeric markers are missing. Refuse infinities."""
+        missing = np.zeros(len(values), bool) | empty
         if values.dtype.kind not in "iufb":
-            raise IrlkitError(f"Column {column.name!r} holds {values.dtype}, not numbers.")
-        markers = [_cast(pa.array([marker.replace(",", ".")])) for marker in self.options.missing]
-        numbers = [marker[0].as_py() for marker in markers if marker is not None]
-        if not numbers and np.isfinite(values).all():
-            return column
-        unusable = np.isin(values, np.array(numbers, values.dtype if values.dtype.kind == "f" else None))
-        if values.dtype.kind == "f":
-            unusable |= np.isnan(values)
-            if (infinite := np.argwhere(np.isinf(values) & ~unusable)).size:
-                raise self.bad_cell(column.name, infinite[0, 0], "is infinite")
-        return replace(column, missing=column.missing | unusable.reshape(len(values), -1).any(1))
+            raise IrlkitError(f"Column {name!r} holds {values.dtype}, not numbers.")
+        markers = [_cast(pa.array([each.replace(",", ".")]), pa.float64()) for each in self.options.missing]
+        numbers = np.array([each[0].as_py() for each in markers if each], np.result_type(values.dtype, "f"))
+        if not isinstance(values, Frames) and (numbers.size or not np.isfinite(values).all()):
+            flat = values.reshape(len(values), -1)
+            unusable = np.isin(flat, numbers) | np.isnan(flat)
+            self.refuse(name, (np.isinf(flat) & ~unusable).any(1), "is infinite", _OR_MARK_IT)
+            missing |= unusable.any(1)
+        return self._column(name, values, missing)
 
 
 def _parts_of_numbers(text: Cells) -> tuple[Cells, Cells, Cells]:
     """Split tidy text into a sign, digits and a unit or currency. They are null where it is not a number."""
-    text = text.cast(pa.string())
-    for pattern, replacement in _SPELLINGS:
+    for pattern, replacement in _SPELLINGS.items():
         text = pc.replace_substring_regex(text, pattern, replacement)
     sign, currency, late_sign, digits, unit = pc.extract_regex(text, _QUANTITY).flatten()
-    is_negative = pc.or_(pc.equal(sign, "-"), pc.equal(late_sign, "-"))
-    singular = pc.replace_substring_regex(unit, r"(\pL\pL)s$", r"\1")
-    return pc.if_else(is_negative, "-", ""), digits, pc.binary_join_element_wise(currency, singular, "")
+    is_negative = pc.or_(pc.equal(sign, "-"), pc.not_equal(late_sign, ""))
+    return pc.if_else(is_negative, "-", ""), digits, pc.binary_join_element_wise(currency, unit, "")
 
 
-def _cast(text: Cells, kinds: Sequence[pa.DataType] = (pa.int64(), pa.float64())) -> Cells | None:
+def _cast(text: Cells, *kinds: pa.DataType) -> Cells | None:
     """Convert text to the first of the types that all of it fits, if any."""
     for kind in kinds:
-        try:
+        with suppress(pa.ArrowInvalid):
             return text.cast(kind)
-        except pa.ArrowInvalid:
-            continue
     return None
-
-
-def _numeric_column(name: str, cells: Cells) -> Column:
-    if pa.types.is_boolean(cells.type):
-        cells = cells.cast(pa.int64())
-    values = np.asarray(pc.fill_null(cells, 0) if cells.null_count else cells)
-    return Column(
-        name, values, np.asarray(cells.is_null()) if cells.null_count else np.zeros(len(cells), bool)
-    )
 
 
 def _encoded(cells: Cells) -> tuple[np.ndarray, pa.Array]:

@@ -1,7 +1,8 @@
 """The rows around a sheet's data: titles, the header and its repeats, units, and totals."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from irlkit.data.tables.cells import MISSING
 from irlkit.data.tables.conventions import is_conventional, role_of
 from irlkit.data.tables.options import ImportOptions
-from irlkit.data.tables.table import Cells, Table, is_blank, is_text
+from irlkit.data.tables.table import Cells, Table, found, is_blank, is_text, unescape
 from irlkit.errors import IrlkitError, warn
 
 SAMPLE_ROWS = 200
@@ -21,58 +22,52 @@ _NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d.,\u00a0\u202f]*([eE][-+]
 _TOTAL = r"(?i)^ *((.+ )?(sub-?)?totals?|total (for|of) .+|sum|summe|gesamt|average|mean):? *$"
 
 
+class Sheet:
+    """A grid of cells, of which the text of the first rows is known. Those show where the data begin."""
+
+    def __init__(self, rows: Rows, file: str, options: ImportOptions) -> None:
+        header = header_position(rows, options)
+        numbers = [str(j + 1) for j in range(max(map(len, rows), default=0))]
+        self.names = names = [] if header is None else numbers if header < 0 else rows[header]
+        # One name with a separator or a number in it is a row of data, read with the wrong separator.
+        if header is None or not names or (len(names) == 1 and re.search(r"[,;|\t]|^[-+\d.]+ ", names[0])):
+            raise IrlkitError(
+                f"Found no row of column names in {file}. Add one above the data, or give its number with "
+                "--header-row. With --header-row 0, the columns are called 1, 2, 3 and so on."
+            )
+        self.file, self.header, self._options, self._rows = file, header, options, rows[header + 1 :]
+        if titles := [" ".join(row).strip() for row in rows[: max(header, 0)] if "".join(row).strip()]:
+            warn(f"Skipped {len(titles)} row(s) above the header of {file}, beginning {titles[0]!r:.60}.")
+
+    def place(self, row: int) -> str:
+        return f"row {row + self.header + 2} of {self.file}"
+
+    def table(self, columns: list[Cells], separator: str | None = None) -> Table:
+        """Make a table of the columns below the header, without the units, repeats of the header, and totals."""
+        names = [unescape(name.lstrip("# ") or name) for name in self.names]
+        table = replace(Table.of(list(zip(names, columns, strict=True)), self.place), separator=separator)
+        numeric = _numeric_columns([row for row in self._rows if "".join(row).strip()])
+        markers = {*MISSING, *(marker.casefold() for marker in self._options.missing)}
+        units = 0
+        while units < min(2, len(self._rows)) and _holds_units(self._rows[units:], numeric, markers):
+            units += 1
+        totals = np.zeros(0, int)
+        for j, (name, cells) in enumerate(table.columns.items()):
+            if is_text(cells) and (j == 0 or j not in numeric):
+                no_labels = j in numeric or name in self._options.episode or role_of(name) == "episode"
+                totals = np.union1d(totals, _totals(table, cells, no_labels, is_first=j == 0))
+        extra = {"units": np.arange(units), "column names": _repeats(columns, self.names), "totals": totals}
+        for kind, rows in extra.items():
+            if rows.size:
+                warn(f"Left out {rows.size:,} row(s) of {kind}, first {self.place(rows[0])}.")
+        return table.without(np.concatenate(list(extra.values())))
+
+
 def header_position(rows: Rows, options: ImportOptions) -> int | None:
-    """Find the header among a file's first rows. It is -1 if the options say that there is none."""
+    """Find the header: a full row with words above the numbers, and only titles above it. -1 if told of none."""
     if options.header_row is not None:
-        return options.header_row - 1 if options.header_row <= len(rows) else None
-    named = [*options.episode, *options.obs, *options.action, *options.time, options.reward or ""]
-    return _find_header(rows, {name.casefold() for name in named if name})
-
-
-def column_names(rows: Rows, header: int | None, file: str) -> list[str]:
-    """Return the names in the header, with a note of the titles above it."""
-    if header == -1 and any(rows):
-        return [str(number + 1) for number in range(max(map(len, rows)))]
-    if header is None or header < 0 or not rows[header]:
-        raise IrlkitError(
-            f"Found no row of column names in {file}. Add one above the data, or give its number with "
-            "--header-row. With --header-row 0, the columns are called 1, 2, 3 and so on."
-        )
-    if titles := [" ".join(row).strip() for row in rows[:header] if "".join(row).strip()]:
-        warn(f"Skipped {len(titles)} row(s) above the header of {file}, beginning {titles[0]!r:.60}.")
-    return list(rows[header])
-
-
-def without_extra_rows(table: Table, first_rows: Rows, header: list[str], options: ImportOptions) -> Table:
-    """Leave out the units below the header, its repeats in files that were joined, and the totals.
-
-    `first_rows` is the text of the table's first rows.
-    """
-    if not len(table):
-        return table
-    numeric = _numeric_columns([row for row in first_rows if "".join(row).strip()])
-    markers = {*MISSING, *(marker.casefold() for marker in options.missing)}
-    units = 0
-    while units < min(2, len(first_rows)) and _holds_units(first_rows[units:], numeric, markers):
-        units += 1
-    totals = [
-        _totals(table, name, j in numeric or name in options.episode or role_of(name) == "episode")
-        for j, (name, cells) in enumerate(table.columns.items())
-        if is_text(cells) and (j == 0 or j not in numeric)
-    ]
-    extra = {
-        "units": np.arange(units),
-        "column names": _repeats(list(table.columns.values()), header),
-        "totals": np.unique(np.concatenate([np.zeros(0, int), *totals])),
-    }
-    for kind, rows in extra.items():
-        if rows.size:
-            warn(f"Left out {rows.size:,} row(s) of {kind}, first {table.place(int(rows[0]))}.")
-    return table.without(np.concatenate(list(extra.values())))
-
-
-def _find_header(rows: Rows, named: Collection[str]) -> int | None:
-    """The header is a full row with words above the numbers, and nothing but titles above it."""
+        return options.header_row - 1 if max(options.header_row, 1) <= len(rows) else None
+    named = {name.casefold() for name in (*options.episode, *options.obs, *options.action, *options.time)}
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     counts = sorted(count for count in filled if count)
     if not counts:
@@ -123,28 +118,22 @@ def _holds_units(rows: Rows, numeric: set[int], markers: set[str]) -> bool:
     return len(words) > 1 or all(cell[0] in "-[(" for j, cell in filled.items() if j not in numeric)
 
 
-def _repeats(columns: list[Cells], header: list[str]) -> np.ndarray:
-    if not all(map(is_text, columns)):
-        return np.zeros(0, int)
-    rows = np.flatnonzero(pc.equal(columns[0], header[0]))
-    for cells, name in zip(columns[1:], header[1:], strict=False):
+def _repeats(columns: list[Cells], names: Sequence[str]) -> np.ndarray:
+    """Find the rows that repeat the header, as in files that were joined."""
+    rows = np.flatnonzero(pc.equal(columns[0], names[0])) if all(map(is_text, columns)) else np.zeros(0, int)
+    for cells, name in zip(columns, names, strict=True):
         rows = rows[np.asarray(pc.equal(cells.take(rows), name))] if rows.size else rows
     return rows
 
 
-def _totals(table: Table, name: str, holds_no_labels: bool) -> np.ndarray:
+def _totals(table: Table, cells: Cells, no_labels: bool, is_first: bool) -> np.ndarray:
     """Find the rows that a column calls totals, unless that is one of its labels, like an "average" rating."""
-    cells = table.columns[name]
     words = pc.unique(cells)
-    words = words.filter(pc.match_substring_regex(words, _TOTAL))
-    if not len(words):
-        return np.zeros(0, int)
-    rows = np.flatnonzero(pc.is_in(cells, words))
-    if holds_no_labels:
+    words = words.filter(found(words, _TOTAL))
+    rows = np.flatnonzero(pc.is_in(cells, words)) if len(words) else np.zeros(0, int)
+    if no_labels or found(words, "(?i)(sub-?|grand )total").all():
         return rows
-    says_so = pc.all(pc.match_substring_regex(words, "(?i)(sub-?|grand )total")).as_py()
-    says_total = pc.all(pc.match_substring_regex(words, "(?i)total|sum")).as_py()
-    closes_table = name == next(iter(table.columns)) and rows[0] == len(table) - 1 and says_total
-    gaps = np.sum([is_blank(each.take(rows)) for each in table.columns.values()], 0)
-    usual_gaps = sum(2 * is_blank(each).sum() > len(table) for each in table.columns.values())
-    return rows if says_so or closes_table or (says_total and (gaps > usual_gaps).all()) else rows[:0]
+    blanks = np.array([is_blank(each) for each in table.columns.values()])
+    stand_out = (blanks[:, rows].sum(0) > np.median(blanks.sum(0))).all()
+    closes_table = is_first and rows[0] == len(table) - 1
+    return rows if found(words, "(?i)total|sum").all() and (stand_out or closes_table) else rows[:0]

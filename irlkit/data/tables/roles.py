@@ -11,21 +11,9 @@ import numpy as np
 import pyarrow.compute as pc
 from gymnasium.spaces import Discrete
 
+from irlkit.data.tables import conventions
 from irlkit.data.tables.cells import CellReader, Selection
-from irlkit.data.tables.conventions import (
-    ABOUT_ACTION,
-    COMMENTARY,
-    CONVENTIONS,
-    DOUBTFUL_FEATURE,
-    IDENTIFIER,
-    WHOLE_ACTION,
-    is_conventional,
-    matches,
-    natural_order,
-    next_names,
-    normalised,
-    role_of,
-)
+from irlkit.data.tables.conventions import CONVENTIONS, IDENTIFIER, matches, next_names, normalised
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.table import is_arrow, is_blank
 from irlkit.data.tables.times import Clock, is_time_of_day
@@ -60,13 +48,9 @@ class Roles:
     def moved(self, names: Sequence[str], role: str) -> "Roles":
         """Give guessed features or unused columns another role, ahead of the columns that have it."""
         kept = [position for position, name in enumerate(self.obs) if name not in names]
-        rest = replace(
-            self,
-            obs=[self.obs[position] for position in kept],
-            next_obs=[self.next_obs[position] for position in kept] if self.next_obs else [],
-            unused=[name for name in self.unused if name not in names],
-        )
-        return Roles(**vars(rest) | {role: [*names, *getattr(rest, role)]})
+        roles = vars(self) | {"unused": [name for name in self.unused if name not in names]}
+        roles |= {each: [roles[each][i] for i in kept] for each in ("obs", "next_obs") if roles[each]}
+        return Roles(**roles | {role: [*names, *roles[role]]})
 
 
 def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
@@ -80,9 +64,8 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
 
     # A column that has a next value is an observation, whatever it is called.
     spelled = set(map(normalised, names))
-    followed = {
-        name for name in names if spelled.intersection(next_names(name)) and not is_conventional(name)
-    }
+    followed = {name for name in names if spelled.intersection(next_names(name))}
+    followed = {name for name in followed if not conventions.is_conventional(name)}
     for role in ("episode", "time", *_SINGLE, "action"):
         if role not in chosen:
             candidates = [name for name in free() if name not in followed]
@@ -96,20 +79,17 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
                 raise IrlkitError(f"Each of {listing(found)} could be the {role} column. Choose with {flag}.")
     if not chosen["reward"] and [normalised(name) for name in chosen["action"]] == ["a"]:
         chosen["reward"] = [name for name in free() if normalised(name) == "r"][:1]
-    chosen["expert_action"] = _companions(
-        [[f"expert_{normalised(name)}"] for name in chosen["action"]], free()
-    )
-    guessed = False
+    expert_names = [[f"expert_{normalised(name)}"] for name in chosen["action"]]
+    chosen["expert_action"], guessed = _companions(expert_names, free()), False
     if "obs" not in chosen:
-        candidates = _without_next_values(free())
+        followers = {follower for name in free() for follower in next_names(name)}
+        candidates = [name for name in free() if normalised(name) not in followers]
         guessed = not (conventional := _by_convention("obs", candidates))
         chosen["obs"] = conventional or list(filter(_may_be_feature, candidates))
     if "next_obs" not in chosen:
         chosen["next_obs"] = _companions([next_names(name) for name in chosen["obs"]], free())
     elif len(chosen["next_obs"]) != len(chosen["obs"]):
-        raise IrlkitError(
-            f"--next-obs names {len(chosen['next_obs'])} columns, but the observation has {len(chosen['obs'])}."
-        )
+        raise IrlkitError(f"--next-obs must name a column for each of {listing(chosen['obs'])}.")
     return Roles(**chosen, unused=free(), obs_guessed=guessed)
 
 
@@ -133,11 +113,8 @@ def select(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
 
 def with_full_keys(reader: CellReader, roles: Roles) -> Roles:
     """Add the columns that the values show to be part of the time or of the episode's id."""
-    table = reader.table
-    spare = [
-        name for name in table.columns if name in roles.unused or (roles.obs_guessed and name in roles.obs)
-    ]
-    spare = [name for name in spare if is_arrow(table.columns[name]) and [name] != roles.obs]
+    table, loose = reader.table, {*roles.unused, *(roles.obs if roles.obs_guessed and roles.obs[1:] else ())}
+    spare = [name for name, cells in table.columns.items() if name in loose and is_arrow(cells)]
     if not reader.options.time and [normalised(name) for name in roles.time] == ["date"]:
         hours = [name for name in spare if normalised(name) == "time" and is_time_of_day(reader, name)]
         roles = replace(roles.moved(hours, "time"), time=roles.time + hours)
@@ -145,19 +122,15 @@ def with_full_keys(reader: CellReader, roles: Roles) -> Roles:
         before = list(table.columns)[: list(table.columns).index(roles.episode[0])]
         for name in [*(name for name in spare if name in before), *roles.seed]:
             if is_arrow(table.columns[name]) and _reuses_ids(reader, name, roles.episode[0]):
-                warn(
-                    f"The ids in {roles.episode[0]!r} recur for each {name!r}, so the two together mark an episode."
-                )
+                warn(f"The ids in {roles.episode[0]!r} recur for each {name!r}, so both mark an episode.")
                 return roles.moved([name], "episode")
     if roles.episode or roles.terminated or roles.truncated or roles.start or table.source is not None:
         return roles
-    if roles.time and (restarts := np.diff(Clock(reader, roles.time).readings[0].astype(float)) < 0).any():
-        for name in spare:
-            if np.array_equal(_changes(reader, name), restarts):
-                warn(
-                    f"Took {name!r} for the episode id, since it changes just where {roles.time[0]!r} starts again."
-                )
-                return roles.moved([name], "episode")
+    restarts = Clock(reader, roles.time).restarts()[1:] if roles.time else np.zeros(0, bool)
+    for name in spare if 0 < restarts.sum() <= len(restarts) / 2 else ():
+        if np.array_equal(_changes(reader, name), restarts):
+            warn(f"Took {name!r} for the episode id, as it changes just where the time starts again.")
+            return roles.moved([name], "episode")
     for name in spare:
         if matches(IDENTIFIER, name) or (name == next(iter(table.columns)) and name in roles.obs):
             runs = 1 + np.count_nonzero(_changes(reader, name))
@@ -176,31 +149,28 @@ def with_sure_observation(reader: CellReader, roles: Roles, order: Selection, fi
     if not roles.obs_guessed:
         _check_lone_name(reader, roles)
         return roles
-    doubts = {name: _doubt(reader, name, order, first) for name in roles.obs}
+    doubts = {name: doubt for name in roles.obs if (doubt := _doubt(reader, name, order, first))}
     useless = [name for name, doubt in doubts.items() if doubt == "useless"]
     roles = roles.moved(useless, "unused") if len(useless) < len(roles.obs) else roles
-    doubtful = {name: doubt for name in roles.obs if (doubt := doubts[name]) not in (None, "useless")}
-    if doubtful and len(roles.obs) > 1 and not roles.next_obs:
+    if (
+        (doubtful := [name for name in doubts if name not in useless])
+        and roles.obs[1:]
+        and not roles.next_obs
+    ):
         raise IrlkitError(
-            " ".join(f"Column {name!r} {doubt}." for name, doubt in doubtful.items())
-            + f" To learn from it, add --obs {shlex.join(roles.obs)}; to leave it out, --ignore {shlex.join(doubtful)}."
+            "".join(f"Column {name!r} {doubts[name]}. " for name in doubtful)
+            + f"To learn from it, add --obs {shlex.join(roles.obs)}; to leave it out, --ignore {shlex.join(doubtful)}."
         )
     return roles
 
 
 def _as_named(names: list[str], options: ImportOptions) -> dict[str, list[str]]:
-    chosen = {
-        role: select(names, patterns)
-        for role in ("episode", "time", "obs", "action", "next_obs")
-        if (patterns := getattr(options, role))
-    }
-    for role in _SINGLE:
-        if (pattern := getattr(options, role, None)) is not None:
-            chosen[role] = select(names, [str(pattern)])
-            if len(chosen[role]) > 1:
-                raise IrlkitError(
-                    f"--{role} takes one column, and {pattern!r} matches {listing(chosen[role])}."
-                )
+    chosen = {}
+    for role in ("episode", "time", "obs", "action", "next_obs", "reward", "terminated", "truncated"):
+        if (stated := getattr(options, role)) not in (None, (), []):
+            chosen[role] = select(names, [str(stated)] if role in _SINGLE else stated)
+            if role in _SINGLE and len(chosen[role]) > 1:
+                raise IrlkitError(f"--{role} takes one column, not {listing(chosen[role])}.")
     if both := set(chosen.get("obs", ())) & set(chosen.get("action", ())):
         raise IrlkitError(f"{listing(sorted(both))} cannot be both an observation and an action.")
     return chosen | ({"action": []} if options.no_actions else {})
@@ -219,13 +189,14 @@ def _check_action(found: list[str], candidates: list[str], names: Sequence[str])
     """Refuse to choose between names, or to take what may only describe the action, like `action_time`."""
     _, prefixed, synonyms, *_ = CONVENTIONS["action"]
     rivals = [name for name in candidates if matches(synonyms, name)]
-    if found and matches(prefixed, found[0]):
-        is_whole = all(matches(WHOLE_ACTION, name) for name in found)
-        if is_whole and not (rivals and len(found) == 1):
-            return
-        if len(found) > 1 and not rivals and not any(matches(ABOUT_ACTION, name) for name in found):
-            return
-    elif found and (len(found) == 1 or found != rivals):
+    if not (found and matches(prefixed, found[0])):
+        is_clear = len(found) == 1 or found not in ([], rivals)
+    elif all(matches(conventions.WHOLE_ACTION, name) for name in found):
+        is_clear = len(found) > 1 or not rivals
+    else:
+        describes = any(matches(conventions.ABOUT_ACTION, name) for name in found)
+        is_clear = len(found) > 1 and not (rivals or describes)
+    if is_clear:
         return
     hint = f" It could be {listing(dict.fromkeys(found + rivals))}." if found else ""
     raise IrlkitError(
@@ -236,9 +207,8 @@ def _check_action(found: list[str], candidates: list[str], names: Sequence[str])
 
 def _may_be_feature(name: str) -> bool:
     """Ids, commentary and second columns of a role, like `done` beside `terminated`, are not features."""
-    if matches("|".join([IDENTIFIER, COMMENTARY, *CONVENTIONS["action"][:2]]), name):
-        return False
-    return role_of(name) in (None, "time", "action", "obs")
+    is_other = matches("|".join([IDENTIFIER, conventions.COMMENTARY, *CONVENTIONS["action"][:2]]), name)
+    return not is_other and conventions.role_of(name) in (None, "time", "action", "obs")
 
 
 def _check_lone_name(reader: CellReader, roles: Roles) -> None:
@@ -246,7 +216,7 @@ def _check_lone_name(reader: CellReader, roles: Roles) -> None:
     cells = reader.table.columns
     if len(roles.obs) > 1 or roles.next_obs or isinstance(reader.options.obs_space, Discrete):
         return
-    rivals = [name for name in roles.unused if _may_be_feature(name) and not matches(DOUBTFUL_FEATURE, name)]
+    rivals = [n for n in roles.unused if _may_be_feature(n) and not matches(conventions.DOUBTFUL_FEATURE, n)]
     rivals = [name for name in rivals if is_arrow(cells[name]) and not is_blank(cells[name]).all()]
     if rivals and is_arrow(cells[roles.obs[0]]) and reader.values(roles.obs[0]).values.ndim == 1:
         raise IrlkitError(
@@ -257,7 +227,7 @@ def _check_lone_name(reader: CellReader, roles: Roles) -> None:
 
 def _doubt(reader: CellReader, name: str, order: Selection, first: np.ndarray) -> str | None:
     """Say why a column may not be a feature: "useless" if it cannot be one, and None if there is no reason."""
-    if matches(DOUBTFUL_FEATURE, name):
+    if matches(conventions.DOUBTFUL_FEATURE, name):
         with suppress(IrlkitError):
             if Clock(reader, [name]).runs_forward(order, first):
                 return "useless"
@@ -271,18 +241,16 @@ def _doubt(reader: CellReader, name: str, order: Selection, first: np.ndarray) -
         return None
     values, episodes = column.values[order], np.count_nonzero(first)
     steps = np.diff(values)[~first[1:]]
-    names_episodes = steps.size and not steps.any() and 2 < episodes == len(np.unique(values[first]))
-    if column.labels is not None:
-        if not names_episodes and len(column.labels) < 0.9 * np.count_nonzero(~column.missing):
-            return None
+    if steps.size and not steps.any() and 2 < episodes == len(np.unique(values[first])):
+        return "has one value for each episode, as both an id and a trait do"
+    is_row_number = episodes > 1 and column.values[0] in (0, 1) and (np.diff(column.values) == 1).all()
+    if column.labels is None and (is_row_number or (steps.size and (steps == 1).all())):
+        return "useless" if is_row_number else "rises by one at each step, as both a counter and an age do"
+    if column.labels is not None and len(column.labels) >= 0.9 * np.count_nonzero(~column.missing):
         # Free text teaches nothing. Numbers that could not be read, or names of files, might.
         is_text = not any(re.match(r"\W?\d|.*\.\w{3,4}$", label) for label in column.labels[:100])
-        return "useless" if is_text else "has a label of its own in nearly every row or episode"
-    if episodes > 1 and column.values[0] in (0, 1) and (np.diff(column.values) == 1).all():
-        return "useless"  # The row's number.
-    if steps.size and (steps == 1).all():
-        return "rises by one at each step, as both a counter and an age do"
-    return "has one value for each episode, as both an id and a trait do" if names_episodes else None
+        return "useless" if is_text else "has a label of its own in nearly every row"
+    return None
 
 
 def _reuses_ids(reader: CellReader, outer: str, inner: str) -> bool:
@@ -303,21 +271,14 @@ def _changes(reader: CellReader, name: str) -> np.ndarray:
     return np.zeros(len(cells) - 1, bool)
 
 
-def _without_next_values(names: list[str]) -> list[str]:
-    followers = {follower for name in names for follower in next_names(name)}
-    return [name for name in names if normalised(name) not in followers]
-
-
 def _in_numbered_order(names: list[str]) -> list[str]:
     """Put obs_0, obs_1, obs_10, obs_2 in order. Other names keep the table's."""
     one_stem = len({re.sub(r"\d+", "", name.casefold()) for name in names}) == 1
-    return sorted(names, key=natural_order) if one_stem else names
+    return sorted(names, key=conventions.natural_order) if one_stem else names
 
 
 def _companions(spellings: list[list[str]], names: list[str]) -> list[str]:
     """Find the column for each list of spellings, or none unless all are there."""
     by_spelling = {normalised(name): name for name in names}
-    found = [
-        next((by_spelling[each] for each in options if each in by_spelling), "") for options in spellings
-    ]
+    found = [next((by_spelling[each] for each in row if each in by_spelling), "") for row in spellings]
     return found if all(found) else []

@@ -16,6 +16,7 @@ from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError, listing
 
 SCHEMA_KEY = b"irlkit.schema"
+_NEEDS_ESCAPE = tuple("=+-@'.0123456789 \t\r\n")
 
 Cells = Any
 """An Arrow array of single values, or a NumPy array or `Frames` of vectors or images."""
@@ -40,9 +41,7 @@ class Table:
     def of(cls, columns: Sequence[tuple[object, Cells]], place: Callable[[int], str]) -> "Table":
         """Build a table from names and columns of any kind. Nested records are spread over several columns."""
         if len(columns) > MAX_COLUMNS:
-            raise IrlkitError(
-                f"The table has {len(columns):,} columns, past irlkit's limit of {MAX_COLUMNS:,}."
-            )
+            raise IrlkitError(f"The table has {len(columns):,} columns, past the limit of {MAX_COLUMNS:,}.")
         cells: dict[str, Cells] = {}
         for position, (name, values) in enumerate(columns):
             name = str(name).strip() or f"unnamed {position + 1}"
@@ -50,52 +49,45 @@ class Table:
                 if part in cells:
                     raise IrlkitError(f"Two columns are called {part!r}. Rename one.")
                 cells[part] = part_cells
-        sizes = {name: len(column) for name, column in cells.items()}
-        if len(set(sizes.values())) > 1:
-            raise IrlkitError(
-                f"The columns differ in length: {listing(f'{n} {s}' for n, s in sizes.items())}."
-            )
+        if len(set(map(len, cells.values()))) > 1:
+            raise IrlkitError(f"The columns differ in length: {listing(map(len, cells.values()))}.")
         return cls(cells, place)
 
     @classmethod
     def of_dataframe(cls, frame: pd.DataFrame) -> "Table":
         index = frame.index
-        columns = list(frame.items())
-        columns += [
-            (name, index.get_level_values(name)) for name in index.names if name and name not in frame
-        ]
-        return cls.of(columns, lambda row: f"the row with index {index[row]}")
+        levels = [(name, index.get_level_values(name)) for name in index.names if name and name not in frame]
+        return cls.of([*frame.items(), *levels], lambda row: f"the row with index {index[row]}")
 
     @classmethod
     def concatenate(cls, tables: Mapping[str, "Table"]) -> "Table":
-        (first_name, first), *_ = tables.items()
-        spelled = [
-            {name.casefold(): cells for name, cells in table.columns.items()} for table in tables.values()
-        ]
-        for name, columns in zip(tables, spelled, strict=True):
+        names, parts = list(tables), list(tables.values())
+        spelled = [{name.casefold(): cells for name, cells in part.columns.items()} for part in parts]
+        for name, columns in zip(names, spelled, strict=True):
             if odd := columns.keys() ^ spelled[0].keys():
-                raise IrlkitError(f"{name} and {first_name} differ in their columns: {listing(sorted(odd))}.")
-        parts = list(tables.values())
+                raise IrlkitError(f"{name} and {names[0]} differ in their columns: {listing(sorted(odd))}.")
         starts = np.cumsum([0, *map(len, parts)])
         source = np.repeat(np.arange(len(parts)), np.diff(starts))
-        columns = {name: _joined(name, [each[name.casefold()] for each in spelled]) for name in first.columns}
-        return cls(
-            columns,
-            lambda row: parts[source[row]].place(row - starts[source[row]]),
-            source,
-            list(tables),
-            first.separator,
-            first.keys,
-        )
+        columns = {
+            name: _joined(name, [each[name.casefold()] for each in spelled]) for name in parts[0].columns
+        }
+
+        def place(row: int) -> str:
+            return parts[source[row]].place(row - starts[source[row]])
+
+        return cls(columns, place, source, names, parts[0].separator, parts[0].keys)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
+    def cell(self, name: str, row: int) -> str:
+        """Name a cell and its value, to begin a message."""
+        cells = self.columns[name]
+        text = str(cells[int(row)]).strip() if is_arrow(cells) and cells[int(row)].is_valid else ""
+        return f"In column {name!r}, {self.place(int(row))}, the value" + f" {text!r:.40}" * bool(text)
+
     def take(self, rows: np.ndarray) -> Self:
-        columns = {
-            name: cells.take(rows) if is_arrow(cells) else select_rows(cells, rows)
-            for name, cells in self.columns.items()
-        }
+        columns = {n: c.take(rows) if is_arrow(c) else select_rows(c, rows) for n, c in self.columns.items()}
         source = None if self.source is None else self.source[rows]
         return replace(self, columns=columns, place=lambda row: self.place(int(rows[row])), source=source)
 
@@ -104,12 +96,11 @@ class Table:
 
     def empty_rows(self) -> np.ndarray:
         """Find the rows in which every cell is blank."""
-        columns = list(self.columns.values())
-        if not columns or not all(map(is_arrow, columns)):
-            return np.zeros(0, int)
-        empty = np.flatnonzero(is_blank(columns[0]))
-        for cells in columns[1:]:
-            empty = empty[is_blank(cells.take(empty))] if empty.size else empty
+        empty = np.arange(len(self))
+        for cells in self.columns.values():
+            if not (empty.size and is_arrow(cells)):
+                return empty[:0]
+            empty = empty[is_blank(cells if len(empty) == len(self) else cells.take(empty))]
         return empty
 
     def with_data(self) -> Self:
@@ -133,7 +124,9 @@ def is_blank(cells: Cells) -> np.ndarray:
     return np.asarray(pc.fill_null(pc.or_(pc.equal(cells, ""), pc.utf8_is_space(cells)), True))
 
 
-_NEEDS_ESCAPE = tuple("=+-@'.0123456789 \t\r\n")
+def found(text: Cells, pattern: str) -> np.ndarray:
+    """Say for each cell whether a regular expression is found in it. In a null, none is."""
+    return np.asarray(pc.fill_null(pc.match_substring_regex(text, pattern), False))
 
 
 def escape(text: str) -> str:
@@ -162,9 +155,7 @@ def _as_cells(name: str, values: Cells) -> Cells:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Cells of mixed kinds are read as their text would be.
-        return pa.array(
-            [None if pd.isna(value) is True else cell_text(value) for value in values], pa.string()
-        )
+        return pa.array([None if pd.isna(each) is True else cell_text(each) for each in values], pa.string())
 
 
 def _check_nesting(name: str, value: object, depth: int = 0) -> None:
@@ -183,7 +174,7 @@ def _spread(name: str, cells: Cells) -> list[tuple[str, Cells]]:
     if pa.types.is_struct(cells.type):
         parts = zip(cells.type.names, cells.flatten(), strict=True)
         return [each for key, part in parts for each in _spread(f"{name}.{key}", part)]
-    # Vectors that are ragged or not numbers stay as they are, and are an error only if they are wanted.
+    # Vectors that are ragged or not numbers stay as they are, and are an error only if they are used.
     if pa.types.is_nested(cells.type) and (array := as_array(cells)) is not None:
         return [(name, _as_cells(name, array))]
     return [(name, cells)]
@@ -194,12 +185,7 @@ def as_array(lists: Cells) -> np.ndarray | None:
     if isinstance(lists.type, pa.BaseExtensionType):
         lists = lists.cast(lists.type.storage_type)
     if not hasattr(lists.type, "value_type"):
-        numeric = (
-            pa.types.is_integer(lists.type)
-            or pa.types.is_floating(lists.type)
-            or pa.types.is_boolean(lists.type)
-        )
-        return lists.to_numpy(zero_copy_only=False) if numeric else None
+        return lists.to_numpy(zero_copy_only=False) if _is_numeric(lists) else None
     sizes = np.asarray(pc.fill_null(pc.list_value_length(lists), 0))
     present, size = sizes > 0, int(sizes.max(initial=0))
     if not size or (sizes[present] != size).any() or (inner := as_array(pc.list_flatten(lists))) is None:
@@ -218,13 +204,14 @@ def _joined(name: str, parts: list[Cells]) -> Cells:
     if not is_arrow(parts[0]):
         return concatenate_rows(parts)
     if len({part.type for part in parts}) > 1:
-        numeric = all(
-            pa.types.is_primitive(part.type) and not pa.types.is_temporal(part.type) for part in parts
-        )
-        parts = [part.cast(pa.float64() if numeric else pa.string()) for part in parts]
-    return pa.chunked_array(
-        [chunk for part in parts for chunk in getattr(part, "chunks", [part])], parts[0].type
-    )
+        kind = pa.float64() if all(map(_is_numeric, parts)) else pa.string()
+        parts = [part.cast(kind, safe=False) for part in parts]
+    chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
+    return pa.chunked_array(chunks, parts[0].type)
+
+
+def _is_numeric(cells: Cells) -> bool:
+    return any(test(cells.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))
 
 
 def holds_episodes(observations: Cells, actions: Cells) -> bool:

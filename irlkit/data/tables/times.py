@@ -31,16 +31,9 @@ class Clock:
         self.readings = [self._joined(each) for each in product(*(_readings(reader, name) for name in names))]
         """There are two where the day and the month could be swapped."""
 
-    def restarts(self, group: np.ndarray, may_start: np.ndarray) -> np.ndarray | None:
-        """Find the rows where the clock starts again, unannounced by flags. Return None if it is just out of order."""
-        times = self.readings[0]
-        backwards = np.append(False, (times[1:] < times[:-1]) & (group[1:] == group[:-1]))
-        if not (backwards & ~may_start).any():
-            return np.zeros(len(times), bool)
-        if (times[backwards] != times[0]).any() or times[0] != times.min():
-            return None
-        warn(f"Started a new episode wherever {self.name!r} starts again.")
-        return backwards
+    def restarts(self) -> np.ndarray:
+        """Find the rows at which the clock goes back."""
+        return np.append(False, self.readings[0][1:] < self.readings[0][:-1])
 
     def runs_forward(self, order: Selection, first: np.ndarray) -> list[np.ndarray]:
         """Return the readings that never decrease within an episode."""
@@ -61,9 +54,7 @@ class Clock:
         if (ticks == 0).any() or (doubtful and not self._stated and not np.allclose(ticks, ticks[0])):
             remedy = f"To sort by it, add --time {self._flag}."
             if (ticks == 0).any():
-                remedy = (
-                    "As it also repeats, it cannot sort them alone: add --episode, or more columns to --time."
-                )
+                remedy = "It also repeats, so to sort them add --episode, or more columns to --time."
             raise IrlkitError(
                 f"Column {self.name!r} is taken for the time, but the rows are not in its order. {remedy} If it "
                 f"is a feature, list the features with --obs. To keep the rows' order, add --ignore {self._flag}."
@@ -76,11 +67,8 @@ class Clock:
         """Find the rows, in `order`, before which a regular clock skips some steps."""
         readings, skips = self.runs_forward(order, first), np.zeros(len(first), bool)
         # Calendars that are written as numbers, like 202412, skip by themselves.
-        if (
-            not readings
-            or first[1:].all()
-            or (matches("date|period|month", self.name) and not self._holds_dates)
-        ):
+        is_calendar = matches("date|period|month", self.name) and not self._holds_dates
+        if is_calendar or not readings or first[1:].all():
             return skips
         skips[1:] = ~first[1:]
         for times in readings:
@@ -105,40 +93,30 @@ def is_time_of_day(reader: CellReader, name: str) -> bool:
 
 def _holds_dates(reader: CellReader, name: str) -> bool:
     cells = reader.table.columns[name]
-    if not is_arrow(cells):
-        raise IrlkitError(f"Column {name!r} holds vectors, not times.")
-    if pa.types.is_temporal(cells.type) or (reader.options.date_format and not is_time_of_day(reader, name)):
+    if is_arrow(cells) and (pa.types.is_temporal(cells.type) or reader.options.date_format):
         return True
     return is_text(cells) and bool(re.search(r"\d[-/:]\d|\.\d\d?\.|[a-zA-Z]{3}\W*\d|\dT\d", str(cells[0])))
 
 
 def _readings(reader: CellReader, name: str) -> list[np.ndarray]:
     cells = reader.table.columns[name]
-    column = None if _holds_dates(reader, name) else reader.numbers(name)
-    if (missing := is_blank(cells) if column is None else column.missing).any():
-        raise reader.bad_cell(
-            name, int(missing.argmax()), "is missing", f"Fill it in, or add --ignore {name}."
-        )
-    if column is not None:
-        if column.values.ndim > 1:
-            raise IrlkitError(f"Column {name!r} holds vectors, not times.")
-        return [column.values]
+    remedy = f"Correct it, give --date-format, or keep the rows in their order with --ignore {name}."
+    if not _holds_dates(reader, name):
+        reader.refuse(name, reader.numbers(name).missing, "is missing", remedy)
+        return [reader.numbers(name).values]
+    reader.refuse(name, is_blank(cells), "is missing", remedy)
     if pa.types.is_duration(cells.type) or pa.types.is_timestamp(cells.type):
         return [pd.Index(cells.to_pandas()).as_unit("us").asi8]
     codes, texts = pd.factorize(cells.cast(pa.string()).to_pandas().str.strip())
-    stated = reader.options.date_format if not pa.types.is_temporal(cells.type) else None
-    if is_time_of_day(reader, name) and len(reader.options.time) != 1:
-        stated = None
+    beside_date = is_time_of_day(reader, name) and len(reader.options.time) != 1
+    stated = None if beside_date or pa.types.is_temporal(cells.type) else reader.options.date_format
     with warnings.catch_warnings(action="ignore"):
         rivals = [
             pd.to_datetime(texts, format=each, dayfirst=dayfirst, errors="coerce", utc=True)
             for each, dayfirst in ([(stated, False)] if stated else _formats(texts[0]))
         ]
-    if whole := [dates.as_unit("us").asi8[codes] for dates in rivals if not dates.hasnans]:
-        return whole
-    row = max(int(np.argmax(dates.isna()[codes])) for dates in rivals)
-    remedy = f"Correct it, give --date-format, or keep the rows in their order with --ignore {name}."
-    raise reader.bad_cell(name, row, "is not a time", remedy)
+    reader.refuse(name, min((dates.isna()[codes] for dates in rivals), key=np.sum), "is not a time", remedy)
+    return [dates.as_unit("us").asi8[codes] for dates in rivals if not dates.hasnans]
 
 
 def _formats(example: str) -> list[tuple[str, bool]]:
