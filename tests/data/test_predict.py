@@ -81,7 +81,7 @@ def test_labels_that_look_like_numbers_are_the_labels_that_were_learned(cli):
     assert answers(cli, "run", "grade\n1\n2\n") == ["action", "no", "yes"]
     assert run.predict(pd.DataFrame({"grade": [2, 1, 7]}))["action"].tolist() == ["yes", "no", "yes"]
     assert run.policy.predict(np.array([2, 1]))[0].tolist() == ["yes", "no"]
-    assert "'9' is not in" in answers(cli, "run", "grade\n9\n", code=2)
+    assert "'9' is not among the labels" in answers(cli, "run", "grade\n9\n", code=2)
 
 
 def test_an_environments_actions_keep_the_tables_names(cli):
@@ -120,3 +120,14 @@ def test_a_policy_is_never_given_all_the_rows_at_once(folder, monkeypatch):
     rows = pd.concat([LOG] * 50)
     assert run.predict(rows)["action"].tolist() == run.predict(LOG)["action"].tolist() * 50
     assert max(sizes) < len(rows) / 4
+
+
+def test_a_policy_with_a_memory_is_led_through_each_episode():
+    cue = np.repeat(RNG.integers(2, size=40), 3)
+    log = pd.DataFrame({"episode": np.arange(120) // 3, "step": np.arange(120) % 3, "action": cue})
+    log["x"] = np.where(log["step"] == 0, 2.0 * cue - 1, 0.0)
+    run = irlkit.fit("bc", irlkit.import_demos(log), memory="stack", memory_size=3, max_updates=300)
+    rows = log[:-1].sample(frac=1, random_state=0)
+    assert run.predict(rows)["action"].equals(rows["action"])
+    with pytest.raises(IrlkitError, match="--episode"):
+        run.predict(rows[["x"]])

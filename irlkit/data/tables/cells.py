@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from operator import methodcaller
 from typing import Self
 from unicodedata import normalize
 
@@ -34,8 +36,10 @@ _SPELLINGS = {
     r"^([-+]?)inf(inity)?$": r"\11e999",
     r"(\pL\pL)s$": r"\1",  # 2 days, as against 1 day.
 }
+_CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy"
+_FIRST_DIGITS = rf"^(?:[-+−–( ]|{_CURRENCY})*(?P<digits>[\d., '’]*\d)"
 _QUANTITY = (
-    r"^(?P<sign>[-+]?) ?(?P<currency>(?:[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy)?) ?(?P<late_sign>[-−]?)"
+    rf"^(?P<sign>[-+]?) ?(?P<currency>(?:{_CURRENCY})?) ?(?P<late_sign>[-−]?)"
     r"(?P<digits>[\d.,]*\d[.,]?(?:e[-+]?\d+)?) ?(?P<unit>(?:[\pL\pS%‰][\pL\pS%/⁄*·. ]{0,11}[23]?)?)$"
 )
 _POINTED = r"^(\d*[.]?\d*(e[-+]?\d+)?|[1-9]\d{0,2}([,]\d\d\d?)*[,]\d{3}([.]\d*)?)$"
@@ -218,8 +222,8 @@ class CellReader:
         if not (head := _cast(pc.replace_substring(text[:100], ",", "."), pa.int64(), pa.float64())):
             return None
         if head.type == pa.int64() and (integers := _cast(text, pa.int64())):
-            padded = pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1))
-            return None if pc.any(padded).as_py() else integers
+            is_long = pc.greater(pc.binary_length(text), 1)
+            return None if pc.any(pc.starts_with(text.filter(is_long), "0")).as_py() else integers
         if self._decimal_of(name) == ",":  # A point would part thousands, and is made to fail.
             text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
         return _cast(text, pa.float64())
@@ -273,7 +277,10 @@ class CellReader:
         """Return the decimal mark that a column shows, or else any number, like 1,250, that could have either."""
         cells, doubtful = self.table.columns[name], []
         for size in (1000, len(cells)) if is_text(cells) else ():
-            digits = _parts_of_numbers(self._tidy(pc.unique(cells[:size])).drop_null())[1]
+            text = self._tidy(pc.unique(cells[:size])).drop_null()
+            digits = pc.replace_substring_regex(
+                pc.extract_regex(text, _FIRST_DIGITS).flatten()[0], "[ '’]", ""
+            )
             if 2 * digits.null_count > len(digits) + 2:  # These are labels.
                 break
             point, comma = found(digits, _DIGITS["."]), found(digits, _DIGITS[","])
@@ -317,12 +324,14 @@ def _parts_of_numbers(text: Cells) -> tuple[Cells, Cells, Cells]:
 def _cast(text: Cells, *kinds: pa.DataType) -> Cells | None:
     """Convert text to the first of the types that all of it fits, if any."""
     for kind in kinds:
-        with suppress(pa.ArrowInvalid):
-            return text.cast(kind)
+        with suppress(pa.ArrowInvalid), ThreadPoolExecutor(pa.cpu_count()) as threads:
+            return pa.chunked_array(
+                threads.map(methodcaller("cast", kind), pa.chunked_array(text).chunks), kind
+            )
     return None
 
 
 def _encoded(cells: Cells) -> tuple[np.ndarray, pa.Array]:
     """Return each cell's position among the distinct ones, and those."""
-    distinct = pc.unique(cells)
-    return np.asarray(pc.index_in(cells, distinct)), distinct
+    encoded = pa.chunked_array(cells).dictionary_encode("encode").combine_chunks()
+    return np.asarray(encoded.indices), encoded.dictionary

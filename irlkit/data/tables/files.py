@@ -74,12 +74,13 @@ read_table = load_table
 def read_parquet(path: Path) -> pa.Table:
     try:
         file = parquet.ParquetFile(path)
-        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-        chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
-        claimed = sum(max(chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
-        check_expansion(str(path), max(claimed, file.metadata.num_rows), path.stat().st_size)
-        return file.read()
-    except (pa.ArrowException, OSError) as error:
+        # Not the column chunks' own sizes: asking a damaged file for those aborts the process.
+        stored = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+        cells = file.metadata.num_rows * max(file.metadata.num_columns, 1)
+        check_expansion(str(path), max(stored, cells), path.stat().st_size)
+        (table := file.read()).validate(full=True)
+        return table
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise IrlkitError(f"{path} is not a whole Parquet file; was it cut short? ({error})") from None
 
 
@@ -104,14 +105,16 @@ def _read_delimited(path: Path, data: bytes, options: ImportOptions) -> Table:
     lines_above = _split(data[: len(head)], separator, sheet.header + 1)[1]
     start = sum(map(len, data[: len(head)].splitlines(keepends=True)[:lines_above]))
     _check_quotes([pa.array([name]) for name in sheet.names], separator, lambda _: sheet.place(-1))
-    columns = _parse(pa.py_buffer(data).slice(start), separator, sheet)
-    if data.find(b'"', start) >= 0:
+    has_quotes = data.find(b'"', start) >= 0
+    columns = _parse(pa.py_buffer(data).slice(start), separator, has_quotes, sheet)
+    if has_quotes:
         _check_quotes(columns, separator, sheet.place)
     table = sheet.table(columns, separator)
     # A blank line is no row. Bare separators are a row of missing values, which `predict` must answer for.
     bare_row = rb'[\r\n] *["%b]["%b ]*[\r\n]' % ((re.escape(separator.encode()),) * 2)
-    empty = table.empty_rows()
-    return table.without(empty) if empty.size and columns[1:] and not re.search(bare_row, data) else table
+    if not (empty := table.empty_rows()).size or len(columns) == 1:
+        return table
+    return table if re.search(bare_row, data.rstrip(b'\r\n\t ",;|')) else table.without(empty)
 
 
 def _unpadded(data: bytes, separator: str) -> bytes:
@@ -140,7 +143,7 @@ def _agreement(rows: Rows, separator: str, options: ImportOptions) -> tuple[bool
     return width > 1 and share > 0.9, width > 1 and separator != " ", separator != " ", round(share, 1)
 
 
-def _parse(body: pa.Buffer, separator: str, sheet: Sheet) -> list[Cells]:
+def _parse(body: pa.Buffer, separator: str, has_quotes: bool, sheet: Sheet) -> list[Cells]:
     """Split all rows into columns of text. Short rows are padded, and empty cells past the last are dropped."""
     width, uneven = len(sheet.names), {}
     if width > 100:
@@ -153,7 +156,9 @@ def _parse(body: pa.Buffer, separator: str, sheet: Sheet) -> list[Cells]:
 
     types = dict.fromkeys(map(str, range(width)), pa.string())
     reading = arrow_csv.ReadOptions(column_names=list(types), block_size=2**22)
-    parsing = arrow_csv.ParseOptions(separator, newlines_in_values=True, ignore_empty_lines=False)
+    parsing = arrow_csv.ParseOptions(
+        delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=False
+    )
     converting = arrow_csv.ConvertOptions(column_types=types, check_utf8=False)
     with suppress(pa.ArrowInvalid):
         return arrow_csv.read_csv(pa.BufferReader(body or b"\n"), reading, parsing, converting).columns

@@ -1,9 +1,10 @@
 """New rows for a policy or a reward that was learned from a table. Their columns are matched by name."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,18 +12,23 @@ from gymnasium.spaces import Dict, Space
 
 from irlkit.data.labels import action_labels
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Categories, Leaves, as_batch, scalar_count, take
+from irlkit.data.spaces import Categories, Leaves, as_batch, concatenate, row_count, scalar_count, take
+from irlkit.data.tables.boundaries import find_episodes
 from irlkit.data.tables.cells import FILL_IT_IN, CellReader
 from irlkit.data.tables.conventions import IDENTIFIER, matches, next_names, normalised
 from irlkit.data.tables.files import load_table
 from irlkit.data.tables.options import FILE_OPTIONS, ImportOptions, Reading
-from irlkit.data.tables.roles import select
+from irlkit.data.tables.roles import assign_roles, select
 from irlkit.data.tables.space_inference import arrange, kinds_of
 from irlkit.data.tables.table import Table, is_arrow, is_blank
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
 
 _BLOCK_ROWS = 2048
+_KEYS = ("episode", "time")
+
+Act = Callable[[Leaves, Any, np.ndarray, bool], tuple[Leaves, Any]]
+"""A policy's `act`."""
 
 
 class NewRows:
@@ -35,12 +41,37 @@ class NewRows:
         else:
             table = _load(Path(source), Reading(**schema.reading), options)
             self._index = _ids(table, schema, options)
-        self._obs, self._complete = _values(table, schema, schema.observation_space, options)
+        self._reader = _reader(table, schema, schema.observation_space, options)
+        self._obs, self._complete = _values(self._reader, schema, schema.observation_space)
 
     def blocks(self) -> Iterator[Leaves]:
         """Yield the observations a block at a time, since a model may spread each over all its states."""
         for start in range(0, len(self._complete), _BLOCK_ROWS):
             yield take(self._obs, slice(start, start + _BLOCK_ROWS))
+
+    def actions(self, act: Act, has_memory: bool) -> Leaves:
+        """Give each observation to a policy. One that keeps a state is led through each episode in order."""
+        is_stateful = act(take(self._obs, slice(1)), None, np.ones(1, bool), True)[1] is not None
+        episodes = _episodes(self._reader) if is_stateful else None
+        if has_memory and episodes is None:
+            raise IrlkitError(
+                "This policy has a memory. Name the column of the rows' episodes with --episode."
+            )
+        if episodes is None:
+            return concatenate([act(o, None, np.ones(row_count(o), bool), True)[0] for o in self.blocks()])
+        rows, first = episodes
+        kept = np.isin(rows, self._complete)
+        starts = np.flatnonzero((first | ~np.roll(kept, 1))[kept])  # A skipped row breaks its episode.
+        rows, lengths = np.searchsorted(self._complete, rows[kept]), np.diff(starts, append=kept.sum())
+        answered, actions = [], []
+        for batch in np.array_split(np.argsort(lengths), -(-len(starts) // 64)):
+            state = None
+            for time in range(lengths[batch].max()):  # An episode that has ended repeats its last row.
+                now, live = rows[starts[batch] + np.minimum(time, lengths[batch] - 1)], time < lengths[batch]
+                chosen, state = act(take(self._obs, now), state, np.full(len(now), time == 0), True)
+                answered.append(now[live])
+                actions.append(take(chosen, live))
+        return take(concatenate(actions), np.argsort(np.concatenate(answered)))
 
     def answers(self, columns: Mapping[str, np.ndarray]) -> pd.DataFrame:
         """Put each observation's answer under its row's index or ids. A row that was skipped gets none."""
@@ -78,7 +109,8 @@ def batch_by_name(
         names = [next((each for each in next_names(name) if each in present), name) for name in names]
     if role == "action" and names[0] in frame:
         frame = frame.assign(**{names[0]: frame[names[0]].astype(object).replace(action_labels(schema))})
-    return _values(Table.of_dataframe(frame), schema, space, ImportOptions(obs=names))[0], single
+    reader = _reader(Table.of_dataframe(frame), schema, space, ImportOptions(obs=names))
+    return _values(reader, schema, space)[0], single
 
 
 def _load(path: Path, reading: Reading, options: ImportOptions) -> Table:
@@ -99,22 +131,37 @@ def _columns(table: Table, names: Sequence[str]) -> list[str]:
     return select(list(table.columns), [stems[n] if stems.get(n) in table.columns else n for n in names])
 
 
-def _values(table: Table, schema: Schema, space: Space, options: ImportOptions) -> tuple[Leaves, np.ndarray]:
-    """Read the columns `options.obs` as values of the space, and say which rows those are of."""
+def _reader(table: Table, schema: Schema, space: Space, options: ImportOptions) -> CellReader:
+    """Make the reader of the columns `options.obs`, with what the demonstrations remember of their own table."""
     if not len(table):
         raise IrlkitError("The table has no rows of data.")
     reading, names = Reading(**schema.reading), _columns(table, options.obs)
     missing = (*options.missing, *reading.options.get("missing", ()))
-    reader = CellReader(table, replace(options, missing=missing, keep_case=True), names)
+    keys = {role: getattr(options, role) or _present(table, reading.columns.get(role, [])) for role in _KEYS}
+    reader = CellReader(table, replace(options, obs=names, missing=missing, keep_case=True, **keys), names)
     reader.decimal, reader.kinds = reading.decimal, kinds_of(names, space)
-    units = {normalised(name): unit for name, unit in reading.units.items()}
-    incomplete = np.zeros(len(table), bool)
+    return reader
+
+
+def _episodes(reader: CellReader) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the rows in episode order and which of them start one, or None if nothing marks episodes."""
+    roles = assign_roles(list(reader.table.columns), replace(reader.options, action=(), no_actions=True))
+    if not (roles.episode or roles.time or roles.terminated or roles.truncated or roles.start):
+        return None
+    episodes = find_episodes(reader, roles)
+    return episodes.table_rows(), episodes.first
+
+
+def _values(reader: CellReader, schema: Schema, space: Space) -> tuple[Leaves, np.ndarray]:
+    """Read the reader's columns as values of the space, and say which rows those are of."""
+    options, names, size = reader.options, reader.options.obs, len(reader.table)
+    units = {normalised(name): unit for name, unit in Reading(**schema.reading).units.items()}
+    incomplete = np.zeros(size, bool)
     for name in names:
+        if options.on_missing == "previous" and reader.values(name).missing.any():
+            rows, first = _episodes(reader) or (np.arange(size), np.arange(size) == 0)
+            reader.repeat_previous(name, rows, reader.values(name).missing[rows], first)
         gaps = reader.values(name).missing
-        if options.on_missing == "previous" and gaps.any():
-            episode = _present(table, options.episode or reading.columns.get("episode", []))
-            first = np.any([np.diff(reader.ids(each)[0], prepend=-1) for each in episode] or [gaps < 0], 0)
-            gaps = reader.repeat_previous(name, np.arange(len(table)), gaps, first)
         incomplete |= gaps
         if options.on_missing != "skip-episode" or incomplete.all():
             reader.refuse(name, gaps, "is missing", FILL_IT_IN)

@@ -118,7 +118,7 @@ def with_full_keys(reader: CellReader, roles: Roles) -> Roles:
     if not reader.options.time and [normalised(name) for name in roles.time] == ["date"]:
         hours = [name for name in spare if normalised(name) == "time" and is_time_of_day(reader, name)]
         roles = replace(roles.moved(hours, "time"), time=roles.time + hours)
-    if len(roles.episode) == 1 and not roles.time:
+    if len(roles.episode) == 1 and not roles.time and is_arrow(table.columns[roles.episode[0]]):
         before = list(table.columns)[: list(table.columns).index(roles.episode[0])]
         for name in [*(name for name in spare if name in before), *roles.seed]:
             if is_arrow(table.columns[name]) and _reuses_ids(reader, name, roles.episode[0]):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 import numpy as np
+import pandas as pd
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
 from irlkit.data.frames import Frames
@@ -179,7 +180,7 @@ def _is_switch(column: Column) -> bool:
 
 
 def _distinct(integers: np.ndarray) -> np.ndarray:
-    return np.sort(np.unique_values(integers)).astype(np.int64)
+    return np.sort(pd.unique(integers.ravel())).astype(np.int64)
 
 
 def _is_whole(column: Column) -> bool:
