@@ -8,7 +8,7 @@ import numpy as np
 
 from irlkit.data.frames import Frames, frames_differ
 from irlkit.data.tables.cells import FILL_IT_IN, CellReader, Column, Selection
-from irlkit.data.tables.conventions import ANY_ENDING, matches
+from irlkit.data.tables.conventions import ANY_ENDING, VECTOR_ENV, matches
 from irlkit.data.tables.roles import Roles
 from irlkit.data.tables.table import Cells
 from irlkit.data.tables.times import Clock
@@ -69,16 +69,17 @@ def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
     group, group_names = _groups(reader, roles)
     order: Selection = slice(None) if (group[1:] >= group[:-1]).all() else np.argsort(group, kind="stable")
     first = np.append(True, np.diff(group[order]) != 0)
+    has_ids = not all(matches(VECTOR_ENV, name) for name in roles.episode)
     clock = Clock(reader, roles.time) if roles.time else None
     if clock and not clock.runs_forward(order, first):
-        times, restarts = clock.readings[0], clock.restarts() & ~_shifted(np.diff(group, append=-1) != 0)
+        times, restarts = clock.readings[0][order], clock.restarts(order) & ~first
         # A clock that starts again with each episode says nothing about their order.
-        unannounced = (restarts & ~(start | _shifted(terminated | truncated | idle))).any()
-        if roles.episode or (unannounced and ((times[restarts] != times[0]).any() or times[0] > times.min())):
+        unannounced = (restarts & ~(start[order] | _shifted((terminated | truncated | idle)[order]))).any()
+        if has_ids or (unannounced and ((times[restarts] != times[0]).any() or times[0] > times.min())):
             order = clock.order(group)
         elif unannounced:
             warn(f"Started a new episode wherever {clock.name!r} starts again.")
-            start = start | restarts
+            first |= restarts
     group, terminated, truncated, idle = (each[order] for each in (group, terminated, truncated, idle))
 
     first, ends = first | start[order], terminated | truncated
@@ -94,7 +95,7 @@ def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
         has_action = ~(idle & closes)
         first |= _shifted(~has_action) | (_shifted(ends) & has_action)
     episodes = EpisodeRows(order, group, group_names, first, has_action, terminated, truncated, nowhere)
-    if roles.episode:
+    if has_ids:
         _check_flags_within_ids(reader, roles, episodes)
     if options.episode_length:
         episodes = _cut_by_length(episodes, options.episode_length)

@@ -255,7 +255,8 @@ class CellReader:
             self.units[name] = unit
             warn(f"Read column {name!r} as numbers, without their {unit!r}.")
         plain = pc.replace_substring(pc.replace_substring(digits, "," if mark == "." else ".", ""), ",", ".")
-        return _cast(pc.binary_join_element_wise(sign, plain, ""), pa.int64(), pa.float64())
+        kinds = [pa.float64()] if unit else [pa.int64(), pa.float64()]  # Integers may become categories.
+        return _cast(pc.binary_join_element_wise(sign, plain, ""), *kinds)
 
     def _decimal_of(self, name: str) -> str:
         """Settle a column's decimal mark: as stated, as its cells show, or as the other columns in use do."""

@@ -2,24 +2,27 @@
 
 import re
 
-_NUMBERED = r"(_?(id|idx|index|no|num|number))?"
+_NUMBERED = r"(_?(ids?|idx|index|no|num|number))?"
 ANY_ENDING = r"(is_)?done|dones|is_last|next\.done"
 """Flags that are set at time limits as well as terminations."""
-STEP_COUNTER = rf"(time_?)?step{_NUMBERED}|tick|frame(_?(id|idx|index))?"
+STEP_COUNTER = rf"(time_?)?step{_NUMBERED}|timesteps|tick|frame(_?(id|idx|index))?"
+TIMESTAMP = r"time_?stamps?|date_?time"
+VECTOR_ENV = r"env_?(ids?|idx|index)"
+"""The column that says which of several environments a row is from."""
 DOUBTFUL_TIME = r"t|time(_m?s)?|period|month"
 """Names of a time that may as well be those of a temperature, a duration or a season."""
 
 # For each role, patterns of normalised names. The first pattern that matches any column is used.
 CONVENTIONS = {
     "episode": [rf"(episodes?|ep){_NUMBERED}", rf"(trajectory|traj|trip|rollout|demo){_NUMBERED}"],
-    "time": [STEP_COUNTER, "t", r"time_?stamp|date_?time", "date", r"time(_m?s)?", r"period|month"],
+    "time": [STEP_COUNTER, "t", TIMESTAMP, "date", r"time(_m?s)?", r"period|month"],
     "reward": [r"rewards?|rews?|next\.reward"],
-    "terminated": [r"(is_)?(terminated|terminal)|terminals|terminations?", ANY_ENDING],
-    "truncated": [r"(is_)?truncated|truncations?|time_?outs?|(next|timelimit)\.truncated"],
+    "terminated": [r"(is_)?(terminated|terminal)|terminals|terminateds|terminations?", ANY_ENDING],
+    "truncated": [r"(is_)?truncateds?|truncations?|time_?outs?|(next|timelimit)\.truncated"],
     "start": [r"episode_starts?|is_first"],
     "partial": [r"partial"],
     "seed": [r"seed"],
-    "success": [r"(next\.|infos?[./])?(is_)?success"],
+    "success": [r"(next\.|infos?[./])?(is_)?success(es)?"],
     "action": [
         r"actions?|acts?",
         r"(action|act)(?!_?(log_?)?prob)(_?\d+|[_./].+)",

@@ -231,7 +231,7 @@ def _read_workbook(path: Path, options: ImportOptions) -> Table:
                 raise unknown("sheet", options.sheet, book.sheet_names)
             names = [name for name in book.sheet_names if options.sheet in (None, name)]
             sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
-    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise IrlkitError(
             f"{path} is not a whole workbook ({error}). If it is an archive, unpack it."
         ) from None

@@ -19,7 +19,7 @@ SAMPLE_ROWS = 200
 Rows = Sequence[Sequence[str]]
 
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d.,\u00a0\u202f]*([eE][-+]?\d+)?([-)]| ?[^\d\s_]{1,4})?")
-_TOTAL = r"(?i)^ *((.+ )?(sub-?)?totals?|total (for|of) .+|sum|summe|gesamt|average|mean):? *$"
+_TOTAL = r"(?i)^ *(.+ total|(sub-?|grand )?totals?\b.*|sum|summe|gesamt|average|mean):? *$"
 
 
 class Sheet:
@@ -55,7 +55,7 @@ class Sheet:
         for j, (name, cells) in enumerate(table.columns.items()):
             if is_text(cells) and (j == 0 or j not in numeric):
                 no_labels = j in numeric or name in self._options.episode or role_of(name) == "episode"
-                totals = np.union1d(totals, _totals(table, cells, no_labels, is_first=j == 0))
+                totals = np.union1d(totals, _totals(table, cells, no_labels))
         extra = {"units": np.arange(units), "column names": _repeats(columns, self.names), "totals": totals}
         for kind, rows in extra.items():
             if rows.size:
@@ -126,14 +126,16 @@ def _repeats(columns: list[Cells], names: Sequence[str]) -> np.ndarray:
     return rows
 
 
-def _totals(table: Table, cells: Cells, no_labels: bool, is_first: bool) -> np.ndarray:
+def _totals(table: Table, cells: Cells, no_labels: bool) -> np.ndarray:
     """Find the rows that a column calls totals, unless that is one of its labels, like an "average" rating."""
     words = pc.unique(cells)
     words = words.filter(found(words, _TOTAL))
     rows = np.flatnonzero(pc.is_in(cells, words)) if len(words) else np.zeros(0, int)
+    if (np.asarray(pc.equal(cells.take(rows[1:]), cells.take(rows[:-1]))) & (np.diff(rows) == 1)).any():
+        return rows[:0]
     if no_labels or found(words, "(?i)(sub-?|grand )total").all():
         return rows
     blanks = np.array([is_blank(each) for each in table.columns.values()])
     stand_out = (blanks[:, rows].sum(0) > np.median(blanks.sum(0))).all()
-    closes_table = is_first and rows[0] == len(table) - 1
-    return rows if found(words, "(?i)total|sum").all() and (stand_out or closes_table) else rows[:0]
+    closes_table = rows[0] == len(table) - 1
+    return rows if found(words, r"(?i)(totals?|sum)\W*$").all() and (stand_out or closes_table) else rows[:0]

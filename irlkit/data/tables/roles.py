@@ -118,6 +118,8 @@ def with_full_keys(reader: CellReader, roles: Roles) -> Roles:
     if not reader.options.time and [normalised(name) for name in roles.time] == ["date"]:
         hours = [name for name in spare if normalised(name) == "time" and is_time_of_day(reader, name)]
         roles = replace(roles.moved(hours, "time"), time=roles.time + hours)
+    envs = [name for name in spare if matches(conventions.VECTOR_ENV, name) and _changes(reader, name).any()]
+    roles = roles if reader.options.episode else roles.moved(envs, "episode")
     if len(roles.episode) == 1 and not roles.time and is_arrow(table.columns[roles.episode[0]]):
         before = list(table.columns)[: list(table.columns).index(roles.episode[0])]
         for name in [*(name for name in spare if name in before), *roles.seed]:
@@ -126,7 +128,7 @@ def with_full_keys(reader: CellReader, roles: Roles) -> Roles:
                 return roles.moved([name], "episode")
     if roles.episode or roles.terminated or roles.truncated or roles.start or table.source is not None:
         return roles
-    restarts = Clock(reader, roles.time).restarts()[1:] if roles.time else np.zeros(0, bool)
+    restarts = Clock(reader, roles.time).restarts(slice(None))[1:] if roles.time else np.zeros(0, bool)
     for name in spare if 0 < restarts.sum() <= len(restarts) / 2 else ():
         if np.array_equal(_changes(reader, name), restarts):
             warn(f"Took {name!r} for the episode id, as it changes just where the time starts again.")

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from irlkit.data.tables.cells import CellReader, Selection
-from irlkit.data.tables.conventions import DOUBTFUL_TIME, STEP_COUNTER, matches
+from irlkit.data.tables.conventions import STEP_COUNTER, TIMESTAMP, matches
 from irlkit.data.tables.table import is_arrow, is_blank, is_text
 from irlkit.errors import IrlkitError, warn
 
@@ -31,9 +31,10 @@ class Clock:
         self.readings = [self._joined(each) for each in product(*(_readings(reader, name) for name in names))]
         """There are two where the day and the month could be swapped."""
 
-    def restarts(self) -> np.ndarray:
-        """Find the rows at which the clock goes back."""
-        return np.append(False, self.readings[0][1:] < self.readings[0][:-1])
+    def restarts(self, order: Selection) -> np.ndarray:
+        """Find the rows, in `order`, at which the clock goes back."""
+        times = self.readings[0][order]
+        return np.append(False, times[1:] < times[:-1])
 
     def runs_forward(self, order: Selection, first: np.ndarray) -> list[np.ndarray]:
         """Return the readings that never decrease within an episode."""
@@ -50,7 +51,7 @@ class Clock:
             )
         ticks = np.diff(self.readings[0][order])[np.diff(group[order]) == 0]
         # Months wrap round, clocks pass midnight, and a time may be a duration. Dates and even ticks rule those out.
-        doubtful = self._time_of_day or (matches(DOUBTFUL_TIME, self.name) and not self._holds_dates)
+        doubtful = self._time_of_day or not (self._holds_dates or matches(TIMESTAMP, self.name))
         if (ticks == 0).any() or (doubtful and not self._stated and not np.allclose(ticks, ticks[0])):
             remedy = f"To sort by it, add --time {self._flag}."
             if (ticks == 0).any():
@@ -110,11 +111,14 @@ def _readings(reader: CellReader, name: str) -> list[np.ndarray]:
     codes, texts = pd.factorize(cells.cast(pa.string()).to_pandas().str.strip())
     beside_date = is_time_of_day(reader, name) and len(reader.options.time) != 1
     stated = None if beside_date or pa.types.is_temporal(cells.type) else reader.options.date_format
-    with warnings.catch_warnings(action="ignore"):
-        rivals = [
-            pd.to_datetime(texts, format=each, dayfirst=dayfirst, errors="coerce", utc=True)
-            for each, dayfirst in ([(stated, False)] if stated else _formats(texts[0]))
-        ]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            formats = [(stated, False)] if stated else _formats(texts[0])
+            rivals = [
+                pd.to_datetime(texts, errors="coerce", utc=True, format=f, dayfirst=d) for f, d in formats
+            ]
+    except (ValueError, OverflowError, re.error) as error:
+        raise IrlkitError(f"Cannot read the dates in column {name!r}: {error}. {remedy}") from None
     reader.refuse(name, min((dates.isna()[codes] for dates in rivals), key=np.sum), "is not a time", remedy)
     return [dates.as_unit("us").asi8[codes] for dates in rivals if not dates.hasnans]
 
