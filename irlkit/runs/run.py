@@ -10,7 +10,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -19,7 +18,6 @@ from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
 from irlkit.data.labels import with_action_labels
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import concatenate, row_count
 from irlkit.data.store import load_demos, save_demos
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.predicting import NewRows
@@ -110,16 +108,9 @@ class Run:
             table: A DataFrame, whose index the answers keep, or a file, whose id columns become their index.
             options: The flags of `irlkit predict --help`, with underscores.
         """
-        if self.policy.has_memory:
-            raise IrlkitError(
-                "This policy has a memory, so a row alone does not decide its action. Step through each episode with "
-                "`run.policy.predict`, passing the state on."
-            )
-        rows = NewRows.read(table, self.schema, ImportOptions.checked(options))
-        actions = [
-            self.policy.act(obs, None, np.ones(row_count(obs), bool), True)[0] for obs in rows.blocks()
-        ]
-        columns = scalar_columns(self.schema.action_space, concatenate(actions))
+        rows = NewRows(table, self.schema, ImportOptions.checked(options))
+        actions = rows.actions(self.policy.act, self.policy.has_memory)
+        columns = scalar_columns(self.schema.action_space, actions)
         named = zip(self.schema.action_columns, columns, strict=True)
         return rows.answers({name: with_action_labels(self.schema, column) for name, column in named})
 

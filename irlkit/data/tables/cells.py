@@ -278,10 +278,8 @@ class CellReader:
         """Return the decimal mark that a column shows, or else any number, like 1,250, that could have either."""
         cells, doubtful = self.table.columns[name], []
         for size in (1000, len(cells)) if is_text(cells) else ():
-            text = self._tidy(pc.unique(cells[:size])).drop_null()
-            digits = pc.replace_substring_regex(
-                pc.extract_regex(text, _FIRST_DIGITS).flatten()[0], "[ '’]", ""
-            )
+            numbers = pc.extract_regex(self._tidy(pc.unique(cells[:size])).drop_null(), _FIRST_DIGITS)
+            digits = pc.replace_substring_regex(numbers.flatten()[0], "[ '’]", "")
             if 2 * digits.null_count > len(digits) + 2:  # These are labels.
                 break
             point, comma = found(digits, _DIGITS["."]), found(digits, _DIGITS[","])
@@ -324,11 +322,10 @@ def _parts_of_numbers(text: Cells) -> tuple[Cells, Cells, Cells]:
 
 def _cast(text: Cells, *kinds: pa.DataType) -> Cells | None:
     """Convert text to the first of the types that all of it fits, if any."""
+    chunks = pa.chunked_array(text).chunks
     for kind in kinds:
         with suppress(pa.ArrowInvalid), ThreadPoolExecutor(pa.cpu_count()) as threads:
-            return pa.chunked_array(
-                threads.map(methodcaller("cast", kind), pa.chunked_array(text).chunks), kind
-            )
+            return pa.chunked_array(threads.map(methodcaller("cast", kind), chunks), kind)
     return None
 
 

@@ -29,13 +29,9 @@ def write_csv(demos: Demos, path: Path) -> None:
     _note_import_flags(demos.schema, list(frame))
     frame = spreadsheet_safe(frame)
     # Excel takes a file without the byte-order mark for Windows-1252; plain ASCII is the same in both.
-    texts = [
-        *frame.columns,
-        *(text for name in _text_columns(frame) for text in frame[name].dropna().unique()),
-    ]
-    frame.to_csv(
-        path, index=False, encoding="utf-8" if all(text.isascii() for text in texts) else "utf-8-sig"
-    )
+    labels = [text for name in _text_columns(frame) for text in frame[name].dropna().unique()]
+    is_ascii = "".join([*frame.columns, *labels]).isascii()
+    frame.to_csv(path, index=False, encoding="utf-8" if is_ascii else "utf-8-sig")
 
 
 def _text_columns(frame: pd.DataFrame) -> list[str]:

@@ -143,7 +143,7 @@ def _agreement(rows: Rows, separator: str, options: ImportOptions) -> tuple[bool
     return width > 1 and share > 0.9, width > 1 and separator != " ", separator != " ", round(share, 1)
 
 
-def _parse(body: pa.Buffer, separator: str, has_quotes: bool, sheet: Sheet) -> list[Cells]:
+def _parse(body: pa.Buffer, separator: str, quoted: bool, sheet: Sheet) -> list[Cells]:
     """Split all rows into columns of text. Short rows are padded, and empty cells past the last are dropped."""
     width, uneven = len(sheet.names), {}
     if width > 100:
@@ -156,9 +156,7 @@ def _parse(body: pa.Buffer, separator: str, has_quotes: bool, sheet: Sheet) -> l
 
     types = dict.fromkeys(map(str, range(width)), pa.string())
     reading = arrow_csv.ReadOptions(column_names=list(types), block_size=2**22)
-    parsing = arrow_csv.ParseOptions(
-        delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=False
-    )
+    parsing = arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=quoted, ignore_empty_lines=False)
     converting = arrow_csv.ConvertOptions(column_types=types, check_utf8=False)
     with suppress(pa.ArrowInvalid):
         return arrow_csv.read_csv(pa.BufferReader(body or b"\n"), reading, parsing, converting).columns

@@ -48,7 +48,7 @@ class ImportOptions:
     keep_case: bool = False
     """Treat labels and ids that differ only in letter case as different."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark, where the numbers do not show it."""
+    """The decimal mark; the other one then parts thousands. By default the numbers show it."""
     date_format: str | None = None
     """The time column's format, like %d/%m/%Y, where the dates do not show it."""
     separator: str | None = None
@@ -80,25 +80,18 @@ class ImportOptions:
 
     def stated(self, *names: str) -> dict[str, Any]:
         """Return those of the named options that differ from their defaults."""
-        values = {name: getattr(self, name) for name in names}
-        return {
-            name: value for name, value in values.items() if value is not False and value not in (None, ())
-        }
+        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(ImportOptions, n)}
 
     def __post_init__(self) -> None:
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
-            raise IrlkitError(
-                f"There is no encoding {self.encoding!r}. Use a name like cp1251 or shift_jis."
-            ) from None
+            raise IrlkitError(f"There is no encoding {self.encoding!r}. Use a name like cp1251.") from None
         for space in (self.obs_space, self.action_space):
             if not (isinstance(space, Space) or space in (None, "discrete", "continuous")):
                 raise IrlkitError(f"A space must be discrete or continuous, not {space!r}.")
         if self.on_missing not in ("error", "previous", "skip-episode"):
-            raise unknown(
-                "way to treat missing values", self.on_missing, ["error", "previous", "skip-episode"]
-            )
+            raise unknown("choice for --on-missing", self.on_missing, ["error", "previous", "skip-episode"])
         if self.decimal not in (None, ".", ","):
             raise IrlkitError(f"--decimal must be a point or a comma, not {self.decimal!r}.")
         if (self.episode_length is not None and self.episode_length < 1) or (self.header_row or 0) < 0:

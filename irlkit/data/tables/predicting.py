@@ -54,9 +54,7 @@ class NewRows:
         is_stateful = act(take(self._obs, slice(1)), None, np.ones(1, bool), True)[1] is not None
         episodes = _episodes(self._reader) if is_stateful else None
         if has_memory and episodes is None:
-            raise IrlkitError(
-                "This policy has a memory. Name the column of the rows' episodes with --episode."
-            )
+            raise IrlkitError("This policy has a memory. Name the column of episode ids with --episode.")
         if episodes is None:
             return concatenate([act(o, None, np.ones(row_count(o), bool), True)[0] for o in self.blocks()])
         rows, first = episodes
@@ -180,12 +178,8 @@ def _ids(table: Table, schema: Schema, options: ImportOptions) -> pd.Index:
     roles, reader = Reading(**schema.reading).columns, CellReader(table, options, [])
     keys = _present(table, [*roles.get("episode", ["episode"]), *roles.get("time", [])])
     taken = _present(table, [*options.obs, *schema.action_columns])
-    usable = {name: cells for name, cells in table.columns.items() if name not in taken and is_arrow(cells)}
-    names = [
-        n
-        for n, cells in usable.items()
-        if (n in keys or matches(IDENTIFIER, n)) and not is_blank(cells).all()
-    ]
+    names = [n for n in table.columns if n not in taken and (n in keys or matches(IDENTIFIER, n))]
+    names = [n for n in names if is_arrow(table.columns[n]) and not is_blank(table.columns[n]).all()]
     ids = pd.DataFrame(index=range(len(table)))
     for name in select(list(table.columns), [*options.episode, *options.time]) or names:
         codes, texts = reader.texts(name)

@@ -4,6 +4,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -52,13 +53,11 @@ class Clock:
         ticks = np.diff(self.readings[0][order])[np.diff(group[order]) == 0]
         # Months wrap round, clocks pass midnight, and a time may be a duration. Dates and even ticks rule those out.
         doubtful = self._time_of_day or not (self._holds_dates or matches(TIMESTAMP, self.name))
-        if (ticks == 0).any() or (doubtful and not self._stated and not np.allclose(ticks, ticks[0])):
-            remedy = f"To sort by it, add --time {self._flag}."
-            if (ticks == 0).any():
-                remedy = "It also repeats, so to sort them add --episode, or more columns to --time."
+        if not ticks.all() or (doubtful and not self._stated and not np.allclose(ticks, ticks[0])):
+            remedy = f"--time {self._flag}" if ticks.all() else "--episode or a finer --time, as it repeats"
             raise IrlkitError(
-                f"Column {self.name!r} is taken for the time, but the rows are not in its order. {remedy} If it "
-                f"is a feature, list the features with --obs. To keep the rows' order, add --ignore {self._flag}."
+                f"Column {self.name!r} is taken for the time, but the rows are not in its order. To sort by it, "
+                f"add {remedy}. If it is a feature, list the features with --obs; if neither, --ignore it."
             )
         if not self._stated:
             warn(f"Sorted each episode's rows by {self.name!r}.")
@@ -111,12 +110,10 @@ def _readings(reader: CellReader, name: str) -> list[np.ndarray]:
     codes, texts = pd.factorize(cells.cast(pa.string()).to_pandas().str.strip())
     beside_date = is_time_of_day(reader, name) and len(reader.options.time) != 1
     stated = None if beside_date or pa.types.is_temporal(cells.type) else reader.options.date_format
+    parse = partial(pd.to_datetime, texts, errors="coerce", utc=True)
     try:
         with warnings.catch_warnings(action="ignore"):
-            formats = [(stated, False)] if stated else _formats(texts[0])
-            rivals = [
-                pd.to_datetime(texts, errors="coerce", utc=True, format=f, dayfirst=d) for f, d in formats
-            ]
+            rivals = [parse(format=stated or each, dayfirst=first) for each, first in _formats(texts[0])]
     except (ValueError, OverflowError, re.error) as error:
         raise IrlkitError(f"Cannot read the dates in column {name!r}: {error}. {remedy}") from None
     reader.refuse(name, min((dates.isna()[codes] for dates in rivals), key=np.sum), "is not a time", remedy)
