@@ -12,7 +12,6 @@ from typing import Any
 
 import pandas as pd
 from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
@@ -229,7 +228,9 @@ def _read_metrics(path: Path) -> pd.DataFrame:
 def _restore(folder: Path, role: str, spec: dict[str, Any], schema: Schema) -> Any:
     if role not in _ROLES or spec["kind"] not in _KINDS:
         raise ValueError(f"this irlkit knows no {role} of the kind {spec['kind']!r}")
-    return resolve_name(_KINDS[spec["kind"]]).restore(schema, spec, load_file(folder / f"{role}.safetensors"))
+    return resolve_name(_KINDS[spec["kind"]]).restore(
+        schema, spec, checkpoint.read_arrays(folder / f"{role}.safetensors")
+    )
 
 
 def as_run(run: Run | PathLike) -> Run:

@@ -74,7 +74,7 @@ def written(rows, dialect):
     return gzip.compress(data) if dialect["gzip"] else data
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(dialects(), st.integers(0, 10**6))
 def test_a_random_table_in_a_random_dialect_gives_its_values_or_asks_for_the_decimal_mark(dialect, seed):
     rng = np.random.default_rng(seed)

@@ -68,9 +68,6 @@ def load_table(path: Path, options: ImportOptions) -> Table:
     return _read_delimited(path, data, options)
 
 
-read_table = load_table
-
-
 def read_parquet(path: Path) -> pa.Table:
     try:
         file = parquet.ParquetFile(path)

@@ -59,8 +59,6 @@ class ImportOptions:
     """The row with the column names, counting from 1. With 0 there is none, and they are called 1, 2, 3..."""
     sheet: str | None = None
     """The sheet of a workbook."""
-    split: str | None = None
-    """The part to take: a robomimic mask, or a split of an Arrow folder."""
     episode_length: int | None = None
     """Start a new episode after this many steps, where nothing marks the time limit."""
 

@@ -212,9 +212,3 @@ def _joined(name: str, parts: list[Cells]) -> Cells:
 
 def _is_numeric(cells: Cells) -> bool:
     return any(test(cells.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))
-
-
-def holds_episodes(observations: Cells, actions: Cells) -> bool:
-    """Whether arrays are (episodes, T or T + 1, ...) and (episodes, T, ...), rather than a row a step."""
-    series = observations.ndim == 5 or (observations.ndim == 3 and observations.dtype.kind == "f")
-    return bool(series and actions.ndim > 1 and observations.shape[1] - actions.shape[1] in (0, 1))
