@@ -1,5 +1,6 @@
 """How irlkit tells users that something is wrong."""
 
+import re
 import sys
 import traceback
 import warnings
@@ -8,9 +9,24 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import takewhile
 
+_CONTROL_CHARACTERS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a label or a file's name could command the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def describe_error(error: BaseException) -> str:
+    """The error's text, or its type if it has none."""
+    return str(error).strip() or type(error).__name__
+
 
 class IrlkitError(ValueError):
     """A mistake that the user can put right. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Diverged(IrlkitError):
@@ -26,7 +42,7 @@ def warn(message: str) -> None:
     """Issue an IrlkitWarning, attributed to the first line of the call stack that is outside irlkit."""
     frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     depth = sum(1 for _ in takewhile(lambda module: module.startswith(("irlkit.", "contextlib")), frames))
-    warnings.warn(message, IrlkitWarning, stacklevel=depth + 1)
+    warnings.warn(printable(message), IrlkitWarning, stacklevel=depth + 1)
 
 
 def missing_extra(what: str, extra: str) -> IrlkitError:

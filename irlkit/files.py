@@ -1,46 +1,160 @@
-"""Writing files and folders so that each is either whole or absent."""
+"""Outputs: the one check of where they may go, and writing them so that each is either whole or absent."""
 
 import math
 import os
+import re
 import shutil
 import signal
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from uuid import uuid4
+
+from filelock import FileLock, Timeout
 
 from irlkit.errors import IrlkitError
 
 PathLike = str | os.PathLike[str]
 
+_DRAFT, _LOCK = ".draft", ".writing"
+_SIGNATURE_BYTES = 2**22
 
-def refuse_overwrite(path: Path, force: bool) -> None:
-    """Check, before any work, that a file can be written at `path`."""
-    if path.is_dir():
+
+@dataclass(frozen=True)
+class OutputKind:
+    """Something that irlkit writes, and how to tell that an existing one is irlkit's."""
+
+    description: str
+    signature: bytes
+    """A regular expression that matches the file's first and last bytes, even those of a damaged one."""
+    names: tuple[str, ...] = ()
+    """For a folder, glob patterns of the files that irlkit writes in it. The first is the file with the signature."""
+
+    def matches(self, file: Path) -> bool:
+        if not file.is_file():
+            return False
+        with file.open("rb") as stream:
+            head = stream.read(_SIGNATURE_BYTES)
+            stream.seek(max(len(head), file.stat().st_size - _SIGNATURE_BYTES))
+            return bool(re.match(self.signature, head + stream.read(), re.DOTALL))
+
+
+DEMOS = OutputKind("a demonstrations file", rb"\x89HDF.*irlkit-demos")
+TABLE = OutputKind(
+    "a table", rb"PAR1.*irlkit\.schema|(\xef\xbb\xbf)?episode_?,step_?,[^\n]*,terminated_?,truncated"
+)
+REPORT = OutputKind("a report", rb"\s*<!doctype html>.*<title>irlkit report")
+ANIMATION = OutputKind("an animation", rb"GIF.*Made by irlkit")
+POLICY = OutputKind("an exported policy", rb"(PK|\x08).*Made by irlkit")
+MINARI = OutputKind(
+    "a Minari data set", rb'\{.*"irlkit_schema"', ("data/metadata.json", "data/main_data.hdf5")
+)
+RUN = OutputKind(
+    "a run",
+    rb'.*"format": ?"irlkit-run"',
+    (
+        "run.json",
+        "metrics.csv",
+        "aggregated.h5",
+        *(f"{name}.safetensors" for name in ("policy", "reward", "model", "checkpoint")),
+    ),
+)
+SWEEP = OutputKind(
+    "a sweep's folder",
+    b"",
+    (".irlkit-sweep", "runs", "results.csv", "summary.csv", "scores.png", "report.html"),
+)
+SIGNATURE = "Made by irlkit"
+"""What animations and exported policies carry as a comment."""
+
+
+def check_output(path: PathLike, kind: OutputKind, *, force: bool, reads: Iterable[object] = ()) -> None:
+    """Check that an output may be written at `path`.
+
+    Even `force` replaces only what irlkit wrote, of the same kind, and never one of the paths in `reads`.
+    Whatever else `reads` holds, such as None or an object in memory, is ignored.
+    """
+    path = Path(path)
+    if path.is_dir() and not kind.names:
         raise IrlkitError(f"{path} is a folder. Give the name of a file.")
-    if path.exists() and not force:
-        raise IrlkitError(f"{path} already exists. Choose another name, or replace it with --force.")
-    refuse_unwritable(path)
-
-
-def refuse_replacing_folder(path: Path, force: bool, *, marker: str, kind: str) -> None:
-    """Check that a folder can be written at `path`. Even `force` replaces only one holding `marker`."""
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        if not (path / marker).is_file():
+    if path.is_dir():
+        replaced = [each for name in kind.names for each in path.glob(name)]
+        # A draft that still holds the signature was being moved in when its process died.
+        is_ours = any(map(kind.matches, [path / kind.names[0], *path.glob(f".*{_DRAFT}/{kind.names[0]}")]))
+        is_empty = all(entry.name.endswith((_DRAFT, _LOCK)) for entry in path.iterdir())
+        is_free = not replaced and (is_ours or is_empty or path.samefile("."))
+    else:
+        replaced, is_free = [path], not path.exists()
+        is_ours = not kind.names and path.is_file() and (kind.matches(path) or not path.stat().st_size)
+    if not is_free:
+        for source in reads:
+            if (
+                isinstance(source, str | os.PathLike)
+                and Path(source).exists()
+                and any(map(Path(source).samefile, [path, *replaced]))
+            ):
+                raise IrlkitError(
+                    f"Writing {path} would replace its own source, {source}. Choose another name."
+                )
+        if not is_ours:
             raise IrlkitError(
-                f"{path} already exists and is not {kind}, so even --force leaves it. Choose another name."
+                f"{path} already exists and is not {kind.description} that irlkit wrote, so even --force leaves it. "
+                "Choose another name, or remove it yourself."
             )
         if not force:
             raise IrlkitError(f"{path} already exists. Choose another name, or replace it with --force.")
-    refuse_unwritable(path)
+    folder = next(each for each in (_home_of(path, kind), *path.resolve().parents) if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise IrlkitError(f"Cannot write {path}: {folder} is not a writable folder.")
+
+
+@contextmanager
+def claim_output(
+    path: PathLike, kind: OutputKind, *, force: bool, reads: Iterable[object] = ()
+) -> Iterator[None]:
+    """Check an output as `check_output` does, and keep every other writer from it until the block ends."""
+    path, reads = Path(path), list(reads)
+    check_output(path, kind, force=force, reads=reads)
+    home = _home_of(path, kind)
+    lock = home / (_LOCK if kind.names else f".{path.resolve().name[:200]}{_LOCK}")
+    with ExitStack() as stack:
+        for folder in reversed([each for each in (home, *home.parents) if not each.exists()]):
+            stack.callback(_remove_quietly, folder)  # Unless something was written there.
+        home.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(lock, blocking=False, thread_local=False))
+        except Timeout:
+            raise IrlkitError(
+                f"Another irlkit is writing {path}. Wait for it, or choose another name."
+            ) from None
+        stack.callback(_remove_quietly, lock)
+        check_output(path, kind, force=force, reads=reads)  # Another writer may have finished just now.
+        yield
+
+
+def _home_of(path: Path, kind: OutputKind) -> Path:
+    return path.resolve() if kind.names else path.resolve().parent
+
+
+def _remove_quietly(path: Path) -> None:
+    with suppress(OSError):
+        path.rmdir() if path.is_dir() else path.unlink()
+
+
+def refuse_overwrite(path: Path, force: bool) -> None:
+    """Check, before any work, that a file can be written at `path`."""
+    check_output(path, OutputKind("a file", b""), force=force)
+
+
+def refuse_replacing_folder(path: Path, force: bool, *, marker: str, kind: str) -> None:
+    check_output(path, RUN if marker == RUN.names[0] else MINARI, force=force)
 
 
 def refuse_unwritable(path: Path) -> None:
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise IrlkitError(f"Cannot write {path}: {folder} is not a writable folder.")
+    refuse_overwrite(path, force=True)
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -51,29 +165,54 @@ def inside(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def replacing(path: Path, *, drafts: Path | None = None, ours: Collection[str] = ()) -> Iterator[Path]:
+def replacing(path: Path, *, drafts: Path | None = None, ours: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a draft's path. If all goes well, the file or folder made there is synced and becomes `path`.
 
-    Of a folder that is replaced, whatever is neither written anew nor named in `ours` is kept.
+    An existing folder stays where it is, and so does whatever in it is neither written anew nor matched by `ours`.
+    The first of `ours` goes in last, so that it vouches for the rest.
     """
-    path = path.resolve()  # Write through a symbolic link, not over it.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = (drafts or path.parent) / f".{uuid4().hex}.draft"
-    try:
+    with replacing_together([path], drafts=drafts, ours=ours) as (draft,):
         yield draft
-        for written in (*draft.rglob("*"), draft):
-            _sync(written)
-        if path.exists():
-            shutil.copymode(path, draft)
-        if path.is_dir():
-            _replace_folder(draft, path, ours)
-        else:
-            draft.replace(path)
-        _sync(path.parent)
+
+
+@contextmanager
+def replacing_together(
+    paths: Sequence[Path], *, drafts: Path | None = None, ours: Sequence[str] = ()
+) -> Iterator[list[Path]]:
+    """Like `replacing`, for several outputs. Either all of them are replaced or none is."""
+    targets = {}
+    for path in (path.resolve() for path in paths):  # Write through a symbolic link, not over it.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        targets[(drafts or (path if path.is_dir() else path.parent)) / f".{uuid4().hex}{_DRAFT}"] = path
+    try:
+        yield list(targets)
+        moves: dict[Path, Path | None] = {}
+        for draft, path in targets.items():
+            for written in (*draft.rglob("*"), draft):
+                _sync(written)
+            if path.is_dir():
+                files = {path / file.relative_to(draft): file for file in draft.rglob("*") if file.is_file()}
+                moves |= (
+                    dict.fromkeys(
+                        [
+                            *(path / name for name in ours[:1]),
+                            *(each for name in ours for each in path.glob(name)),
+                        ]
+                    )
+                    | files
+                )
+            else:
+                moves[path] = draft
+        _commit(moves)
+    except OSError as error:
+        if error.errno and (error.filename is None or _DRAFT in str(error.filename)):
+            error.filename = " and ".join(map(str, paths))
+        raise
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        for draft in targets:
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -100,18 +239,27 @@ def uninterrupted(patience: float = math.inf) -> Iterator[list[int]]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _replace_folder(draft: Path, path: Path, ours: Collection[str]) -> None:
-    # No portable call swaps two folders, so the old one is set aside until the new one stands.
-    previous = path.rename(path.with_name(f"{path.name}.previous-{uuid4().hex[:8]}"))
-    try:
-        draft.rename(path)
-    except BaseException:
-        previous.rename(path)
-        raise
-    for leftover in previous.iterdir():
-        if not (path / leftover.name).exists() and leftover.name not in ours:
-            leftover.rename(path / leftover.name)  # Someone else put it there.
-    shutil.rmtree(previous)
+def _commit(moves: dict[Path, Path | None]) -> None:
+    """Move each draft to its path, or remove the path if it has none. The first path is missing meanwhile."""
+    for path, draft in moves.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if draft and path.exists():
+            shutil.copymode(path, draft)
+    # No call renames several files at once, so the old ones are set aside until all the new ones stand.
+    suffix = f".previous-{uuid4().hex[:8]}"
+    previous = {
+        path: path.with_name(path.name + suffix) for path in moves if len(moves) > 1 and path.exists()
+    }
+    renames = [*previous.items(), *((draft, path) for path, draft in reversed(moves.items()) if draft)]
+    with uninterrupted(), ExitStack() as undo:
+        for source, target in renames:
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
+        for folder in {path.parent for path in moves}:
+            _sync(folder)
+        for path in previous.values():
+            path.unlink()
 
 
 def _sync(path: Path) -> None:

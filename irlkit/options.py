@@ -3,9 +3,13 @@
 import ast
 import hashlib
 import os
+import re
+import sys
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Number
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
@@ -22,22 +26,88 @@ from pydantic.fields import FieldInfo
 
 from irlkit.errors import IrlkitError, unknown
 
+_RUN_FILES = ("run.json", "metrics.csv", "policy.safetensors", "reward.safetensors", "model.safetensors")
+_WORDS = ("builtin", "random", "keyboard", "lqr", "ilqr", "cem", "mcts", "logs", "none")
+"""Values of input options that mean something of their own, even beside a file of that name."""
+
 
 def describe_input(value: Any) -> str | None:
-    """What a run records of an input: the last part of its name, or its kind and a digest."""
+    """What a run records of an input: the last part of its name or its type and, for data, a digest."""
     if value is None or isinstance(value, str | os.PathLike):
         return None if value is None else Path(value).name
+    name = getattr(value, "__name__", type(value).__name__)
+    is_data = hasattr(value, "shape") or hasattr(value, "is_terminal")
+    return f"{name}, sha256 {digest_of(value)[:16]}" if is_data else name
+
+
+def input_path(value: Any, folder: Path = Path()) -> Path | None:
+    """Find the file or folder that an input comes from, relative to `folder`. Nothing is imported."""
+    value = getattr(value, "file", value)  # Demonstrations know their file.
+    if not isinstance(value, str | os.PathLike) or value in _WORDS:
+        return None
+    source = os.fspath(value).rpartition(":")[0]
+    candidates = [folder / value]
+    if source.endswith(".py"):
+        candidates.append(folder / source)
+    elif re.fullmatch(r"\w+(\.\w+)*", source):
+        module = source.replace(".", "/")
+        candidates += [
+            Path(root, module + end) for root in (*sys.path, folder) for end in (".py", "/__init__.py")
+        ]
+    return next(filter(os.path.exists, candidates), None)
+
+
+def digest_of(value: Any) -> str:
+    """SHA-256 of an input's contents, wherever it lies and whatever its file is called."""
+    return hashlib.sha256(_contents(value)).hexdigest()
+
+
+def _contents(value: Any) -> bytes:
     import pandas as pd
     from scipy import sparse
 
-    content = getattr(value, "transitions", value)
-    if isinstance(content, pd.DataFrame):
-        content = pd.util.hash_pandas_object(content).to_numpy()
-    if not (isinstance(content, np.ndarray) or sparse.issparse(content)):
-        return getattr(value, "__name__", type(value).__name__)
-    arrays = [content] if isinstance(content, np.ndarray) else [content.tocsr().indices, content.tocsr().data]
-    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays))
-    return f"{type(value).__name__} of shape {content.shape}, sha256 {digest.hexdigest()[:16]}"
+    parts: Iterable[Any]
+    if isinstance(value, str | os.PathLike) and (path := input_path(value)):
+        if path.is_dir():  # A run, whatever else has been put in its folder since.
+            parts = [path / name for name in _RUN_FILES if (path / name).exists()]
+        else:
+            with path.open("rb") as file:
+                name = str(value).rpartition(":")[2] if path.suffix == ".py" else ""
+                return hashlib.file_digest(file, "sha256").digest() + name.encode()
+    elif isinstance(value, bytes):
+        return value
+    elif value is None or isinstance(value, str | os.PathLike | Number):
+        return str(value).encode()
+    elif isinstance(value, np.ndarray):
+        parts = [value.shape, str(value.dtype), value.tolist() if value.dtype == object else value.tobytes()]
+    elif isinstance(value, pd.DataFrame | pd.Series):
+        parts = [list(getattr(value, "columns", ())), pd.util.hash_pandas_object(value).to_numpy()]
+    elif sparse.issparse(value):
+        matrix = value.tocsr()
+        parts = [matrix.shape, matrix.indptr, matrix.indices, matrix.data]
+    elif isinstance(value, Mapping | list | tuple):
+        parts = value.items() if isinstance(value, Mapping) else value
+    elif isinstance(value, FunctionType):
+        parts = [value.__code__, value.__defaults__]
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, value.co_consts, value.co_names]
+    else:
+        parts = _parts_of(value)
+    return "".join(map(digest_of, parts)).encode()
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """What decides how an object behaves, as far as it can be told."""
+    if hasattr(value, "content_hash"):
+        return [value.content_hash()]
+    if hasattr(value, "manifest"):
+        return [value.policy, value.reward]
+    if hasattr(value, "describe") and hasattr(value, "restore"):
+        return list(value.describe())
+    if hasattr(value, "is_terminal"):
+        names = "transitions initial is_terminal available states actions coordinates features"
+        return [getattr(value, name) for name in names.split()]
+    return [getattr(value, "__name__", type(value).__name__)]
 
 
 _DESCRIBED = PlainSerializer(describe_input)
@@ -121,6 +191,14 @@ class BaseOptions(BaseModel):
             return cls(**options)
         except ValidationError as error:
             raise IrlkitError(describe_invalid(error)) from None
+
+    def inputs(self) -> dict[str, Any]:
+        """The options that are files, code or objects, where they are given."""
+        fields = type(self).model_fields
+        return {name: value for name, value in self if is_input(fields[name]) and value is not None}
+
+    def input_paths(self) -> list[Path | None]:
+        return [input_path(value) for value in self.inputs().values()]
 
 
 class RunOptions(BaseOptions):

@@ -51,9 +51,8 @@ def fit(
     """
     method, events = find_algorithm(algorithm), TensorBoard(tensorboard)
     given = read_toml(config) | options
-    with with_networks(given):
-        destination = Destination(out, force, resume)
-        checked = destination.options(method.name, method.options, given)
+    with with_networks(given), Destination(out, force, resume).claimed() as destination:
+        checked = destination.options(method.name, method.options, given, demos)
         if is_from_nothing := demos is None:
             demos = _first_round(method.name, env, checked, destination)
         demos, task = _checked(method, as_demos(demos), env, checked)

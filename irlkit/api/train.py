@@ -53,26 +53,25 @@ def train(
     """
     spec, task, events = find_solver(solver), as_task(env), TensorBoard(tensorboard)
     given = read_toml(config) | options
-    with with_networks(given):
-        destination = Destination(out, force, resume)
+    with with_networks(given), Destination(out, force, resume).claimed() as destination:
         checked = destination.options(solver, options_of(spec), given)
         source, start = (
             load_run(each) if isinstance(each, str | os.PathLike) else each
             for each in (checked.reward, checked.init)
         )
-    schema = Schema(*task.spaces, task.to_json())
-    spec.check_actions(schema.action_space)
-    reward = reward_in(source, checked.features, schema)
-    policy = start.policy if isinstance(start, Run) else start
-    if policy is not None:
-        checked = _in_the_shape_of(policy, spec, checked)
-    manifest = Manifest.begin(
-        solver, checked.model_dump(mode="json"), schema.to_json(), _demos_behind(schema, source, start)
-    )
-    if unchanged := destination.check_same(manifest):
-        return unchanged
-    begin = partial(_begin, spec, task, reward, policy, checked, destination.holds_checkpoint)
-    return TrainingLoop(manifest, schema, destination, callback, events).run(begin)
+        schema = Schema(*task.spaces, task.to_json())
+        spec.check_actions(schema.action_space)
+        reward = reward_in(source, checked.features, schema)
+        policy = start.policy if isinstance(start, Run) else start
+        if policy is not None:
+            checked = _in_the_shape_of(policy, spec, checked)
+        manifest = Manifest.begin(
+            solver, checked.model_dump(mode="json"), schema.to_json(), _demos_behind(schema, source, start)
+        )
+        if unchanged := destination.check_same(manifest):
+            return unchanged
+        begin = partial(_begin, spec, task, reward, policy, checked, destination.holds_checkpoint)
+        return TrainingLoop(manifest, schema, destination, callback, events).run(begin)
 
 
 def _begin(

@@ -1,19 +1,22 @@
 """The command line. One file a command; each parses and prints, and nothing else."""
 
+import os
+import re
 import sys
 import traceback
 import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 from pydantic import ValidationError
+from rich.console import Console
 
 from irlkit import __version__
-from irlkit.errors import IrlkitError, IrlkitWarning, blame_of
+from irlkit.errors import IrlkitError, IrlkitWarning, blame_of, describe_error, printable
 from irlkit.options import describe_invalid, our_name_for
 
 # Commands are imported when they are run.
@@ -62,27 +65,28 @@ for position, (name, (target, summary)) in enumerate(COMMANDS.items()):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    with warnings.catch_warnings():
+    help_console = Console(file=sys.stdout)  # Its colours bypass the filter.
+    with warnings.catch_warnings(), redirect_stdout(cast(TextIO, _PrintableStream(sys.stdout))):
         warnings.showwarning = _show_warning
         warnings.filterwarnings("always", category=IrlkitWarning)
         _shown.clear()
         try:
-            _run(sys.argv[1:] if arguments is None else list(arguments))
+            _run(sys.argv[1:] if arguments is None else list(arguments), help_console)
         except KeyboardInterrupt as interruption:
             print("Interrupted.", *_notes_on(interruption), file=sys.stderr)
             return 130
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-            sys.stdout = None
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except Exception as error:
             if (message := _explain(error)) is None:
                 raise
-            print(f"error: {message}", *_notes_on(error), file=sys.stderr)
+            print(printable(" ".join(["error:", message, *_notes_on(error)])), file=sys.stderr)
             return 2
     return 0
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: list[str], console: Console) -> None:
     """Run a command, with the user's own algorithm or networks if it names any."""
     context: AbstractContextManager[None] = nullcontext()
     if arguments[:1] == ["fit"] and arguments[1:] and ":" in arguments[1] and arguments[1][0] != "-":
@@ -99,7 +103,20 @@ def _run(arguments: list[str]) -> None:
 
             context = with_networks(vars(networks))
     with context:
-        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        app(arguments, console=console, exit_on_error=False, print_error=False, result_action="return_value")
+
+
+class _PrintableStream:
+    """Standard output with control characters spelt out, whichever command prints them."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(printable(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _notes_on(error: BaseException) -> list[str]:
@@ -125,9 +142,10 @@ def _explain(error: Exception) -> str | None:
         return str(error)
     if blame_of(error):
         place = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})."
+        summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return f"{summary} ({Path(place.filename).name}, line {place.lineno})."
     if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        return f"{error.filename}: {error.strerror}." if error.filename else describe_error(error)
     return None
 
 
@@ -137,4 +155,5 @@ _shown: set[str] = set()
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     if str(message) not in _shown:
         _shown.add(str(message))
-        print(f"note: {message}", file=sys.stderr)
+        # Gymnasium colours its warnings.
+        print("note:", printable(re.sub(r"\x1b\[\d*m", "", str(message))), file=sys.stderr)

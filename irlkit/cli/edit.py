@@ -1,5 +1,6 @@
 """merge, split and filter. Each writes new files and leaves its sources alone."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,8 +8,9 @@ from cyclopts import Parameter
 
 import irlkit
 from irlkit.cli.common import one_line
+from irlkit.data.journal import Journal
 from irlkit.errors import IrlkitError
-from irlkit.files import refuse_overwrite
+from irlkit.files import DEMOS, check_output, claim_output, replacing_together
 
 
 def merge(sources: list[Path], /, *, out: Path, force: bool = False) -> None:
@@ -19,8 +21,18 @@ def merge(sources: list[Path], /, *, out: Path, force: bool = False) -> None:
         out: The file to write.
         force: Replace it if it exists.
     """
-    refuse_overwrite(out, force)
-    _save(irlkit.Demos.concatenate([irlkit.load_demos(path) for path in sources]), out, force)
+    check_output(out, DEMOS, force=force, reads=sources)
+    parts = [irlkit.load_demos(path) for path in sources]
+    try:
+        merged = irlkit.Demos.concatenate(parts)
+    except IrlkitError as error:
+        for path, part in zip(sources[1:], parts[1:], strict=True):
+            try:
+                parts[0][:1] + part[:1]
+            except IrlkitError:
+                raise IrlkitError(f"{path} does not go with {sources[0]}. {error}") from None
+        raise
+    _save(merged, out, force)
 
 
 def split(
@@ -37,10 +49,16 @@ def split(
     """
     if out[0].resolve() == out[1].resolve():
         raise IrlkitError("The two files need different names.")
-    for path in out:
-        refuse_overwrite(path, force)
-    for part, path in zip(irlkit.load_demos(demos).split(share, seed=seed), out, strict=True):
-        _save(part, path, force)
+    with ExitStack() as stack:
+        for path in out:
+            stack.enter_context(claim_output(path, DEMOS, force=force, reads=[demos]))
+            if Journal(path.resolve()).has_writer():
+                raise IrlkitError(f"A recording into {path} is going on. Use another name, or wait for it.")
+        parts = irlkit.load_demos(demos).split(share, seed=seed)
+        for part, draft in zip(parts, stack.enter_context(replacing_together(out)), strict=True):
+            part.save(draft)
+    for part, path in zip(parts, out, strict=True):
+        print(f"{path}: {one_line(part)}")
 
 
 def filter_(
@@ -77,7 +95,7 @@ def filter_(
         unique: Drop episodes that duplicate an earlier one.
         force: Replace the file if it exists.
     """
-    refuse_overwrite(out, force)
+    check_output(out, DEMOS, force=force, reads=[demos])
     kept = irlkit.load_demos(demos).filter(
         keep=keep,
         drop=drop or (),

@@ -1,21 +1,18 @@
 """Sweeps: many runs, on local cores or a cluster, in one table."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from irlkit.errors import IrlkitError, warn
-from irlkit.files import PathLike, refuse_replacing_folder
+from irlkit.files import SWEEP, PathLike, check_output, claim_output
 from irlkit.progress import progress_bar
 from irlkit.sweeping.plan import jobs_of
 from irlkit.sweeping.results import SweepResults
 from irlkit.sweeping.workers import earlier_outcome, run_locally, run_on_cluster
-
-_MARKER = ".irlkit-sweep"
 
 
 def sweep(
@@ -44,9 +41,10 @@ def run_sweep(
             "--jobs must be at least 1, and does not go with --scheduler, whose workers decide that."
         )
     folder = Path(out).resolve()
-    refuse_replacing_folder(folder, force=True, marker=_MARKER, kind="a sweep's folder")
+    check_output(out, SWEEP, force=True)
     planned, runs = jobs_of(source), folder / "runs"
-    with _locked(folder):
+    with claim_output(out, SWEEP, force=True):
+        (folder / SWEEP.names[0]).touch()
         outcomes = {
             job.name: outcome for job in planned if (outcome := earlier_outcome(job, runs / job.name))
         }
@@ -70,17 +68,3 @@ def run_sweep(
             f"{len(errors):,} of {len(planned):,} runs failed, to be tried next time. The first: {errors.iloc[0]}"
         )
     return results
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
-    try:
-        lock = FileLock(folder / f"{_MARKER}.lock").acquire(blocking=False)
-    except Timeout:
-        raise IrlkitError(
-            f"Another sweep is at work in {folder}. Wait for it, or choose another --out."
-        ) from None
-    with lock:
-        yield

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ from irlkit.data.store import load_demos
 from irlkit.envs.user_code import search_also
 from irlkit.errors import IrlkitError, unknown
 from irlkit.files import PathLike
-from irlkit.options import BaseOptions, is_input, read_toml
+from irlkit.options import BaseOptions, digest_of, input_path, is_input, read_toml
 
 MAX_RUNS = 10_000
 _MAX_PROBLEMS = 10
@@ -56,6 +55,11 @@ class Job:
     """A digest of everything but the seed that decides the result."""
 
     @property
+    def source(self) -> str:
+        """The algorithm as `fit` takes it."""
+        return _source(self.home, self.algorithm)
+
+    @property
     def method(self) -> str:
         values = {name: json.dumps(value).replace(" ", "").strip('"') for name, value in self.varied.items()}
         return " ".join([self.algorithm, *(f"{name}={value}" for name, value in values.items())])
@@ -73,61 +77,44 @@ class Job:
     @property
     def fit_options(self) -> dict[str, Any]:
         """The options for `fit`, with the files that they name resolved beside the sweep's file."""
+        fields = find_algorithm(self.source).options.model_fields
+        inputs = [name for name in self.options if name in fields and is_input(fields[name])]
         return (
             self.options
-            | {name: f"{path}{rest}" for name, (path, rest) in self._files.items()}
+            | {name: _beside(self.home, self.options[name]) for name in inputs}
             | {"seed": self.seed}
         )
-
-    @property
-    def _files(self) -> dict[str, tuple[Path, str]]:
-        fields, files = find_algorithm(self.algorithm).options.model_fields, {}
-        for name, value in self.options.items():
-            if name in fields and is_input(fields[name]) and isinstance(value, str):
-                file, rest = re.fullmatch(r"(.*?)((?<=\.py):[\w.]+)?", value, re.DOTALL).groups("")  # type: ignore[union-attr]
-                if value not in _WORDS and (self.home / file).exists():
-                    files[name] = self.home / file, rest
-        return files
 
     def checked(self, demos: Demos) -> "Job":
         if self.episodes > len(demos):
             raise IrlkitError(f"It holds {len(demos):,} episodes, not {self.episodes:,}.")
-        used = demos[: self.episodes]
-        settings = check_fit(self.algorithm, used, self.env, self.fit_options)
-        files = [
-            each
-            for path, _ in self._files.values()
-            for each in sorted([path, *path.rglob("*")])
-            if each.is_file()
-        ]
-        named = [
-            text.rpartition(":")[0] for text in (self.env, *self.options.values()) if isinstance(text, str)
-        ]
-        modules = [
-            self.home / (name if name.endswith(".py") else f"{name.replace('.', '/')}.py") for name in named
-        ]
-        contents = [
-            hashlib.sha256(each.read_bytes()).hexdigest()
-            for each in (*files, *filter(os.path.isfile, modules))
-        ]
-        facts = [
-            __version__,
-            settings.model_dump(mode="json"),
-            self.env,
-            self.eval_episodes,
-            demos.schema.to_json(),
-        ]
-        return replace(self, inputs=_digest([*facts, used.content_hash(), demos.mean_return, contents]))
+        check_fit(self.source, demos[: self.episodes], self.env, self.fit_options)
+        return replace(self, inputs=self.digest(demos))
+
+    def digest(self, demos: Demos) -> str:
+        """Digest what decides the result, as it is now. The episodes past `episodes` count, as they are held out."""
+        options = find_algorithm(self.source).options.checked(self.fit_options | {"seed": 0})
+        settings = [__version__, options.model_dump(mode="json"), self.env, self.eval_episodes]
+        contents = [self.source, self.env, options.inputs(), demos]
+        return _digest([*settings, demos.schema.to_json(), digest_of(contents)])
 
 
-_WORDS = ("builtin", "random", "keyboard", "logs")
+def _source(home: Path, algorithm: str) -> str:
+    return _beside(home, algorithm) if ":" in algorithm else algorithm
+
+
+def _beside(home: Path, value: Any) -> Any:
+    """Resolve a value that names a file, or an object in a file, against the folder of the sweep's file."""
+    path = input_path(value, home) if isinstance(value, str) else None
+    # A module keeps its name.
+    return str(home / value) if path and str(home / value).startswith(str(path)) else value
 
 
 def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
     home = Path.cwd() if isinstance(source, Mapping) else Path(source).resolve().parent
     sweep = SweepFile.checked(source if isinstance(source, Mapping) else read_toml(source))
     search_also(home)
-    grids = _grids_of(sweep)
+    grids = _grids_of(sweep, home)
     seeds, files = list(dict.fromkeys(sweep.seeds)), list(dict.fromkeys(sweep.demos))
     count = (
         len(files)
@@ -159,13 +146,15 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
     return list(jobs.values())
 
 
-def _grids_of(sweep: SweepFile) -> dict[str, dict[str, list[Any]]]:
+def _grids_of(sweep: SweepFile, home: Path) -> dict[str, dict[str, list[Any]]]:
     """For each algorithm, the values of each option. Those of a table are named like solver_options.epochs."""
     for name in sweep.options.keys() - set(sweep.algorithms):
-        find_algorithm(name)
+        find_algorithm(_source(home, name))
     for name in set(sweep.env) - set(sweep.demos) if isinstance(sweep.env, dict) else ():
         raise unknown("demonstrations file", name, sweep.demos)
-    return {name: dict(_values_of(name, sweep.options.get(name, {}))) for name in sweep.algorithms}
+    return {
+        name: dict(_values_of(_source(home, name), sweep.options.get(name, {}))) for name in sweep.algorithms
+    }
 
 
 def _values_of(

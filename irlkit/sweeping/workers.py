@@ -1,6 +1,8 @@
 """Running a sweep's jobs, in local processes or on a Dask cluster."""
 
 import json
+import os
+import re
 import threading
 import time
 import warnings
@@ -8,6 +10,8 @@ from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from importlib.util import find_spec
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +21,12 @@ from threadpoolctl import threadpool_limits
 from irlkit.api.fit import fit
 from irlkit.data.store import load_demos
 from irlkit.envs.user_code import search_also
-from irlkit.errors import IrlkitError, IrlkitWarning, missing_extra
+from irlkit.errors import IrlkitError, IrlkitWarning, describe_error, missing_extra
 from irlkit.evaluation.judging import judge
 from irlkit.evaluation.returns import evaluate
 from irlkit.files import replacing
 from irlkit.models.networks import threads_for
-from irlkit.runs.manifest import FILE
+from irlkit.options import digest_of
 from irlkit.sweeping.plan import Job
 
 Outcome = dict[str, Any]
@@ -33,10 +37,10 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def earlier_outcome(job: Job, folder: Path) -> Outcome | None:
-    """Return the stored outcome of a finished run with the same inputs, if there is one."""
+    """Return the stored outcome of a finished run whose inputs and own files are unchanged."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((folder / _RESULT).read_bytes())
-        if stored["inputs"] == job.inputs and (folder / FILE).is_file():
+        if stored["inputs"] == job.inputs and stored["run"] == digest_of(folder):
             return dict(stored["outcome"])
     return None
 
@@ -53,24 +57,24 @@ def run_job(job: Job, folder: Path) -> Outcome:
             (folder / _RESULT).unlink(missing_ok=True)
             outcome = _fit_and_score(job, folder)
         with replacing(folder / _RESULT) as draft:
-            draft.write_text(json.dumps({"inputs": job.inputs, "outcome": outcome}))
+            draft.write_text(json.dumps({"inputs": job.inputs, "run": digest_of(folder), "outcome": outcome}))
     except (Exception, SystemExit) as error:
         return failure(error)
     return outcome
 
 
 def failure(error: BaseException) -> Outcome:
-    return {
-        "error": " ".join(
-            (str(error) if isinstance(error, IrlkitError) else f"{type(error).__name__}: {error}").split()
-        )
-    }
+    text = str(error) if isinstance(error, IrlkitError) else f"{type(error).__name__}: {error}"
+    return {"error": " ".join(text.split()).removesuffix(":")}
 
 
 def _fit_and_score(job: Job, folder: Path) -> Outcome:
     search_also(job.home)
-    demos, start = load_demos(job.home / job.demos), time.process_time()
-    run = fit(job.algorithm, demos[: job.episodes], env=job.env, out=folder, force=True, **job.fit_options)
+    demos = load_demos(job.home / job.demos)
+    if job.digest(demos) != job.inputs:
+        raise IrlkitError("Its inputs have changed since the sweep began.")
+    start = time.process_time()
+    run = fit(job.source, demos[: job.episodes], env=job.env, out=folder, force=True, **job.fit_options)
     outcome: Outcome = {
         "env": run.env,
         "env_steps": run.env_steps,
@@ -87,7 +91,7 @@ def _fit_and_score(job: Job, folder: Path) -> Outcome:
 
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _FILE_SECONDS = 10, 120
 
 
 def run_locally(jobs: list[Job], runs: Path, count: int | None) -> Generator[tuple[Job, Outcome], None, None]:
@@ -95,11 +99,18 @@ def run_locally(jobs: list[Job], runs: Path, count: int | None) -> Generator[tup
     waiting, limit = jobs[::-1], count or loky.cpu_count()
     idle: list[loky.ProcessPoolExecutor] = []
     busy: dict[Future, tuple[Job, loky.ProcessPoolExecutor]] = {}
+    lifeline, held_end = Pipe(duplex=False)
     try:
         while waiting or busy:
             while waiting and len(busy) < limit:
                 job = waiting.pop()
-                pool = idle.pop() if idle else loky.ProcessPoolExecutor(1, env=_ONE_THREAD)
+                pool = (
+                    idle.pop()
+                    if idle
+                    else loky.ProcessPoolExecutor(
+                        1, initializer=_exit_with_parent, initargs=(lifeline,), env=_ONE_THREAD
+                    )
+                )
                 busy[pool.submit(run_job, job, runs / job.name)] = job, pool
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 job, pool = busy.pop(future)
@@ -112,6 +123,18 @@ def run_locally(jobs: list[Job], runs: Path, count: int | None) -> Generator[tup
     finally:
         for pool in (*idle, *(pool for _, pool in busy.values())):
             pool.shutdown(kill_workers=True)
+        held_end.close()
+
+
+def _exit_with_parent(lifeline: Connection) -> None:
+    """End this worker once the pipe's other end closes, as it does however the sweep's process dies."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def run_on_cluster(jobs: list[Job], runs: Path, scheduler: str) -> Generator[tuple[Job, Outcome], None, None]:
@@ -120,11 +143,22 @@ def run_on_cluster(jobs: list[Job], runs: Path, scheduler: str) -> Generator[tup
         raise missing_extra("--scheduler", "cluster")
     from distributed import Client, as_completed
 
-    where = {"scheduler_file" if Path(scheduler).is_file() else "address": scheduler}
+    is_address = re.fullmatch(r"\w+://.+|[^/\\]*:\d+", scheduler) and not Path(scheduler).is_file()
+    deadline = time.monotonic() + _FILE_SECONDS
+    while not (
+        is_address or Path(scheduler).is_file()
+    ):  # A scheduler that was started just now is yet to write it.
+        if time.monotonic() > deadline:
+            raise IrlkitError(
+                f"No scheduler file has appeared at {scheduler}. Start `dask scheduler --scheduler-file {scheduler}`, "
+                "or give an address like tcp://HOST:8786."
+            )
+        time.sleep(0.1)
+    where = {"address" if is_address else "scheduler_file": scheduler}
     try:
         client = Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise IrlkitError(f"No Dask scheduler answers at {scheduler}: {error}") from error
+        raise IrlkitError(f"No Dask scheduler answers at {scheduler}: {describe_error(error)}") from error
     with client:
         futures = {client.submit(run_job, job, runs / job.name, pure=False): job for job in jobs}
         for future in as_completed(futures, loop=client.loop):

@@ -1,20 +1,21 @@
 """The folder that a fit writes to and, when resumed, reads from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from irlkit.errors import IrlkitError
-from irlkit.files import PathLike
-from irlkit.options import RunOptions, is_input
+from irlkit.files import RUN, PathLike, check_output, claim_output
+from irlkit.options import RunOptions, input_path, is_input
 from irlkit.runs import checkpoint
 from irlkit.runs.manifest import FILE, Manifest
-from irlkit.runs.run import Run, check_run_destination, load_run
+from irlkit.runs.run import Run, load_run
 from irlkit.training.algorithm import Algorithm
 
 Options = TypeVar("Options", bound=RunOptions)
 
-_MAY_CHANGE = ("steps", "device", "processes", "max_iterations", "speed", "trust")
+_MAY_CHANGE = ("steps", "device", "processes", "max_iterations", "speed", "trust", "ignore_bounds")
 _LAYOUT = "layout 2"
 """Change this when an algorithm's saved attributes change their names or meanings."""
 
@@ -33,26 +34,39 @@ class Destination:
             raise IrlkitError("There is no run to resume. Give `out`.")
         if resume and force:
             raise IrlkitError("--resume keeps the run and --force discards it. Choose one.")
-        self.folder, self._force = None if out is None else Path(out), force
-        self.earlier = (
-            load_run(self.folder) if resume and self.folder and (self.folder / FILE).exists() else None
-        )
+        self.folder, self._force, self._resume = None if out is None else Path(out), force, resume
+        self.earlier: Run | None = None
         """The run that is being resumed. Where there is none yet, `resume` starts one."""
-        self.holds_checkpoint = bool(
-            self.earlier and self.folder and (self.folder / checkpoint.FILE).exists()
-        )
-        if self.folder and not self.earlier:
-            check_run_destination(self.folder, force)
+        self.holds_checkpoint = False
 
-    def options(self, algorithm: str, kind: type[Options], given: Mapping[str, Any]) -> Options:
-        """A resumed run keeps the options that are not given again, except inputs, which may name code."""
-        if self.earlier is None:
-            return kind.checked(given)
-        if self.earlier.algorithm != algorithm:
+    @contextmanager
+    def claimed(self) -> Iterator[Self]:
+        """Keep other writers from the folder, and open the run that is to be resumed."""
+        if self.folder is None:
+            yield self
+            return
+        with claim_output(self.folder, RUN, force=self._force or self._resume):
+            if self._resume and (self.folder / FILE).exists():
+                self.earlier = load_run(self.folder)
+                self.holds_checkpoint = (self.folder / checkpoint.FILE).exists()
+            yield self
+
+    def options(
+        self, algorithm: str, kind: type[Options], given: Mapping[str, Any], demos: object = None
+    ) -> Options:
+        """Check the options, and that no input would be overwritten.
+
+        A resumed run keeps the options that are not given again, except inputs, which may name code.
+        """
+        if self.earlier and self.earlier.algorithm != algorithm:
             raise IrlkitError(
                 f"{self.folder} is a run of {self.earlier.algorithm}, so {algorithm} cannot resume it."
             )
-        return kind.checked(reusable_options(kind, self.earlier.config) | dict(given))
+        stored = reusable_options(kind, self.earlier.config) if self.earlier else {}
+        options = kind.checked(stored | dict(given))
+        if self.folder:
+            check_output(self.folder, RUN, force=True, reads=[input_path(demos), *options.input_paths()])
+        return options
 
     def check_same(self, manifest: Manifest) -> Run | None:
         """Refuse to resume as something else. Returns the earlier run if there is nothing to go on with."""
@@ -104,5 +118,5 @@ class Destination:
         if self.holds_checkpoint:
             run.update(self.folder, state)
         else:
-            run.save(self.folder, force=self._force, state=state)
+            run.save(self.folder, force=True, state=state)
         self.holds_checkpoint = algorithm is not None

@@ -97,6 +97,29 @@ def test_every_combination_is_a_row_and_only_what_changed_runs_again(cli):
     assert before.items() <= ages().items()
 
 
+@pytest.mark.usefixtures("_in_this_process")
+def test_a_run_whose_files_have_changed_is_done_again(monkeypatch):
+    sweep = {
+        "demos": ["lake.h5"],
+        "algorithms": ["bc"],
+        "eval_episodes": 2,
+        "options": {"bc": {"max_updates": 1}},
+    }
+    monkeypatch.chdir("study")
+    (run,) = irlkit.sweep(sweep, ".")["run"]
+    weights = Path(run, "policy.safetensors")
+    before = weights.read_bytes()
+    irlkit.fit("bc", "lake.h5", max_updates=1, seed=5, out=run, force=True)
+    irlkit.sweep(sweep, ".")
+    assert weights.read_bytes() == before
+
+
+def test_a_job_whose_inputs_change_while_it_waits_fails():
+    (job,) = jobs_of({"demos": ["study/lake.h5"], "algorithms": ["bc"]})
+    irlkit.record("FrozenLake-v1", episodes=10, seed=1, out="study/lake.h5", force=True)
+    assert "changed since" in run_job(job, Path("run"))["error"]
+
+
 def test_changed_demonstrations_options_or_code_change_a_jobs_inputs():
     def inputs(**options):
         sweep = {
@@ -170,6 +193,21 @@ def until(condition):
 
 
 @pytest.mark.slow
+def test_a_killed_sweep_leaves_no_worker():
+    psutil = pytest.importorskip("psutil")
+    Path("study/armed").touch()
+    options = 'options.dagger = { expert = "expert.py:stalls_once", max_updates = 1 }'
+    Path("study/sweep.toml").write_text(f'demos = ["lake.h5"]\nalgorithms = ["dagger"]\n{options}')
+    with subprocess.Popen(
+        [sys.executable, "-m", "irlkit", "sweep", "study/sweep.toml", "--out", "out"]
+    ) as sweep:
+        until(lambda: Path("study/stalled").exists() or sweep.poll() is not None)
+        workers = psutil.Process(sweep.pid).children(recursive=True)
+        sweep.kill()
+    until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers))
+
+
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path):
     pytest.importorskip("distributed")
     options = {"dagger": DAGGER | {"expert": "study/expert.py:stalls_once"}, "bc": {"max_updates": 100}}
@@ -194,15 +232,13 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path):
             return process
 
         thread = stack.enter_context(ThreadPoolExecutor(1))
+        remote = thread.submit(irlkit.sweep, sweep, "remote", scheduler="scheduler.json")
+        until(Path("remote").exists)  # The sweep now waits for the scheduler's file.
         start("dask_scheduler", "--port", "0")
-        until(lambda: Path("scheduler.json").exists() and Path("scheduler.json").stat().st_size)
         workers = [
             start("dask_worker", "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path)
             for _ in range(2)
         ]
-        remote = thread.submit(
-            irlkit.sweep, sweep, "remote", scheduler=pd.read_json("scheduler.json", typ="series")["address"]
-        )
         until(lambda: remote.done() or (stalled.exists() and stalled.read_text()))
         (victim,) = [each for each in workers if each.pid == int(stalled.read_text())]
         os.kill(victim.pid, signal.SIGKILL)
@@ -214,6 +250,13 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path):
             Path("local", run, "policy.safetensors").read_bytes()
             == Path("remote", run, "policy.safetensors").read_bytes()
         )
+
+
+def test_a_scheduler_file_that_never_appears_is_named(monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr("irlkit.sweeping.workers._FILE_SECONDS", 0)
+    with pytest.raises(IrlkitError, match=r"No scheduler file has appeared at absent\.json"):
+        irlkit.sweep({"demos": ["study/lake.h5"], "algorithms": ["bc"]}, "out", scheduler="absent.json")
 
 
 def test_the_interquartile_mean_ignores_outliers_and_resamples_within_each_task():
