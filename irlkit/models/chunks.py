@@ -4,12 +4,15 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box, MultiDiscrete, Space, Tuple
+from torch import Tensor
 
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves, category_ranges, leaves, shape_of
+from irlkit.data.spaces import Leaves, category_ranges, leaves, scalar_count, shape_of
 from irlkit.data.transitions import Transitions
-from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.models.encoder import Tensors
+from irlkit.models.neural_policy import NeuralPolicy, PolicyModule
 from irlkit.models.policy import Policy
 from irlkit.models.stored import Arrays, Spec
 
@@ -38,6 +41,31 @@ def in_chunks(steps: Transitions, length: int) -> Transitions:
         columns[f"actions/{number}"] = actions[ahead].reshape(len(ahead), -1)
     schema = Schema(demos.observation_space, chunk_space(demos.action_space, length))
     return replace(steps, demos=replace(demos, schema=schema, columns=columns))
+
+
+class ChunkStep(PolicyModule):
+    """Carries out a predictor's chunks. The state is the predictor's own, the position, and the chunk's actions."""
+
+    def __init__(self, predictor: PolicyModule, action_space: Space, executed: int) -> None:
+        super().__init__()
+        self.predictor, self._executed = predictor, executed
+        self._sizes = {path: scalar_count(leaf) for path, leaf in leaves(action_space).items()}
+        self._parts = [predictor.state_size, 1, executed * scalar_count(action_space)]
+        self.state_size = sum(self._parts)
+
+    def forward(self, obs: Tensors, state: Tensor) -> tuple[Tensors, Tensor]:
+        memory, position, waiting = state.split(self._parts, 1)
+        predicted, memory = self.predictor(obs, memory)
+        by_step = [
+            chunk.float().unflatten(1, (-1, size))
+            for chunk, size in zip(predicted.values(), self._sizes.values(), strict=True)
+        ]
+        fresh = torch.cat(by_step, 2)[:, : self._executed].flatten(1)
+        waiting = torch.where(position == 0, fresh, waiting)
+        sizes = list(self._sizes.values())
+        actions = dict(zip(self._sizes, waiting[:, : sum(sizes)].split(sizes, 1), strict=True))
+        position = torch.where(position + 1 < self._executed, position + 1, 0)
+        return actions, torch.cat([memory, position, waiting.roll(-sum(sizes), 1)], 1)
 
 
 class ChunkedPolicy(Policy):
@@ -71,6 +99,9 @@ class ChunkedPolicy(Policy):
             for (path, leaf), chunk in zip(leaves(self.action_space).items(), chunks.values(), strict=True)
         }
         return actions, (memory, chunks, position + 1)
+
+    def as_module(self) -> PolicyModule:
+        return ChunkStep(self._predictor.as_module(), self.action_space, self._executed)
 
     def describe(self) -> tuple[Spec, Arrays]:
         spec, arrays = self._predictor.describe()

@@ -7,7 +7,7 @@ import numpy as np
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, take
-from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.models.neural_policy import NeuralPolicy, PolicyModule
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.models.stored import Arrays, Spec, nested, part
 
@@ -37,6 +37,9 @@ class MixturePolicy(Policy):
             for path, chosen in member.act(take(obs, rows), None, starts[rows], True)[0].items():
                 actions[path][rows] = chosen
         return actions, state
+
+    def as_module(self) -> PolicyModule:
+        return self.chief.as_module()
 
     def describe(self) -> tuple[Spec, Arrays]:
         spec, arrays = self.chief.describe()

@@ -218,6 +218,31 @@ class Critic(nn.Module):
         return tuple(head(features) for head in self.heads)
 
 
+class PolicyModule(nn.Module):
+    """One deterministic step of a policy in pure torch, which is what an export writes.
+
+    `forward(obs, state)` returns `(actions, next_state)`. Observations and actions are batches in the environment's own
+    units, by the paths of their spaces' leaves. The state is float32 of shape (N, state_size), and zero at the start.
+    """
+
+    state_size = 0
+
+
+class NetworkStep(PolicyModule):
+    def __init__(self, network: PolicyNetwork) -> None:
+        super().__init__()
+        self.network = network
+        self.state_size = network.memory.state_size if network.memory else 0
+
+    def forward(self, obs: Tensors, state: Tensor) -> tuple[Tensors, Tensor]:
+        network = self.network
+        features = network.encoder(obs)
+        if network.memory:
+            features, state = network.unroll(features[:, None], state)
+            features = features[:, 0]
+        return {path: network.heads[path](out) for path, out in network.outputs(features).items()}, state
+
+
 class NeuralPolicy(Policy):
     kind: ClassVar[str] = "neural"
 
@@ -257,6 +282,9 @@ class NeuralPolicy(Policy):
         return network.log_prob(
             network.encoder(as_tensors(obs)), network.targets(as_tensors(actions))
         ).numpy()
+
+    def as_module(self) -> PolicyModule:
+        return NetworkStep(self.network)
 
     def describe(self) -> tuple[Spec, Arrays]:
         network = self.network

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Space
@@ -11,6 +11,9 @@ from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, flatten, row_count, take, unflatten
 from irlkit.data.tables.predicting import batch_by_name
+
+if TYPE_CHECKING:
+    from irlkit.models.neural_policy import PolicyModule
 
 
 class Policy(ABC):
@@ -49,6 +52,10 @@ class Policy(ABC):
 
     def log_prob(self, obs: Leaves, actions: Leaves) -> np.ndarray | None:
         """Return log π(action | obs) for each row, or None if a row alone does not give it a probability."""
+        return None
+
+    def as_module(self) -> "PolicyModule | None":
+        """Return the deterministic `act` as a torch module, for exports; or None if it has no such form."""
         return None
 
     def take_in(self, episode: Episode) -> None:  # noqa: B027

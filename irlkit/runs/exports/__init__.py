@@ -1,19 +1,31 @@
-"""Exporting a run's policy, for use without irlkit."""
+"""Exporting a run's policy, for use without irlkit. A file is kept only if it gives the policy's own actions."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from gymnasium.spaces import Box, Space
+
+from irlkit.data.spaces import Leaves, category_ranges, leaves, shape_of, take
+from irlkit.data.store import as_demos
 from irlkit.errors import IrlkitError
-from irlkit.files import PathLike, refuse_overwrite, replacing
-from irlkit.models.chunks import ChunkedPolicy
-from irlkit.models.mixture_policy import MixturePolicy
-from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.files import POLICY, PathLike, claim_output, replacing
+from irlkit.models.policy import Policy
 from irlkit.runs.run import Run, as_run
 
+Step = Callable[[Leaves, Any], tuple[Leaves, Any]]
+"""An exported file, opened: from observations and a state, which is None at first, to actions and the next state."""
+
 _BY_ENDING = {".zip": "sb3", ".onnx": "onnx"}
+_EPISODES, _STEPS = 8, 32
+_MAX_DISAGREEMENT = 0.02
+"""The share of actions that may differ, since rounding can break a near tie the other way."""
 
 
 def export_policy(run: Run | PathLike, out: PathLike, *, to: str | None = None, force: bool = False) -> str:
-    """Write the policy, and return the name of the call that opens it.
+    """Write the policy, check the file's actions against its own, and return the name of the call that opens it.
 
     Args:
         run: A run, or its folder.
@@ -25,22 +37,63 @@ def export_policy(run: Run | PathLike, out: PathLike, *, to: str | None = None, 
     to = to or _BY_ENDING.get(out.suffix.lower())
     if to not in _BY_ENDING.values():
         raise IrlkitError("A policy is exported to Stable-Baselines3 or ONNX. End the name in .zip or .onnx.")
-    refuse_overwrite(out, force)
-    policy = run.policy.chief if isinstance(run.policy, MixturePolicy) else run.policy
-    if policy.has_memory or isinstance(policy, ChunkedPolicy):
-        raise IrlkitError(
-            "This policy carries a state from step to step, which an export would lose. Use irlkit.load_run."
-        )
-    if not isinstance(policy, NeuralPolicy):
-        raise IrlkitError(
-            "This policy is a table, and only networks are exported. Record it as an expert, and fit bc."
-        )
-    with replacing(out) as draft:
+    with claim_output(out, POLICY, force=force), replacing(out) as draft:
         if to == "onnx":
             from irlkit.runs.exports.onnx import write_onnx
 
-            write_onnx(policy.network, draft)
-            return "onnxruntime.InferenceSession"
-        from irlkit.runs.exports.sb3 import write_sb3
+            opener, step = write_onnx(run.policy, draft)
+        else:
+            from irlkit.runs.exports.sb3 import write_sb3
 
-        return f"stable_baselines3.{write_sb3(policy.network, run.config.get('solver', run.algorithm), draft)}.load"
+            opener, step = write_sb3(run.policy, run.config.get("solver", run.algorithm), draft)
+        if (share := _disagreement(run.policy, step, _sample_observations(run))) > _MAX_DISAGREEMENT:
+            remedy = "Export to ONNX." if to == "sb3" else "Use irlkit.load_run."
+            raise IrlkitError(
+                f"The exported policy acted otherwise on {share:.0%} of a sample of observations, so {out} was not "
+                f"written. {remedy}"
+            )
+    return opener
+
+
+def _disagreement(policy: Policy, step: Step, observations: Leaves) -> float:
+    """The share of rows on which the two act differently. Each carries its own state through several episodes."""
+    state = exported_state = None
+    expected, exported = [], []
+    for t in range(_STEPS):
+        obs = take(observations, slice(t, None, _STEPS))
+        actions, state = policy.act(obs, state, np.full(_EPISODES, t == 0), True)
+        expected.append(actions)
+        actions, exported_state = step(obs, exported_state)
+        exported.append(actions)
+    agrees = np.ones(_EPISODES * _STEPS, bool)
+    for path, leaf in leaves(policy.action_space).items():
+        want, got = (
+            np.array([each[path] for each in side], float).reshape(len(agrees), -1)
+            for side in (expected, exported)
+        )
+        is_real = np.issubdtype(leaf.dtype, np.floating)
+        tolerance = 1e-3 * np.ptp(want, axis=0) + 1e-5 * np.abs(want) + 1e-7 if is_real else 0
+        agrees &= (np.abs(got - want) <= tolerance).all(1)
+    return float(1 - agrees.mean())
+
+
+def _sample_observations(run: Run) -> Leaves:
+    """Draw demonstrated observations or, where there are none to be had, values of the space."""
+    rng, count = np.random.default_rng(0), _EPISODES * _STEPS
+    space = run.policy.observation_space
+    with suppress(IrlkitError):
+        if run.demos is not None and (demos := as_demos(run.demos)).observation_space == space:
+            steps = demos.transitions()
+            return steps[np.sort(rng.integers(len(steps), size=count))].obs
+    return {path: _sample(leaf, count, rng).astype(leaf.dtype) for path, leaf in leaves(space).items()}
+
+
+def _sample(leaf: Space, count: int, rng: np.random.Generator) -> np.ndarray:
+    shape = (count, *shape_of(leaf))
+    if not isinstance(leaf, Box):
+        start, size = category_ranges(leaf)
+        return (start + rng.integers(size, size=(count, len(size)))).reshape(shape)
+    low, high = (bound.astype(float).clip(-1e30, 1e30) for bound in (leaf.low, leaf.high))
+    return np.where(
+        high - low < 1e9, rng.uniform(low, high, shape), rng.standard_normal(shape).clip(low, high)
+    )

@@ -5,6 +5,7 @@ VecNormalize nor irlkit. Only a policy on images needs irlkit installed, for its
 """
 
 import copy
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,26 @@ import torch
 from gymnasium.spaces import Box, Dict, MultiBinary, Space, Tuple
 from scipy.linalg import block_diag
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
-from irlkit.data.spaces import Categories, category_ranges, leaves, scalar_count
+from irlkit.data.spaces import Categories, Leaves, category_ranges, leaves, scalar_count, unflatten
 from irlkit.errors import IrlkitError
+from irlkit.files import SIGNATURE
 from irlkit.models.encoder import Encoder, Standardise, has_images, is_image
 from irlkit.models.heads import GaussianHead
 from irlkit.models.networks import ACTIVATIONS, copy_weights, linear_layers, seeded
-from irlkit.models.neural_policy import PolicyNetwork
+from irlkit.models.neural_policy import NetworkStep, PolicyNetwork
+from irlkit.models.policy import Policy
 from irlkit.rl.sb3 import SpacesOnly
+from irlkit.runs.exports import Step
 
-_BY_SOLVER: dict[str, Any] = {"a2c": A2C, "td3": TD3, "ddpg": DDPG}
+_BY_SOLVER: dict[tuple[str | None, str], Any] = {
+    ("a2c", "plain"): A2C,
+    ("td3", "squashed"): TD3,
+    ("ddpg", "squashed"): DDPG,
+}
 _BY_STYLE: dict[str, Any] = {"plain": PPO, "squashed": SAC, "greedy": DQN}
 
 
@@ -38,40 +47,59 @@ class PixelExtractor(BaseFeaturesExtractor):
         return self.encoder({"": images})
 
 
-def write_sb3(network: PolicyNetwork, solver: str | None, path: Path) -> str:
-    """Returns the name of the class whose `load` takes the file."""
+def write_sb3(policy: Policy, solver: str | None, path: Path) -> tuple[str, Step]:
+    """Write the file. Return the name of the call that opens it, and the file opened by that call."""
+    module = policy.as_module()
+    if not isinstance(module, NetworkStep) or module.state_size:
+        what = "a policy that carries a state" if module else "a policy that is not a network"
+        raise IrlkitError(
+            f"Stable-Baselines3 cannot express {what}. Export to ONNX, with a name ending in .onnx."
+        )
+    network = module.network
     if obstacle := _obstacle(network):
-        raise IrlkitError(f"Stable-Baselines3 cannot express {obstacle}. Export to .onnx.")
-    kind = _BY_SOLVER.get(solver or "", _BY_STYLE[network.style])
+        raise IrlkitError(
+            f"Stable-Baselines3 cannot express {obstacle}. Export to ONNX, with a name ending in .onnx."
+        )
+    # A clone that beat its solver keeps its own form.
+    kind = _BY_SOLVER.get((solver, network.style), _BY_STYLE[network.style])
     form: dict[str, Any] = {
         "net_arch": list(network.hidden),
         "activation_fn": ACTIVATIONS[network.activation],
     }
     if has_images(network.observation_space):
-        form |= {"features_extractor_class": PixelExtractor, "normalize_images": False}
+        form["features_extractor_class"] = PixelExtractor
+    if has_images(network.observation_space) or is_image_space(network.observation_space):
+        form["normalize_images"] = False
     name = "MultiInputPolicy" if isinstance(network.observation_space, Dict) else "MlpPolicy"
     with seeded(0), torch.no_grad():
         env = SpacesOnly(network.observation_space, network.action_space)
-        small = (
-            {}
-            if network.style == "plain"
-            else {"buffer_size": 10_000 if has_images(env.observation_space) else 10**6}
-        )
-        model = kind(name, env, policy_kwargs=form, device="cpu", **small)
+        is_large = len(network.observation_space.shape or ()) > 1
+        buffer = {} if network.style == "plain" else {"buffer_size": 10_000 if is_large else 10**6}
+        model = kind(name, env, policy_kwargs=form, device="cpu", **buffer)
         _fill(model.policy, copy.deepcopy(network))
     with path.open("wb") as file:
         model.save(file)
-    return kind.__name__
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = SIGNATURE.encode()
+    with seeded(0), path.open("rb") as file:
+        loaded = kind.load(file, device="cpu")
+
+    def step(obs: Leaves, state: None) -> tuple[Leaves, None]:
+        return {"": loaded.predict(unflatten(network.observation_space, obs), deterministic=True)[0]}, None
+
+    return f"stable_baselines3.{kind.__name__}.load", step
 
 
 def _obstacle(network: PolicyNetwork) -> str | None:
     if network.components > 1:
         return "a mixture"
+    if network.encoder.user_network:
+        return "your own network"
     obs_space, action_space = network.observation_space, network.action_space
     parts = list(obs_space.values()) if isinstance(obs_space, Dict) else [obs_space]
     if any(isinstance(space, Dict | Tuple) for space in (*parts, action_space)):
         return "nested observations, or actions in several parts"
-    if has_images(obs_space) and not is_image(obs_space):
+    if isinstance(obs_space, Dict) and any(is_image(part) or is_image_space(part) for part in parts):
         return "this network's way of joining images with other observations"
     for leaf in (*parts, action_space):
         if isinstance(leaf, Categories) or (not isinstance(leaf, Box) and category_ranges(leaf)[0].any()):
@@ -97,6 +125,9 @@ def _fill(policy: Any, network: PolicyNetwork) -> None:
                 part.encoder.load_state_dict(network.encoder.state_dict())
     else:
         matrix, offset = _encoder_as_affine(network)
+        if policy.observation_space.shape != (shape := network.observation_space.shape):
+            # SB3 takes any three axes of bytes for a picture, however small, and puts its channels first.
+            matrix = matrix.unflatten(1, shape).movedim(3, 1).flatten(1)
         first.bias.data = (first.bias + first.weight.double() @ offset).float()
         first.weight.data = (first.weight.double() @ matrix).float()
     if network.style == "plain":
