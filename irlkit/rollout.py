@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from irlkit.data.episode import Episode, success_after
-from irlkit.data.spaces import Leaves, flatten, leaves, take, unflatten
+from irlkit.data.spaces import Leaves, check_values, flatten, leaves, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
 from irlkit.errors import IrlkitError, user_code_errors, warn
 from irlkit.models.policy import Policy, stack
@@ -36,36 +36,41 @@ def episode_seeds(seed: int, purpose: Purpose) -> Iterator[int]:
 
 
 class EpisodeBuilder:
-    """Collects the steps of one episode. Values are copied, since environments reuse their buffers."""
+    """Collects the steps of one episode. Values are copied, since environments reuse their buffers.
+
+    With `strict`, a value that demonstrations cannot hold is refused at its step, not once the episode is over.
+    """
 
     def __init__(
-        self, observation_space: Space, action_space: Space, observation: Any, seed: int | None
+        self, observation_space: Space, action_space: Space, observation: Any, seed: int | None, strict: bool
     ) -> None:
+        self._strict = strict
+        self._rewards: list[float] = []
         self._observation_space, self._action_space, self._seed = observation_space, action_space, seed
-        self._observations = [_snapshot(observation_space, observation, "observation")]
+        self._observations = [self._snapshot(observation_space, observation, "observation")]
         self._actions: list[Leaves] = []
         self._chosen: list[Leaves] = []
-        self._rewards: list[float] = []
         self._success: bool | None = None
 
     def __len__(self) -> int:
-        return len(self._actions)
+        return len(self._rewards)
 
     def act(self, action: Any, chosen: Any = None) -> None:
         """Note an action, before the environment sees it."""
-        self._actions.append(_snapshot(self._action_space, action, "action"))
+        self._actions.append(self._snapshot(self._action_space, action, "action"))
         if chosen is not None:
-            self._chosen.append(_snapshot(self._action_space, chosen, "action"))
+            self._chosen.append(self._snapshot(self._action_space, chosen, "action"))
 
     def observe(self, observation: Any, reward: Any, info: dict[str, Any]) -> None:
-        self._success = success_after(self._success, info)
-        self._observations.append(_snapshot(self._observation_space, observation, "observation"))
+        snapshot = self._snapshot(self._observation_space, observation, "observation")
         self._rewards.append(np.asarray(reward, np.float64).item())
+        self._observations.append(snapshot)
+        self._success = success_after(self._success, info)
 
     def finish(self, terminated: bool, truncated: bool, **marks: Any) -> Episode:
         return Episode(
             unflatten(self._observation_space, stack(self._observations)),
-            unflatten(self._action_space, stack(self._actions)),
+            unflatten(self._action_space, stack(self._actions[: len(self)])),
             np.array(self._rewards),
             terminated=bool(terminated),
             truncated=bool(truncated),
@@ -75,6 +80,23 @@ class EpisodeBuilder:
             **marks,
         )
 
+    def _snapshot(self, space: Space, value: Any, what: str) -> Leaves:
+        arrays = {path: np.array(array) for path, array in flatten(space, value).items()}
+        for path, leaf in leaves(space).items():
+            if arrays[path].shape != leaf.shape:
+                raise IrlkitError(
+                    f"An {what} has shape {arrays[path].shape}, but the {what} space is {leaf}."
+                )
+            if self._strict:
+                try:
+                    check_values(leaf, arrays[path][None], what)
+                except IrlkitError:
+                    raise IrlkitError(
+                        f"The {what} at step {len(self) + 1} is {arrays[path]!s:.80}, and only finite values of "
+                        f"{leaf} can be recorded. Clip or replace such values with a wrapper."
+                    ) from None
+        return arrays
+
 
 def run_episodes(
     envs: Sequence[gym.Env],
@@ -83,6 +105,7 @@ def run_episodes(
     *,
     deterministic: bool = True,
     intervene: Intervention | None = None,
+    strict: bool = False,
     step_limit: int | None = None,
 ) -> list[Episode]:
     """Play one episode in each environment, in lockstep so that the policy acts on a batch."""
@@ -90,7 +113,7 @@ def run_episodes(
     with user_code_errors("the environment"):
         observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
     builders = [
-        EpisodeBuilder(env.observation_space, env.action_space, observation, seed)
+        EpisodeBuilder(env.observation_space, env.action_space, observation, seed, strict)
         for env, observation, seed in zip(envs, observations, seeds, strict=True)
     ]
     limit = step_limit or (None if time_limit_of(envs[0]) else FALLBACK_TIME_LIMIT)
@@ -147,11 +170,3 @@ def _for_env(env: gym.Env, action: Any) -> Any:
     """Cast an action to the environment's dtypes, so that the stored action is exactly the one that it got."""
     space = env.action_space
     return unflatten(space, {path: array[()] for path, array in flatten(space, action).items()})
-
-
-def _snapshot(space: Space, value: Any, what: str) -> Leaves:
-    arrays = {path: np.array(array) for path, array in flatten(space, value).items()}
-    for path, leaf in leaves(space).items():
-        if arrays[path].shape != leaf.shape:
-            raise IrlkitError(f"An {what} has shape {arrays[path].shape}, but the {what} space is {leaf}.")
-    return arrays

@@ -20,9 +20,10 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import flatten, leaves, unflatten
 from irlkit.data.store import Writer, load_demos
 from irlkit.envs.task import EnvLike, Task, TaskOptions, as_task, longest_episode
+from irlkit.envs.wrappers import ApiCheck, InfoMasks
 from irlkit.errors import IrlkitError, warn
 from irlkit.experts import ExpertLike, open_expert
-from irlkit.files import PathLike
+from irlkit.files import DEMOS, PathLike, check_output
 from irlkit.models.policy import Policy
 from irlkit.options import Input, KeyValues, describe_input
 from irlkit.progress import progress_bar
@@ -34,6 +35,7 @@ from irlkit.rollout import (
     episode_seeds,
     run_episodes,
 )
+from irlkit.runs.run import AGGREGATED
 from irlkit.training.algorithm import ExpertOptions
 
 MAX_REJECTIONS = 200
@@ -92,6 +94,10 @@ def record(
     )
     if settings.append and out is None:
         raise IrlkitError("There is no file to append to. Give `out`.")
+    if out and not settings.append:
+        # A run that is read brings its own demonstrations.
+        reads = [each for path in settings.input_paths() if path for each in (path, path / AGGREGATED)]
+        check_output(out, DEMOS, force=True, reads=reads)
     task = as_task(settings.apply(env) or env)
     recorded: list[Demos] = []
     with ExitStack() as stack:
@@ -124,7 +130,8 @@ def expert_session(task: Task, options: ExpertOptions) -> Iterator[tuple[gym.Env
 
 
 def _env_for(task: Task, options: ExpertOptions) -> gym.Env:
-    return task.make("rgb_array" if options.expert == "keyboard" else None)
+    env = task.make("rgb_array" if options.expert == "keyboard" else None)
+    return env if env.has_wrapper_attr("action_masks") else InfoMasks(env)
 
 
 def record_steps(task: Task, options: ExpertOptions, steps: int, seed: int, ceiling: int) -> Demos:
@@ -158,7 +165,13 @@ def _attempts(
         disturb = _action_noise(env.action_space, noise, seed)
         try:
             (episode,) = run_episodes(
-                [env], policy, [seed], deterministic=deterministic, intervene=disturb, step_limit=limit
+                [env],
+                policy,
+                [seed],
+                deterministic=deterministic,
+                intervene=disturb,
+                strict=True,
+                step_limit=limit,
             )
         except DiscardEpisode:
             continue
@@ -219,8 +232,8 @@ def _action_noise(space: Space, level: float, seed: int) -> Intervention | None:
     return disturb
 
 
-class Recorder(gym.Wrapper):
-    """Stores every episode that is played through it. One cut short by `reset` or `close` is marked partial.
+class Recorder(ApiCheck):
+    """Stores every episode that is played through it. One cut short by `reset`, `close` or an error is marked partial.
 
     For a vector environment, wrap each of its environments, with the same path and `append=True`.
     """
@@ -228,8 +241,9 @@ class Recorder(gym.Wrapper):
     def __init__(
         self, env: gym.Env, path: PathLike, *, expert: str = "", append: bool = False, force: bool = False
     ) -> None:
+        task = as_task(env)
         super().__init__(env)
-        self._schema = Schema(env.observation_space, env.action_space, Task.of(env).to_json())
+        self._schema = Schema(env.observation_space, env.action_space, task.to_json())
         self._writer = Writer(path, self._schema, append=append, force=force)
         self._expert = expert
         self._episode: EpisodeBuilder | None = None
@@ -238,22 +252,23 @@ class Recorder(gym.Wrapper):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         self._store(partial=True)
-        observation, info = self.env.reset(seed=seed, options=options)
+        observation, info = super().reset(seed=seed, options=options)
         # With options, the seed alone no longer reproduces the episode.
         self._episode = EpisodeBuilder(
-            self.observation_space, self.action_space, observation, None if options else seed
+            self.observation_space, self.action_space, observation, None if options else seed, strict=True
         )
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        # Taken away during the step, so that a crash drops the episode rather than storing half a step.
-        episode, self._episode = self._episode, None
-        if episode is None:
+        if self._episode is None:
             raise gym.error.ResetNeeded("Call reset() before step(), and again after each episode.")
-        episode.act(action)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        episode.observe(observation, reward, info)
-        self._episode = episode
+        try:
+            self._episode.act(action)
+            observation, reward, terminated, truncated, info = super().step(action)
+            self._episode.observe(observation, reward, info)
+        except BaseException:
+            self._store(partial=True)  # The whole steps before this one.
+            raise
         if terminated or truncated:
             self._store(terminated, truncated)
         return observation, reward, terminated, truncated, info

@@ -1,6 +1,7 @@
 """Task: a JSON description of an environment."""
 
 import json
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -15,12 +16,20 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.envs.user_code import import_module
 from irlkit.envs.vector import as_single_env
-from irlkit.envs.wrappers import BaseTap, WrapperSpec, layers_of
-from irlkit.errors import IrlkitError, missing_extra
+from irlkit.envs.wrappers import (
+    ApiCheck,
+    BaseTap,
+    WrapperSpec,
+    layers_of,
+    old_gym_api,
+    refuse_running_statistics,
+)
+from irlkit.errors import IrlkitError, describe_error, missing_extra, user_code_errors
 from irlkit.options import BaseOptions, KeyValues
 
 FALLBACK_TIME_LIMIT = 10_000
 """Where an episode is cut off if the environment has no limit of its own."""
+NO_TIME_LIMIT = -1
 
 _EXTRAS = {"gymnasium.envs.box2d": ("Box2D", "box2d"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
 
@@ -33,7 +42,7 @@ class Task:
     """A Gymnasium id, or `module:Id` to import the module that registers it."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     time_limit: int | None = None
-    """Steps in an episode at most; by default the environment's own limit."""
+    """Steps in an episode at most; by default the environment's own limit, and -1 for none."""
     wrappers: Sequence[WrapperSpec | str] = ()
     from_file: bool = field(default=False, compare=False, repr=False)
     """Whether the id came out of a file, and so may not cause an import."""
@@ -41,8 +50,8 @@ class Task:
     """The user's own environment object, if they gave one. It is used as it is, and left open."""
 
     def __post_init__(self) -> None:
-        if self.time_limit is not None and self.time_limit < 1:
-            raise IrlkitError(f"The time limit must be at least 1, not {self.time_limit}.")
+        if self.time_limit is not None and self.time_limit < 1 and self.time_limit != NO_TIME_LIMIT:
+            raise IrlkitError(f"The time limit must be at least 1, or -1 for none, not {self.time_limit}.")
 
     def make(self, render_mode: str | None = None) -> gym.Env:
         if self.instance is not None:
@@ -50,14 +59,18 @@ class Task:
         name = self._registered_name()
         kwargs = dict(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
         try:
-            env = gym.make(name, max_episode_steps=self.time_limit, disable_env_checker=True, **kwargs)
+            with user_code_errors("the environment"):
+                env = gym.make(name, max_episode_steps=self.time_limit, disable_env_checker=True, **kwargs)
+            if not type(env.unwrapped).__module__.startswith(("gymnasium.", "irlkit.")):
+                env = ApiCheck(env)
             env = BaseTap(env) if self.wrappers else env
             for wrapper in self._wrapper_specs:
                 env = wrapper.wrap(env)
         except IrlkitError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError, KeyError, AssertionError) as error:
-            raise IrlkitError(f"Cannot make the environment {self.id}: {error}") from error
+            raise IrlkitError(f"Cannot make the environment {self.id}: {describe_error(error)}") from error
+        refuse_running_statistics(env)
         return env
 
     @cached_property
@@ -67,7 +80,7 @@ class Task:
             return env.observation_space, env.action_space
 
     def to_json(self) -> dict[str, Any] | None:
-        """Describe the task as JSON. Return None for an environment object that could not be made again from it."""
+        """Describe the task as JSON. Return None for an environment object with no registered id, or odd arguments."""
         wrappers = [{"name": wrapper.name, "kwargs": wrapper.kwargs} for wrapper in self._wrapper_specs]
         spec = {
             "id": self.id,
@@ -89,13 +102,9 @@ class Task:
 
     @classmethod
     def of(cls, env: gym.Env) -> Self:
-        """Describe an environment object, as far as its spec tells."""
-        spec = env.spec
-        if (
-            spec is None
-            or spec.id not in gym.registry
-            or any(w.kwargs is None for w in spec.additional_wrappers)
-        ):
+        """Describe an environment object, as far as its spec and its wrappers tell."""
+        spec = env.unwrapped.spec
+        if spec is None or spec.id not in gym.registry:
             return cls("", instance=env)
         registered = gym.registry[spec.id]
         kwargs = {
@@ -103,14 +112,9 @@ class Task:
             for key, value in spec.kwargs.items()
             if key != "render_mode" and repr(value) != repr(registered.kwargs.get(key, ...))
         }
-        wrappers = tuple(
-            WrapperSpec(
-                w.name if w.entry_point.startswith(("gymnasium.", "irlkit.")) else w.entry_point,
-                w.kwargs or {},
-            )
-            for w in spec.additional_wrappers[len(registered.additional_wrappers) :]
-        )
-        limit = None if spec.max_episode_steps == registered.max_episode_steps else spec.max_episode_steps
+        wrappers = tuple(WrapperSpec.all_of(env)[len(registered.additional_wrappers) :])
+        limit = time_limit_of(env)
+        limit = None if limit == registered.max_episode_steps else limit or NO_TIME_LIMIT
         return cls(spec.id, kwargs, limit, wrappers, instance=env)
 
     @property
@@ -131,6 +135,8 @@ class Task:
                 f"The stored task is {self.id}, and irlkit imports no module that a file names. "
                 f"If you trust it, add --env {self.id}."
             )
+        if name not in gym.registry and name in _old_gym_ids():
+            raise old_gym_api(f"{name} is registered with the package gym")
         entry_point = str(getattr(gym.registry.get(name), "entry_point", ""))
         for package, (simulator, extra) in _EXTRAS.items():
             if entry_point.startswith(package) and not find_spec(simulator):
@@ -138,6 +144,11 @@ class Task:
         if entry_point.startswith("gymnasium.envs.mujoco"):
             _warn_once_for_mujoco()
         return name
+
+
+def _old_gym_ids() -> Mapping[str, object]:
+    registry = getattr(sys.modules.get("gym.envs"), "registry", {})
+    return getattr(registry, "env_specs", registry)
 
 
 def _warn_once_for_mujoco() -> None:
@@ -152,9 +163,12 @@ EnvLike = str | Task | gym.Env | gym.vector.VectorEnv
 
 def as_task(env: EnvLike) -> Task:
     if isinstance(env, gym.Env | gym.vector.VectorEnv):
+        refuse_running_statistics(env)
         return Task.of(env if isinstance(env, gym.Env) else as_single_env(env))
     if isinstance(env, str | Task):
         return Task(env) if isinstance(env, str) else env
+    if any(kind.__module__.startswith("gym.") for kind in type(env).__mro__):
+        raise old_gym_api(f"{type(env).__name__} is built on the package gym")
     raise IrlkitError(
         f"Expected a Gymnasium id, a Task, a gymnasium.Env or a VectorEnv, not {type(env).__name__}."
     )
@@ -162,7 +176,8 @@ def as_task(env: EnvLike) -> Task:
 
 def choose_task(env: EnvLike | None, schema: Schema) -> Task | None:
     """The task that the user names, or else the stored one. Naming the stored id keeps its settings."""
-    stored = Task.from_json(schema.task) if schema.task else None
+    can_be_made = schema.task and all(each["kwargs"] is not None for each in schema.task["wrappers"])
+    stored = Task.from_json(schema.task) if schema.task and can_be_made else None
     if stored and isinstance(env, str) and env.rpartition(":")[2] == stored.id.rpartition(":")[2]:
         return replace(stored, id=env, from_file=False)
     return stored if env is None else as_task(env)
@@ -174,7 +189,7 @@ class TaskOptions(BaseOptions):
     env_kwargs: KeyValues = None
     """Keyword arguments of the environment, like g=5.0 is_slippery=false."""
     time_limit: int | None = None
-    """Steps in an episode at most."""
+    """Steps in an episode at most, or -1 for no limit."""
     wrappers: list[str] | None = None
     """HideVelocities, Flicker, module:Class or Gymnasium's, like 'FrameStackObservation(stack_size=4)'."""
 
@@ -214,7 +229,7 @@ def longest_episode(env: gym.Env) -> int:
     return time_limit_of(env) or FALLBACK_TIME_LIMIT
 
 
-class _Borrowed(gym.Wrapper):
+class _Borrowed(ApiCheck):
     def close(self) -> None:
         """Leave the user's own environment open."""
 

@@ -1,7 +1,9 @@
-"""Wrappers that hide observations, and wrappers as data: a name and keyword arguments."""
+"""irlkit's wrappers, and wrappers as data: a name and keyword arguments."""
 
 import ast
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -35,12 +37,68 @@ class ObservationTap(gym.ObservationWrapper):
         return observation
 
 
-class BaseTap(ObservationTap):
-    """The tap under a task's wrappers. It changes nothing, and stays out of the environment's spec."""
+class Transparent(gym.Wrapper):
+    """A wrapper that changes nothing about the task, and so stays out of its spec and description."""
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
         return self.env.spec
+
+
+class BaseTap(Transparent, ObservationTap):
+    """The tap under all of a task's wrappers."""
+
+
+class ApiCheck(Transparent):
+    """Refuses an environment that follows the old Gym API, whose results would otherwise be misread."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self._checked("reset", 2, seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        return self._checked("step", 5, action)
+
+    def _checked(self, method: str, length: int, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = getattr(self.env, method)(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            # A wrapper further in, such as TimeLimit, met the old form first.
+            if re.search(r"keyword argument '(seed|options)'|unpack \(expected 5, got 4", str(error)):
+                raise old_gym_api(f"This environment's {method} fails with {error!r}") from error
+            raise
+        if not (
+            isinstance(result, tuple | list) and len(result) == length and isinstance(result[-1], Mapping)
+        ):
+            raise old_gym_api(
+                f"This environment's {method} does not return {length} values that end with info"
+            )
+        return result
+
+
+def old_gym_api(sign: str) -> IrlkitError:
+    return IrlkitError(
+        f"{sign}. That is the old Gym API, and irlkit needs Gymnasium's: reset(seed=, options=) returns (obs, info), "
+        "and step returns (obs, reward, terminated, truncated, info). Update it, or wrap it with the shimmy package."
+    )
+
+
+class InfoMasks(Transparent):
+    """Offers `info["action_mask"]` through `action_masks()`, which is where a masking expert looks."""
+
+    _mask: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._mask = info.get("action_mask")
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._mask = result[-1].get("action_mask")
+        return result
+
+    def action_masks(self) -> Any:
+        return self._mask
 
 
 class HideVelocities(ObservationTap, gym.utils.RecordConstructorArgs):
@@ -95,9 +153,27 @@ class Flicker(ObservationTap, gym.utils.RecordConstructorArgs):
 WRAPPERS = {kind.__name__: kind for kind in (Flicker, HideVelocities)}
 
 
-def layers_of(env: gym.Env) -> list[gym.Env]:
+def layers_of(env: Any) -> list[Any]:
     """The wrappers from the outside in, and last the environment itself."""
-    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else [env]
+
+
+def refuse_running_statistics(env: gym.Env | gym.vector.VectorEnv) -> None:
+    """Refuse a wrapper whose output drifts as it gathers statistics. No later environment would repeat it."""
+    if isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
+        refuse_running_statistics(env.unwrapped.envs[0])
+    for layer in layers_of(env):
+        if _has_statistics(layer) and getattr(layer, "update_running_mean", True):
+            raise IrlkitError(
+                f"{type(layer).__name__} normalises by running statistics, so the same state would give other numbers "
+                "later on and in every other copy of the environment. Leave it out, since irlkit standardises by "
+                "itself, or put it outside Recorder. On an environment object, you can also freeze it with "
+                "update_running_mean = False."
+            )
+
+
+def _has_statistics(layer: gym.Env) -> bool:
+    return any(type(value).__name__ == "RunningMeanStd" for value in vars(layer).values())
 
 
 def innermost_tap(env: gym.Env) -> ObservationTap | None:
@@ -120,13 +196,25 @@ def _velocities_of(env: gym.Env) -> Sequence[int]:
 
 # These write files or open windows, which no stored task may ask for.
 _WITH_SIDE_EFFECTS = {"RecordVideo", "HumanRendering", "vector"}
+_PASSIVE = {
+    "TimeLimit",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "HumanRendering",
+    "RenderCollection",
+    "Monitor",
+}
+"""Gymnasium's and SB3's wrappers that a description leaves out. It has a field of its own for the time limit."""
 
 
 @dataclass(frozen=True)
 class WrapperSpec:
     name: str
     """A class of `gymnasium.wrappers`, HideVelocities, Flicker, or `module:Class`."""
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, Any] | None = field(default_factory=dict)
+    """None where they are unknown or are not data, so that the wrapper cannot be made again."""
     from_file: bool = field(default=False, compare=False)
 
     @classmethod
@@ -143,8 +231,31 @@ class WrapperSpec:
                 f"Cannot read the wrapper {text!r}. Write it like 'FrameStackObservation(stack_size=4)'."
             ) from None
 
+    @classmethod
+    def all_of(cls, env: gym.Env) -> list[Self]:
+        """Describe the wrappers that were put around what `gym.make` returned, from the inside out."""
+        # A vector environment's copy is known by its spec alone.
+        spec = env.unwrapped.spec
+        wrappers = [(each.entry_point, each.kwargs) for each in (spec.additional_wrappers if spec else ())]
+        layers = layers_of(env)[-2::-1]
+        # `gym.make` puts OrderEnforcing around whatever the entry point built.
+        first = next(
+            (i for i, layer in enumerate(layers) if isinstance(layer, gym.wrappers.OrderEnforcing)), 0
+        )
+        for layer in layers[first:]:
+            if not isinstance(layer, Transparent):
+                kwargs = None if _has_statistics(layer) else getattr(layer, "_saved_kwargs", None)
+                wrappers.append((f"{type(layer).__module__}:{type(layer).__name__}", kwargs))
+        specs = []
+        for entry_point, kwargs in wrappers:
+            is_known = entry_point.startswith(("gymnasium.", "irlkit.", "stable_baselines3.common.monitor"))
+            name = entry_point.rpartition(":")[2] if is_known else entry_point
+            if name not in _PASSIVE:
+                specs.append(cls(name, _as_data(kwargs)))
+        return specs
+
     def wrap(self, env: gym.Env) -> gym.Env:
-        return self._wrapper_class()(env, **self.kwargs)
+        return self._wrapper_class()(env, **self.kwargs or {})
 
     def _wrapper_class(self) -> Any:
         if ":" not in self.name:
@@ -158,3 +269,15 @@ class WrapperSpec:
                 "If you trust it, give the wrappers again with --wrappers."
             )
         return import_object(self.name)
+
+
+def _as_data(saved: dict[str, Any] | None) -> dict[str, Any] | None:
+    if saved is None:
+        return None
+    kwargs = {key: value.item() if isinstance(value, np.generic) else value for key, value in saved.items()}
+    kwargs.pop("env", None)
+    try:
+        json.dumps(kwargs, allow_nan=False)
+    except (TypeError, ValueError):
+        return None
+    return kwargs

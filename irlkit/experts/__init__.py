@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.spaces import Box
 
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import mismatch
+from irlkit.data.spaces import leaves, mismatch
 from irlkit.envs.env_table import discount_of, has_table, read_table
 from irlkit.envs.task import check_fits, has_own_spaces
 from irlkit.envs.user_code import import_object
 from irlkit.envs.worlds.base import ScriptedWorld
 from irlkit.envs.wrappers import innermost_tap
 from irlkit.errors import IrlkitError
-from irlkit.experts.callables import Predictor, PrivilegedExpert, as_policy
+from irlkit.experts.callables import Predictor, PrivilegedExpert, as_policy, check_bounds
 from irlkit.experts.controllers import CONTROLLERS
 from irlkit.experts.planners import PLANNERS, make_planner
 from irlkit.files import PathLike
@@ -54,12 +55,12 @@ def open_expert(env: gym.Env, options: ExpertOptions) -> Iterator[Policy]:
     elif name and is_zip:
         from irlkit.experts.sb3 import load_sb3_expert
 
-        yield load_sb3_expert(Path(name), env, options.vecnormalize, options.trust)
+        yield load_sb3_expert(Path(name), env, options)
     else:
-        yield _policy_for(env, expert, name)
+        yield _policy_for(env, expert, name, options.ignore_bounds)
 
 
-def _policy_for(env: gym.Env, expert: ExpertLike, name: str | None) -> Policy:
+def _policy_for(env: gym.Env, expert: ExpertLike, name: str | None, ignore_bounds: bool) -> Policy:
     """Make a policy of the expert. The built-in one, and a run that fits only the bare environment, bypass wrappers."""
     tap = innermost_tap(env)
     if tap and name == "builtin":
@@ -69,12 +70,22 @@ def _policy_for(env: gym.Env, expert: ExpertLike, name: str | None) -> Policy:
             )
         return PrivilegedExpert(as_policy(builtin_expert(tap.env), tap.env), env, tap)
     source = expert if name is None else _named(name, env)
-    policy = as_policy(source.policy if isinstance(source, Run) else source, env)
-    space = policy.observation_space
+    source = source.policy if isinstance(source, Run) else source
+    policy = as_policy(source, env)
+    space, observed = policy.observation_space, env
     if tap and mismatch(space, env.observation_space) and not mismatch(space, tap.env.observation_space):
-        policy = PrivilegedExpert(policy, env, tap)
+        policy, observed = PrivilegedExpert(policy, env, tap), tap.env
     check_fits(Schema(policy.observation_space, policy.action_space), env, "the expert")
+    for kind, env_space in {"observation": observed.observation_space, "action": env.action_space}.items():
+        own_space = getattr(source, f"{kind}_space", None)
+        # A policy that was cloned from a table knows no bounds.
+        if isinstance(own_space, gym.Space) and _has_bounds(own_space) and not ignore_bounds:
+            check_bounds(kind, own_space, env_space, "The expert")
     return policy
+
+
+def _has_bounds(space: gym.Space) -> bool:
+    return any(isinstance(leaf, Box) and leaf.bounded_below.any() for leaf in leaves(space).values())
 
 
 def _named(name: str, env: gym.Env) -> ExpertLike:

@@ -1,11 +1,14 @@
 """Adapters that make policies of the user's own functions and objects."""
 
+import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box
 
 from irlkit.data.spaces import Leaves, as_batch, check_values, flatten, leaves, shape_of, take, unflatten
 from irlkit.envs.wrappers import ObservationTap
@@ -33,44 +36,74 @@ def as_policy(expert: object, env: gym.Env) -> Policy:
     raise IrlkitError(f"An expert must be callable or have a `predict` method; {expert!r:.60} is neither.")
 
 
-class FunctionPolicy(Policy):
-    """One observation in, one action out. If the callable has `reset`, that is called as each episode starts."""
+class UserPolicy(Policy):
+    """Calls the user's expert. It is reset as each episode starts, and given action masks if it takes them."""
+
+    def __init__(self, env: gym.Env, expert: Any, call: Callable[..., Any]) -> None:
+        super().__init__(env.observation_space, env.action_space)
+        self._expert, self._call = expert, call
+        self._action_masks: Callable[[], Any] | None = None
+        with suppress(ValueError):  # Some compiled functions have no signature.
+            if "action_masks" in inspect.signature(call).parameters and env.has_wrapper_attr("action_masks"):
+                self._action_masks = env.get_wrapper_attr("action_masks")
+
+    def _ask(self, obs: Any, start: bool, /, **arguments: Any) -> Any:
+        with user_code_errors("the expert"):
+            if start and hasattr(self._expert, "reset"):
+                self._expert.reset()
+            if self._action_masks and (masks := self._action_masks()) is not None:
+                arguments["action_masks"] = np.asarray(masks, bool)
+            return self._call(obs, **arguments)
+
+
+class FunctionPolicy(UserPolicy):
+    """A function from one observation to one action."""
 
     def __init__(self, env: gym.Env, function: Callable[[Any], Any]) -> None:
-        super().__init__(env.observation_space, env.action_space)
-        self._function = function
+        super().__init__(env, function, function)
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
         actions = []
         for row, start in enumerate(starts):
-            with user_code_errors("the expert"):
-                if start and hasattr(self._function, "reset"):
-                    self._function.reset()
-                action = self._function(unflatten(self.observation_space, take(observations, row)))
+            action = self._ask(unflatten(self.observation_space, take(observations, row)), start)
             actions.append(checked_action(self.action_space, action))
         return stack(actions), None
 
 
-class PredictorPolicy(Policy):
+class PredictorPolicy(UserPolicy):
     """Anything with Stable-Baselines3's `predict`, such as a model in memory."""
 
     def __init__(self, env: gym.Env, model: Any) -> None:
-        super().__init__(env.observation_space, env.action_space)
-        self._model = model
+        super().__init__(env, model, model.predict)
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
-        batch = unflatten(self.observation_space, observations)
-        with user_code_errors("the expert"):
-            if normaliser := getattr(self._model, "get_vec_normalize_env", lambda: None)():
-                batch = normaliser.normalize_obs(batch)
-            actions, state = self._model.predict(
-                batch, state=state, episode_start=starts, deterministic=deterministic
-            )
+        obs = unflatten(self.observation_space, observations)
+        if normaliser := getattr(self._expert, "get_vec_normalize_env", lambda: None)():
+            obs = normaliser.normalize_obs(obs)
+        actions, state = self._ask(
+            obs, bool(starts.all()), state=state, episode_start=starts, deterministic=deterministic
+        )
         return flatten(self.action_space, actions), state
+
+
+def check_bounds(kind: str, expert_space: gym.Space, env_space: gym.Space, what: str) -> None:
+    """Refuse an expert that was made for other bounds, which is the sign of a wrapper that rescales."""
+    env_leaves = leaves(env_space)
+    for path, leaf in leaves(expert_space).items():
+        other = env_leaves.get(path)
+        if isinstance(leaf, Box) and isinstance(other, Box) and leaf.shape == other.shape:
+            # Bounds at the largest float stand for none.
+            bounds = [np.clip(np.array([box.low, box.high], float), -1e30, 1e30) for box in (leaf, other)]
+            if not np.allclose(bounds[0], bounds[1], rtol=1e-3):
+                raise IrlkitError(
+                    f"{what} was made for the {kind} space {leaf}, and the environment's has other bounds: {other}. "
+                    "Give the wrappers that it was trained with, such as RescaleAction, with --wrappers. "
+                    "If the units are the same and only the stated bounds differ, add --ignore-bounds."
+                )
 
 
 def checked_action(space: gym.Space, action: Any) -> Leaves:

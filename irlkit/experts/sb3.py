@@ -6,6 +6,7 @@ import json
 import pickle
 import warnings
 import zipfile
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +14,7 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium import spaces
-from gymnasium.spaces import Dict, Discrete, Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common import torch_layers
 from stable_baselines3.common.policies import BasePolicy
@@ -23,31 +23,42 @@ from stable_baselines3.common.vec_env import VecTransposeImage
 
 from irlkit.data.inert_pickle import StandIn, as_array, name_of, read_inertly
 from irlkit.data.limits import check_zip
-from irlkit.data.spaces import Leaves, flatten, leaves, unflatten
-from irlkit.errors import IrlkitError, warn
-from irlkit.files import PathLike
+from irlkit.data.spaces import Leaves, flatten, leaves, mismatch, unflatten
+from irlkit.errors import IrlkitError, describe_error
+from irlkit.experts.callables import UserPolicy, check_bounds
+from irlkit.experts.vecnormalize import Statistics, statistics_for
 from irlkit.models.networks import seeded, threads_for
 from irlkit.models.policy import Policy
+from irlkit.training.algorithm import ExpertOptions
 
 
-def load_sb3_expert(path: Path, env: gym.Env, vecnormalize: PathLike | None, trust: bool) -> Policy:
+def load_sb3_expert(path: Path, env: gym.Env, options: ExpertOptions) -> Policy:
     archive = Archive.read(path)
-    if vecnormalize is None and (vecnormalize := statistics_beside(path)):
-        warn(f"Using the observation statistics in {vecnormalize}. To do without, pass --vecnormalize none.")
-    if vecnormalize is None and archive.used_vecnormalize:
-        raise IrlkitError(
-            f"{path} was trained under VecNormalize and would act badly without its statistics. Give them with "
-            "--vecnormalize FILE; if only rewards were normalised, pass --vecnormalize none."
-        )
-    statistics = None if vecnormalize in (None, "none") else Statistics.read(Path(vecnormalize or ""))
-    network = archive.policy(_sb3_space(env.observation_space), _sb3_space(env.action_space), trust)
-    return SB3Expert(env, network, statistics)
+    env_spaces = {"observation": _sb3_space(env.observation_space), "action": _sb3_space(env.action_space)}
+    for kind, space in env_spaces.items():
+        if (stored := archive.space(f"{kind}_space")) is None:
+            continue
+        if mismatch(stored, space) or mismatch(space, stored):
+            raise IrlkitError(
+                f"{path} was made for the {kind} space {stored}, and the environment's is {space}."
+            )
+        if not options.ignore_bounds:
+            check_bounds(kind, stored, space, str(path))
+    statistics = statistics_for(path, options.vecnormalize, env.observation_space, archive.was_normalised)
+    network = archive.policy(env_spaces["observation"], env_spaces["action"], options.trust)
+    return SB3Expert(env, network, statistics, archive.data)
 
 
-class SB3Expert(Policy):
-    def __init__(self, env: gym.Env, network: BasePolicy, statistics: "Statistics | None") -> None:
-        super().__init__(env.observation_space, env.action_space)
-        self._network, self._statistics = network, statistics
+class SB3Expert(UserPolicy):
+    """Acts as the model's own `predict` does after SB3's `load`."""
+
+    def __init__(
+        self, env: gym.Env, network: BasePolicy, statistics: Statistics | None, data: dict[str, Any]
+    ) -> None:
+        super().__init__(env, network, network.predict)
+        self._statistics = statistics
+        self._uses_sde = data.get("use_sde", False)
+        self._exploration_rate = data.get("exploration_rate", 0.0)
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
@@ -55,15 +66,24 @@ class SB3Expert(Policy):
         from_zero = {
             path: observations[path] - _start(leaf) for path, leaf in leaves(self.observation_space).items()
         }
-        batch = unflatten(self.observation_space, from_zero)
+        obs = unflatten(self.observation_space, from_zero)
         if self._statistics:
-            batch = self._statistics.normalise(batch)
-        with threads_for(heavy=False):
-            if deterministic:
-                actions, state = self._network.predict(batch, state, starts, deterministic=True)
-            else:
-                with seeded(int(self.rng.integers(2**31))):
-                    actions, state = self._network.predict(batch, state, starts, deterministic=False)
+            obs = self._statistics.normalise(obs)
+        with (
+            threads_for(heavy=False),
+            nullcontext() if deterministic else seeded(int(self.rng.integers(2**31))),
+        ):
+            if self._uses_sde and starts.any():
+                self._expert.reset_noise()  # Until then, the noise is that of an untrained policy.
+            actions, state = self._ask(
+                obs, False, state=state, episode_start=starts, deterministic=deterministic
+            )
+        if (
+            not deterministic
+            and isinstance(self.action_space, Discrete)
+            and self.rng.random() < self._exploration_rate
+        ):
+            actions = self.rng.integers(self.action_space.n, size=len(starts))
         return flatten(self.action_space, actions + _start(self.action_space)), state
 
 
@@ -77,6 +97,8 @@ def _sb3_space(space: Any) -> Any:
         return Dict([(key, _sb3_space(part)) for key, part in space.items()])
     if is_image_space(space) and not is_image_space_channels_first(space):
         return VecTransposeImage.transpose_space(space)
+    if isinstance(space, MultiDiscrete):
+        return MultiDiscrete(space.nvec)
     return Discrete(space.n) if isinstance(space, Discrete) else space
 
 
@@ -94,7 +116,7 @@ _PARTS = _by_name(
     torch_layers.CombinedExtractor,
     *(getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__),
 )
-_TRAINING_ONLY = ("optimizer_class", "optimizer_kwargs", "sde_net_arch")
+_TRAINING_ONLY = ("optimizer_class", "optimizer_kwargs", "sde_net_arch", "device")
 
 
 class NeedsTrust(IrlkitError):
@@ -119,16 +141,31 @@ class Archive:
         except (zipfile.BadZipFile, KeyError, json.JSONDecodeError, TypeError) as error:
             raise IrlkitError(f"{path} is not a model saved by Stable-Baselines3: {error}") from None
 
-    @property
-    def used_vecnormalize(self) -> bool:
-        """Whether the file shows signs of VecNormalize. Only on-policy algorithms leave any."""
-        return (
-            "n_steps" in self.data
-            and "buffer_size" not in self.data
-            and bool(self.data.get("_last_original_obs"))
-        )
+    def space(self, key: str) -> Space | None:
+        """The stored observation or action space; None if it is not one that can be read without running code."""
+        try:
+            return _sb3_space(_space_of(self._field(key)))
+        except (AssertionError, AttributeError, LookupError, TypeError, ValueError):
+            return None
 
-    def policy(self, observation_space: spaces.Space, action_space: spaces.Space, trust: bool) -> BasePolicy:
+    @property
+    def was_normalised(self) -> bool | None:
+        """Whether it was trained under VecNormalize; None if the file does not tell."""
+        if not self.data.get("_last_obs"):
+            return None
+        if "buffer_size" not in self.data:  # On-policy algorithms keep the raw observation only then.
+            return bool(self.data.get("_last_original_obs"))
+        # Off-policy ones always keep it. A last observation beyond the bounds gives them away.
+        if isinstance(space := self.space("observation_space"), Box):
+            with suppress(TypeError, ValueError):
+                last, raw = (as_array(self._field(key)) for key in ("_last_obs", "_last_original_obs"))
+                if (raw.clip(space.low, space.high) == raw).all() and (
+                    last.clip(space.low, space.high) != last
+                ).any():
+                    return True
+        return None
+
+    def policy(self, observation_space: Space, action_space: Space, trust: bool) -> BasePolicy:
         try:
             policy_class = _POLICIES.get(name_of(self._field("policy_class")))
             if policy_class is None:
@@ -138,7 +175,8 @@ class Archive:
         except NeedsTrust:
             if not trust:
                 raise
-            policy_class, options = (self._unpickled(key) for key in ("policy_class", "policy_kwargs"))
+            policy_class, stored = (self._unpickled(key) for key in ("policy_class", "policy_kwargs"))
+            options = {key: value for key, value in stored.items() if key not in _TRAINING_ONLY}
         if issubclass(policy_class, PPO.policy_aliases["MlpPolicy"]):
             options["use_sde"] = self.data.get("use_sde", False)
         try:
@@ -155,7 +193,7 @@ class Archive:
             except (RuntimeError, AssertionError, TypeError, AttributeError, NotImplementedError) as error:
                 raise IrlkitError(
                     f"{self.path} was not trained on spaces like {observation_space} and {action_space}: "
-                    f"{str(error).strip().splitlines()[-1].strip()}"
+                    f"{describe_error(error).splitlines()[-1].strip()}"
                 ) from error
         # Old files lack these two, which are other names for `features_extractor`.
         if missing := [
@@ -198,6 +236,23 @@ class Archive:
         return value
 
 
+def _space_of(pickled: StandIn) -> Space:
+    """Rebuild a pickled space of Gymnasium or Gym from its numbers."""
+    state = pickled.state
+    match pickled.name.rpartition(".")[2]:
+        case "Box":
+            low, high = as_array(state["low"]), as_array(state["high"])
+            return Box(low, high, dtype=low.dtype.type)
+        case "Discrete":
+            return Discrete(int(as_array(state["n"])))
+        case "MultiDiscrete":
+            return MultiDiscrete(as_array(state["nvec"]))
+        case "Dict":
+            parts = state["spaces"].items if isinstance(state["spaces"], StandIn) else state["spaces"]
+            return Dict({key: _space_of(part) for key, part in parts.items()})
+    raise ValueError(pickled.name)
+
+
 def _without_shared_layers(
     weights: dict[str, torch.Tensor], options: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
@@ -216,50 +271,3 @@ def _without_shared_layers(
             offset = 0 if key in shared else 2 * len(widths)
             renamed[f"mlp_extractor.{target}.{int(position) + offset}.{kind}"] = weights[key]
     return renamed
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """The observation statistics in a VecNormalize file."""
-
-    by_key: dict[str | None, tuple[np.ndarray, np.ndarray]]
-    """Mean and deviation for each normalised key of a Dict, or under None for a plain space."""
-    clip: float
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        pickled = read_inertly(path.read_bytes(), str(path))
-        try:
-            state = pickled.state
-            running = state["obs_rms"] if state["norm_obs"] else {}
-            by_key = {
-                key: (
-                    as_array(each.state["mean"]),
-                    np.sqrt(as_array(each.state["var"]) + as_array(state["epsilon"])),
-                )
-                for key, each in ({None: running} if isinstance(running, StandIn) else running).items()
-            }
-            return cls(by_key, float(as_array(state["clip_obs"])))
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise IrlkitError(f"{path} does not hold VecNormalize statistics.") from None
-
-    def normalise(self, observations: Any) -> Any:
-        if isinstance(observations, dict):
-            return {key: self._apply(key, values) for key, values in observations.items()}
-        return self._apply(None, observations)
-
-    def _apply(self, key: str | None, values: np.ndarray) -> np.ndarray:
-        if key not in self.by_key:
-            return values
-        mean, deviation = self.by_key[key]
-        if mean.shape != values.shape[1:]:
-            raise IrlkitError(
-                f"The VecNormalize statistics have shape {mean.shape}, but the observations have {values.shape[1:]}."
-            )
-        return np.clip((values - mean) / deviation, -self.clip, self.clip).astype(np.float32)
-
-
-def statistics_beside(model: Path) -> Path | None:
-    """Find a VecNormalize file that is named after the model, or laid out as RL Zoo does."""
-    candidates = model.with_name(f"{model.stem}_vecnormalize.pkl"), model.with_suffix("") / "vecnormalize.pkl"
-    return next((path for path in candidates if path.is_file()), None)

@@ -58,6 +58,8 @@ class ExpertOptions(BaseOptions):
     """An SB3 expert's VecNormalize file, or none."""
     trust: bool = False
     """Unpickle a zip that cannot be read otherwise. This runs code from the file."""
+    ignore_bounds: bool = False
+    """Take an expert that was made for a space with other bounds, in the same units."""
     keys: dict[str, Any] | None = None
     """The keyboard's key map: --keys.left 0 --keys.right 2."""
     speed: PositiveFloat = 1.0

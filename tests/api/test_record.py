@@ -47,6 +47,54 @@ def test_a_stateful_expert_is_reset_for_each_episode():
         assert episode.actions[:5].tolist() == [0, 0, 0, 1, 1]
 
 
+def test_an_expert_with_predict_is_reset_too():
+    class Timetable:
+        def reset(self):
+            self.step = 0
+
+        def predict(self, observation, state=None, episode_start=None, deterministic=True):
+            self.step += 1
+            return np.array([2 * (self.step > 2)]), None
+
+    for episode in irlkit.record("MountainCar-v0", Timetable(), 2, time_limit=4):
+        assert episode.actions.tolist() == [0, 0, 2, 2]
+
+
+class Maskable:
+    def predict(self, observation, state=None, episode_start=None, deterministic=True, action_masks=None):
+        return np.array([0 if action_masks is None else np.flatnonzero(action_masks)[-1]]), None
+
+
+@pytest.mark.parametrize(
+    "expert", [Maskable(), lambda obs, action_masks=(1,): np.flatnonzero(action_masks)[-1]]
+)
+def test_an_expert_is_given_the_action_masks_of_a_method_or_of_info(expert):
+    class Masked(gym.Wrapper):
+        def action_masks(self):
+            return [False, True, False]
+
+    assert set(irlkit.record(Masked(gym.make("MountainCar-v0")), expert, 1)[0].actions) == {1}
+    assert set(irlkit.record("MountainCar-v0", expert, 1)[0].actions) == {0}
+    (episode,), taxi = irlkit.record("Taxi-v4", expert, 1), gym.make("Taxi-v4").unwrapped
+    assert episode.actions.tolist() == [
+        np.flatnonzero(taxi.action_mask(s))[-1] for s in episode.observations[:-1]
+    ]
+
+
+def test_a_value_that_cannot_be_stored_is_refused_at_its_step_and_the_steps_before_are_kept():
+    readings = iter([1, 1, 1, np.inf])
+    lidar = gym.wrappers.TransformObservation(
+        gym.make("Pendulum-v1"), lambda _: np.float32([next(readings)]), gym.spaces.Box(0, np.inf, (1,))
+    )
+    with irlkit.Recorder(lidar, "d.h5") as env:
+        env.reset()
+        env.step([0.0])
+        env.step([0.0])
+        with pytest.raises(IrlkitError, match=r"observation at step 3 is \[inf\]"):
+            env.step([0.0])
+    assert [(len(episode), episode.partial) for episode in irlkit.load_demos("d.h5")] == [(2, True)]
+
+
 def test_an_environment_that_reuses_its_buffer():
     class InPlace(gym.ObservationWrapper):
         buffer = np.zeros(4, np.float32)

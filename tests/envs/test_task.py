@@ -2,9 +2,11 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
-from irlkit import IrlkitError, Task
+from irlkit import IrlkitError, Recorder, Task, load_demos, record
+from irlkit.envs.task import as_task, choose_task, time_limit_of
 
 OWN_ENV = """
 import gymnasium as gym
@@ -63,3 +65,92 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     for name, extra in {"Hopper-v5": "mujoco", "LunarLander-v3": "box2d", "ALE/Pong-v5": "atari"}.items():
         with pytest.raises(IrlkitError, match=rf'pip install "\.\[{extra}\]"'):
             Task(name).make()
+
+
+@pytest.mark.parametrize(
+    "env", [gym.make("CartPole-v1", max_episode_steps=-1), gym.make("CartPole-v1").unwrapped]
+)
+def test_a_task_without_a_time_limit_stays_so(env):
+    assert time_limit_of(Task.from_json(Task.of(env).to_json()).make()) is None
+
+
+def test_wrappers_that_only_watch_do_not_hide_the_task():
+    from stable_baselines3.common.monitor import Monitor
+
+    env = gym.wrappers.RescaleAction(gym.make("Pendulum-v1", g=5.0), np.float32(0), np.float32(1))
+    env = Recorder(gym.wrappers.RecordEpisodeStatistics(Monitor(env)), "inner.h5")
+    with Recorder(env, "d.h5") as recorder:
+        recorder.reset()
+        recorder.step(np.float32([1]))
+    expected = Task("Pendulum-v1", {"g": 5.0}, wrappers=["RescaleAction(min_action=0.0, max_action=1.0)"])
+    assert load_demos("d.h5").schema.task == expected.to_json()
+
+
+def test_a_vector_environments_task_has_its_copies_wrappers():
+    envs = gym.make_vec("CartPole-v1", 2, "sync", wrappers=[gym.wrappers.FlattenObservation])
+    assert as_task(envs).to_json() == Task("CartPole-v1", wrappers=["FlattenObservation"]).to_json()
+
+
+def test_a_wrapper_that_cannot_be_made_again_is_named_and_never_left_out():
+    schema = record(
+        gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 0), "random", 1
+    ).schema
+    assert (schema.env, schema.task["wrappers"]) == (
+        "CartPole-v1",
+        [{"name": "TransformReward", "kwargs": None}],
+    )
+    assert choose_task(None, schema) is None
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+def test_running_statistics_are_refused_unless_they_are_frozen(name):
+    env = getattr(gym.wrappers, name)(gym.make("CartPole-v1"))
+    for attempt in (
+        Task("CartPole-v1", wrappers=[name]).make,
+        lambda: record(env),
+        lambda: record(gym.vector.SyncVectorEnv([lambda: env])),
+        lambda: Recorder(env, "d.h5"),
+    ):
+        with pytest.raises(IrlkitError, match=f"{name} normalises by running statistics"):
+            attempt()
+    env.update_running_mean = False
+    assert choose_task(None, record(env, "random", 1).schema) is None
+
+
+class Modern(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2, "f"), {}
+
+    def step(self, action):
+        return np.zeros(2, "f"), 1.0, True, False, {}
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"step": lambda self, action: (np.zeros(2, "f"), 1.0, False, {"t": 1})},
+        {"reset": lambda self, **_: np.zeros(2, "f")},
+        {"reset": lambda self: np.zeros(2, "f")},
+    ],
+)
+def test_the_old_gym_api_is_named(old, monkeypatch):
+    kind = type("Old", (Modern,), old)
+    monkeypatch.setitem(
+        gym.registry, "Old-v0", gym.envs.registration.EnvSpec("Old-v0", kind, max_episode_steps=9)
+    )
+    for env in (kind(), "Old-v0"):
+        with pytest.raises(IrlkitError, match="old Gym API"):
+            record(env, "random", 1)
+    with pytest.raises(IrlkitError, match="old Gym API"):
+        record(type("Env", (), {"__module__": "gym.core"})(), "random", 1)
+
+
+@pytest.mark.parametrize("error", [AssertionError, NotImplementedError])
+def test_an_error_with_no_text_names_its_type(error, cli, monkeypatch):
+    def fail():
+        raise error
+
+    monkeypatch.setitem(gym.registry, "Broken-v0", gym.envs.registration.EnvSpec("Broken-v0", fail))
+    assert error.__name__ in cli("record Broken-v0 --out d.h5", code=2).err

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import irlkit
 from irlkit import IrlkitError
 from irlkit.experts.sb3 import _without_shared_layers
-from tests.helpers import picture_quiz
+from tests.helpers import Quiz, picture_quiz
 
 
 def assert_acts_like(model, env, normalise=lambda x: x, **options):
@@ -99,8 +100,87 @@ def test_a_custom_activation_needs_trust():
 
 def test_a_model_of_another_environment_is_refused():
     sb3.A2C("MlpPolicy", "CartPole-v1").save("expert.zip")
-    with pytest.raises(IrlkitError, match="not trained on spaces like"):
+    with pytest.raises(IrlkitError, match="made for the observation space"):
         irlkit.record("Acrobot-v1", "expert.zip", 1)
+
+
+def rescaled(kind):
+    wrapper = {"action": gym.wrappers.RescaleAction, "observation": gym.wrappers.RescaleObservation}[kind]
+    return wrapper(gym.make("Pendulum-v1", max_episode_steps=5), np.float32(-1), np.float32(1))
+
+
+@pytest.mark.parametrize("kind", ["action", "observation"])
+def test_an_expert_made_for_other_bounds_is_refused(kind):
+    model = sb3.A2C("MlpPolicy", rescaled(kind))
+    assert_acts_like(model, rescaled(kind))
+    with pytest.warns(irlkit.IrlkitWarning):
+        clone = irlkit.fit("bc", irlkit.record(rescaled(kind), "random", 2), max_updates=1)
+    for expert in ("expert.zip", model, clone):
+        with pytest.raises(IrlkitError, match=f"made for the {kind} space .* other bounds"):
+            irlkit.record("Pendulum-v1", expert, 1)
+        assert irlkit.record("Pendulum-v1", expert, 1, ignore_bounds=True, time_limit=3).steps == 3
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([3, 2])),
+        (spaces.Discrete(4), spaces.Box(0, 1, (4,))),
+        (spaces.Dict(a=spaces.Box(0, 1, (2,))), spaces.Dict(a=spaces.Box(0, 9, (2,)))),
+    ],
+)
+def test_spaces_that_only_have_the_same_size_are_told_apart(trained, given):
+    name = "MultiInputPolicy" if isinstance(trained, spaces.Dict) else "MlpPolicy"
+    sb3.A2C(name, Quiz(trained, spaces.Discrete(2), lambda obs: 0)).save("expert.zip")
+    assert irlkit.record(Quiz(trained, spaces.Discrete(2), lambda obs: 0), "expert.zip", 1).steps == 10
+    with pytest.raises(IrlkitError, match="made for the observation space"):
+        irlkit.record(Quiz(given, spaces.Discrete(2), lambda obs: 0), "expert.zip", 1)
+
+
+@pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
+def test_statistics_near_an_off_policy_model_are_used_or_asked_about():
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    env.obs_rms.mean[:], env.obs_rms.var[:] = 0.3, 0.1
+    model = sb3.SAC("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [8]}, seed=0)
+    Path("logs/Pendulum-v1").mkdir(parents=True)
+    model.save("logs/sac_50_steps.zip")
+    task = irlkit.Task("Pendulum-v1", time_limit=5)
+    for name in ("vec_normalize.pkl", "stats.pkl", "Pendulum-v1/vecnormalize.pkl"):
+        env.save(f"logs/{name}")
+        with pytest.raises(IrlkitError, match=f"--vecnormalize logs/{name}"):
+            irlkit.record(task, "logs/sac_50_steps.zip", 1)
+        Path("logs", name).unlink()
+    env.save("logs/sac_vecnormalize_50_steps.pkl")
+    (episode,) = irlkit.record(task, "logs/sac_50_steps.zip", 1)
+    expected, _ = model.predict(env.normalize_obs(episode.observations[:-1]), deterministic=True)
+    np.testing.assert_allclose(episode.actions, expected, atol=1e-5)
+    model.save("logs/other.zip")  # Those statistics are not this one's.
+    assert not np.allclose(irlkit.record(task, "logs/other.zip", 1)[0].actions, episode.actions)
+    env.training = False
+    model.learn(1).save("alone.zip")
+    with pytest.raises(IrlkitError, match="was trained under VecNormalize"):
+        irlkit.record(task, "alone.zip", 1)
+
+
+@pytest.mark.parametrize("algorithm", [sb3.PPO, sb3.SAC])
+def test_gsde_noise_is_the_trained_policys(algorithm):
+    model = algorithm(
+        "MlpPolicy", "Pendulum-v1", use_sde=True, seed=0, policy_kwargs={"net_arch": [16], "log_std_init": 0}
+    )
+    getattr(model.policy, "actor", model.policy).log_std.data.fill_(-5)
+    model.save("expert.zip")
+    (episode,) = irlkit.record("Pendulum-v1", "expert.zip", 1, stochastic=True, time_limit=20)
+    assert (
+        0
+        < np.abs(episode.actions - model.predict(episode.observations[:-1], deterministic=True)[0]).max()
+        < 0.2
+    )
+
+
+def test_a_device_among_the_policys_arguments_needs_no_trust():
+    model = sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=10, policy_kwargs={"net_arch": [8]})
+    model.policy_kwargs["device"] = torch.device("cpu")
+    assert_acts_like(model, "Pendulum-v1")
 
 
 def test_old_shared_layers_go_in_front_of_both_branches():

@@ -15,7 +15,7 @@ from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves, flatten, take
 from irlkit.envs.task import has_own_spaces
 from irlkit.envs.wrappers import layers_of
-from irlkit.errors import IrlkitError, user_code_errors
+from irlkit.errors import IrlkitError, describe_error, user_code_errors
 from irlkit.models.policy import stack
 from irlkit.models.reward import Reward, relabel
 
@@ -55,7 +55,7 @@ class EnvCopier:
                     copied._max_episode_steps = sys.maxsize
         except Exception as error:
             raise IrlkitError(
-                f"The environment cannot be copied, as a planner needs ({error}). {_REMEDY}"
+                f"The environment cannot be copied, as a planner needs ({describe_error(error)}). {_REMEDY}"
             ) from error
         copies[-1].render_mode = None
         return copies[0]
