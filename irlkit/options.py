@@ -46,7 +46,7 @@ def input_path(value: Any, folder: Path = Path()) -> Path | None:
     if not isinstance(value, str | os.PathLike) or value in _WORDS:
         return None
     source = os.fspath(value).rpartition(":")[0]
-    candidates = [folder / value]
+    candidates: list[Path] = [folder / value]
     if source.endswith(".py"):
         candidates.append(folder / source)
     elif re.fullmatch(r"\w+(\.\w+)*", source):

@@ -1,6 +1,7 @@
 """Finding and applying the observation statistics that Stable-Baselines3's VecNormalize saves."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ class Statistics:
             raise IrlkitError(f"{path} does not hold VecNormalize statistics.") from None
 
     def fits(self, space: Space) -> bool:
-        parts = space.spaces if isinstance(space, Dict) else {None: space}
+        parts: Mapping[Any, Space] = space.spaces if isinstance(space, Dict) else {None: space}
         return all(key in parts and parts[key].shape == mean.shape for key, (mean, _) in self.by_key.items())
 
     def normalise(self, observations: Any) -> Any:

@@ -33,7 +33,7 @@ def write_onnx(policy: Policy, path: Path) -> tuple[str, Step]:
     """Write the file. Return the name of the call that opens it, and the file opened by that call."""
     if not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise missing_extra("Writing ONNX", "onnx")
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     module = policy.as_module() or LookupTable(policy)
     inputs = {_name("obs", path): _zeros(leaf) for path, leaf in leaves(policy.observation_space).items()}

@@ -81,8 +81,8 @@ def write_sb3(policy: Policy, solver: str | None, path: Path) -> tuple[str, Step
         model.save(file)
     with zipfile.ZipFile(path, "a") as archive:
         archive.comment = SIGNATURE.encode()
-    with seeded(0), path.open("rb") as file:
-        loaded = kind.load(file, device="cpu")
+    with seeded(0), path.open("rb") as written:
+        loaded = kind.load(written, device="cpu")
 
     def step(obs: Leaves, state: None) -> tuple[Leaves, None]:
         return {"": loaded.predict(unflatten(network.observation_space, obs), deterministic=True)[0]}, None
