@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -50,11 +49,6 @@ class EpisodeRows:
 
     def table_rows(self) -> np.ndarray:
         return np.arange(len(self.first)) if isinstance(self.order, slice) else self.order
-
-    def keep(self, rows: np.ndarray) -> Self:
-        """Keep only the rows of a mask, which covers whole episodes."""
-        arrays = {name: each[rows] for name, each in vars(self).items() if name in _PER_ROW}
-        return replace(self, order=self.table_rows()[rows], **arrays)
 
 
 def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
@@ -145,7 +139,11 @@ def usable_episodes(reader: CellReader, roles: Roles, episodes: EpisodeRows) -> 
     usable = ~(incomplete | empty)
     if not usable.any():
         raise IrlkitError("No episode is left to import.")
-    return episodes if usable.all() else episodes.keep(episodes.for_each_row(usable))
+    if usable.all():
+        return episodes
+    kept = episodes.for_each_row(usable)
+    arrays = {name: getattr(episodes, name)[kept] for name in _PER_ROW}
+    return replace(episodes, order=episodes.table_rows()[kept], **arrays)
 
 
 def _groups(reader: CellReader, roles: Roles) -> tuple[np.ndarray, list[str]]:

@@ -98,7 +98,7 @@ class CellReader:
         self.kinds: dict[str, str] = {}
         """Columns known to be "labels", "discrete" or "continuous". That settles cells like 001 and 10 mg."""
         self.units: dict[str, str] = {}
-        self.decimal = options.decimal
+        self.decimal: str | None = options.decimal
         """The mark to assume where no column in use shows one. It becomes a comma once one is seen."""
         self.columns: dict[str, Column] = {}
         """Those that were read, and perhaps corrected since."""

@@ -184,7 +184,7 @@ def _check_quotes(columns: list[Cells], separator: str, place: Callable[[int], s
     """Refuse a quoted cell that has swallowed rows: it runs on into a line that has cells of its own."""
     for position, cells in enumerate(columns):
         rows = np.flatnonzero(found(cells, r"[\r\n][^\r\n]"))
-        for row, text in zip(rows, cells.take(rows).to_pylist(), strict=True):
+        for row, text in zip(rows.tolist(), cells.take(rows).to_pylist(), strict=True):
             further = max(line.count(separator) for line in text.splitlines()[1:])
             if further >= position and text.count(separator) >= len(columns) - 1:
                 raise IrlkitError(f"A quote in {place(row)} is not closed, and swallows rows. Close it.")

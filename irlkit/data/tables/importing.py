@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete, Space
+from gymnasium.spaces import Discrete
 
 from irlkit.data.demos import Demos
 from irlkit.data.editing import pair_actions_with_earlier_states
@@ -51,10 +51,12 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
         has_final = ~episodes.has_action[episodes.lasts]
     steps, length = _steps(episodes, bool(options.state_after_action))
     actions = _actions(reader, roles.action, steps)
-    obs_space = _space(obs, "obs", options.obs_space, np.inf)
+    obs_space = infer_space(obs, "obs", options.obs_space, np.inf)
     # In a graph, an action may be any of the states.
     most_choices = np.inf if isinstance(obs_space, Discrete) else MOST_CHOICES
-    action_space = _space(actions, "action", options.action_space, most_choices) if actions else NO_ACTIONS
+    action_space = (
+        infer_space(actions, "action", options.action_space, most_choices) if actions else NO_ACTIONS
+    )
 
     columns = {} if actions else {"actions": np.zeros((length.sum(), 0), NO_ACTIONS.dtype)}
     for group, role, parts, space in (
@@ -149,10 +151,6 @@ def _steps(episodes: EpisodeRows, state_after_action: bool) -> tuple[Selection, 
     if state_after_action:  # A first row borrows the action below it, which is later dropped.
         return episodes.table_rows()[np.arange(len(has_action)) + ~has_action], length
     return episodes.table_rows()[has_action], length
-
-
-def _space(columns: list[Column], role: str, given: Space | str | None, most_choices: float) -> Space:
-    return given if isinstance(given, Space) else infer_space(columns, role, given, most_choices)
 
 
 def _actions(reader: CellReader, names: list[str], rows: Selection) -> list[Column]:

@@ -131,12 +131,12 @@ def _columns(table: Table, names: Sequence[str]) -> list[str]:
 
 def _reader(table: Table, schema: Schema, space: Space, options: ImportOptions) -> CellReader:
     """Make the reader of the columns `options.obs`, with what the demonstrations remember of their own table."""
-    if not len(table):
-        raise IrlkitError("The table has no rows of data.")
+    table.with_data()  # Refuses a table without any.
     reading, names = Reading(**schema.reading), _columns(table, options.obs)
     missing = (*options.missing, *reading.options.get("missing", ()))
-    keys = {role: getattr(options, role) or _present(table, reading.columns.get(role, [])) for role in _KEYS}
-    reader = CellReader(table, replace(options, obs=names, missing=missing, keep_case=True, **keys), names)
+    episode, time = (getattr(options, key) or _present(table, reading.columns.get(key, [])) for key in _KEYS)
+    options = replace(options, obs=names, episode=episode, time=time, missing=missing, keep_case=True)
+    reader = CellReader(table, options, names)
     reader.decimal, reader.kinds = reading.decimal, kinds_of(names, space)
     return reader
 
@@ -170,7 +170,8 @@ def _values(reader: CellReader, schema: Schema, space: Space) -> tuple[Leaves, n
 
 
 def _present(table: Table, names: Sequence[str]) -> list[str]:
-    return [name for name in table.columns if normalised(name) in map(normalised, names)]
+    spelled = set(map(normalised, names))
+    return [name for name in table.columns if normalised(name) in spelled]
 
 
 def _ids(table: Table, schema: Schema, options: ImportOptions) -> pd.Index:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -48,9 +49,10 @@ class Roles:
     def moved(self, names: Sequence[str], role: str) -> "Roles":
         """Give guessed features or unused columns another role, ahead of the columns that have it."""
         kept = [position for position, name in enumerate(self.obs) if name not in names]
-        roles = vars(self) | {"unused": [name for name in self.unused if name not in names]}
+        roles: dict[str, Any] = vars(self) | {"unused": [name for name in self.unused if name not in names]}
         roles |= {each: [roles[each][i] for i in kept] for each in ("obs", "next_obs") if roles[each]}
-        return Roles(**roles | {role: [*names, *roles[role]]})
+        roles[role] = [*names, *roles[role]]
+        return Roles(**roles)
 
 
 def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
@@ -200,10 +202,9 @@ def _check_action(found: list[str], candidates: list[str], names: Sequence[str])
         is_clear = len(found) > 1 and not (rivals or describes)
     if is_clear:
         return
-    hint = f" It could be {listing(dict.fromkeys(found + rivals))}." if found else ""
     raise IrlkitError(
-        f"Cannot tell which column is the action.{hint} Name it with --action, or add --no-actions if there is "
-        f"none. The columns are: {listing(names, most=30)}."
+        f"Cannot tell which column is the action; it could be {listing(dict.fromkeys(found + rivals) or names, 30)}. "
+        "Name it with --action, or add --no-actions if there is none."
     )
 
 

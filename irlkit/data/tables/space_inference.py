@@ -29,12 +29,14 @@ def kinds_of(names: Sequence[str], given: Space | str | None) -> dict[str, str]:
     return dict(zip(names, kinds, strict=True)) if len(kinds) == len(names) else {}
 
 
-def infer_space(columns: Sequence[Column], role: str, kind: str | None, most_choices: float) -> Space:
-    """Infer the space of the observations or the actions.
+def infer_space(columns: Sequence[Column], role: str, kind: Space | str | None, most_choices: float) -> Space:
+    """Infer the space of the observations or the actions, unless it is given.
 
     Text is discrete. So are integers that are the whole observation or the whole action, and a switch, such as a
     gripper, beside continuous actions. Floats never are.
     """
+    if isinstance(kind, Space):
+        return kind
     is_action = role == "action"
     columns = columns if is_action else [_yes_no_as_numbers(column) for column in columns]
     if kind == "continuous" and (text := [column.name for column in columns if column.labels is not None]):
