@@ -3,9 +3,12 @@
 import hashlib
 import html
 import math
+import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from gymnasium.spaces import Box, Space
 
 from irlkit.data.columns import Episodes
@@ -73,19 +76,26 @@ def as_html(demos: Episodes) -> str:
     notes = "".join(f"<li>{html.escape(warning)}</li>" for warning in facts.pop("warnings"))
     rows = "".join(
         f"<tr><th style='text-align:left'>{name.replace('_', ' ')}</th>"
-        f"<td style='text-align:left'>{html.escape(_brief(value))}</td></tr>"
+        f"<td style='text-align:left'>{html.escape(textwrap.shorten(as_text(value), 600))}</td></tr>"
         for name, value in facts.items()
         if value not in (None, [], {})
     )
     return f"<table><caption>Demos</caption>{rows}</table><ul>{notes}</ul>"
 
 
-def _brief(value: object) -> str:
-    if isinstance(value, dict):
-        return listing((f"{key}: {_brief(item)}" for key, item in value.items()), most=12)
-    if isinstance(value, list):
-        return f"[{listing(map(_brief, value))}]"
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+def as_text(value: object) -> str:
+    """Write a number, or a list or mapping of them, for people to read. What is unknown is blank."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {as_text(item)}" for key, item in value.items() if item not in (None, []))
+    if isinstance(value, list | tuple):
+        return ", ".join(map(as_text, value))
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.1f}" if abs(value) >= 100 else f"{round(value, 12) + 0:.4g}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def _spread(values: np.ndarray) -> dict[str, float] | None:

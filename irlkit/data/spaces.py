@@ -17,6 +17,8 @@ from irlkit.errors import IrlkitError, listing
 Leaves = dict[str, np.ndarray]
 """One array a leaf, by path: "" for a plain space, "/camera" or "/0" inside a Dict or Tuple."""
 
+BLOCK_ROWS = 2048
+
 NO_ACTIONS = Box(0, 0, (0,))
 """The action space of demonstrations that hold states only."""
 
@@ -159,6 +161,12 @@ def as_batch(space: Space, value: Any) -> tuple[Leaves, bool]:
 
 def take(arrays: Mapping[str, Any], rows: Any) -> Leaves:
     return {path: array[rows] for path, array in arrays.items()}
+
+
+def in_blocks(arrays: Leaves) -> list[Leaves]:
+    """Split a batch into blocks of rows, for a model that spreads each row over all its states."""
+    starts = range(0, row_count(arrays) or 1, BLOCK_ROWS)
+    return [take(arrays, slice(start, start + BLOCK_ROWS)) for start in starts]
 
 
 def clipped(space: Space, arrays: Leaves) -> Leaves:

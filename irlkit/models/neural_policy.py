@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from irlkit.data.batch import Batch
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves, check_values, leaves
+from irlkit.data.spaces import BLOCK_ROWS, Leaves, check_values, concatenate, in_blocks, leaves
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Encoder, Tensors, UserNetwork, as_tensors, sample_of
@@ -263,6 +263,9 @@ class NeuralPolicy(Policy):
         return cls(copy.deepcopy(network).cpu())
 
     def act(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
+        if len(starts) > BLOCK_ROWS and not self.has_memory:
+            blocks = [self.act(block, None, starts[:0], deterministic)[0] for block in in_blocks(obs)]
+            return concatenate(blocks), None
         for path, leaf in self._observation_leaves.items():
             check_values(leaf, obs[path], "observations")
         with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium.spaces import Space
 
 from irlkit.data.batch import Batch
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import NO_ACTIONS, Leaves, as_batch, row_count, take, unflatten
+from irlkit.data.spaces import NO_ACTIONS, Leaves, as_batch, in_blocks, row_count, take, unflatten
 from irlkit.data.tables.predicting import batch_by_name
 from irlkit.errors import IrlkitError, user_code_errors
 
@@ -40,7 +41,8 @@ class Reward(ABC):
         batches = {name: batch_by_name(*given[name])[0] for name in needed}
         if len(sizes := {row_count(batch) for batch in batches.values()}) > 1:
             raise IrlkitError(f"The batches differ in length: {sorted(sizes)}.")
-        return self.evaluate(*(batches.get(name, {}) for name in given))
+        parts = [in_blocks(batches[name]) if name in needed else repeat({}) for name in given]
+        return np.concatenate([self.evaluate(*block) for block in zip(*parts, strict=False)])
 
     @abstractmethod
     def evaluate(self, observations: Leaves, actions: Leaves, next_observations: Leaves) -> np.ndarray:

@@ -113,12 +113,11 @@ def test_a_reward_takes_named_values_by_name():
     assert reward(rows, rows).tolist() != reward(rows[["y", "x"]].to_numpy(), [1, 1]).tolist()
 
 
-def test_a_policy_is_never_given_all_the_rows_at_once(folder, monkeypatch):
-    run, sizes = irlkit.load_run(folder), []
-    act = run.policy.act
-    monkeypatch.setattr(run.policy, "act", lambda obs, *rest: sizes.append(len(obs[""])) or act(obs, *rest))
-    rows = pd.concat([LOG] * 50)
-    assert run.predict(rows)["action"].tolist() == run.predict(LOG)["action"].tolist() * 50
+def test_a_network_is_never_given_all_the_rows_at_once(folder):
+    run, sizes, rows = irlkit.load_run(folder), [], pd.concat([LOG] * 50)
+    expected = run.predict(LOG)["action"].tolist() * 50
+    run.policy.network.encoder.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
+    assert run.predict(rows)["action"].tolist() == run.policy.predict(rows)[0].tolist() == expected
     assert max(sizes) < len(rows) / 4
 
 

@@ -1,6 +1,7 @@
 """New rows for a policy or a reward that was learned from a table. Their columns are matched by name."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,16 @@ from gymnasium.spaces import Dict, Space
 
 from irlkit.data.labels import action_labels
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Categories, Leaves, as_batch, concatenate, row_count, scalar_count, take
+from irlkit.data.spaces import (
+    Categories,
+    Leaves,
+    as_batch,
+    concatenate,
+    in_blocks,
+    row_count,
+    scalar_count,
+    take,
+)
 from irlkit.data.tables.boundaries import find_episodes
 from irlkit.data.tables.cells import FILL_IT_IN, CellReader
 from irlkit.data.tables.conventions import IDENTIFIER, matches, next_names, normalised
@@ -24,7 +34,6 @@ from irlkit.data.tables.table import Table, is_arrow, is_blank
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
 
-_BLOCK_ROWS = 2048
 _KEYS = ("episode", "time")
 
 Act = Callable[[Leaves, Any, np.ndarray, bool], tuple[Leaves, Any]]
@@ -44,10 +53,8 @@ class NewRows:
         self._reader = _reader(table, schema, schema.observation_space, options)
         self._obs, self._complete = _values(self._reader, schema, schema.observation_space)
 
-    def blocks(self) -> Iterator[Leaves]:
-        """Yield the observations a block at a time, since a model may spread each over all its states."""
-        for start in range(0, len(self._complete), _BLOCK_ROWS):
-            yield take(self._obs, slice(start, start + _BLOCK_ROWS))
+    def blocks(self) -> list[Leaves]:
+        return in_blocks(self._obs)
 
     def actions(self, act: Act, has_memory: bool) -> Leaves:
         """Give each observation to a policy. One that keeps a state is led through each episode in order."""
@@ -125,8 +132,9 @@ def _load(path: Path, reading: Reading, options: ImportOptions) -> Table:
 
 def _columns(table: Table, names: Sequence[str]) -> list[str]:
     """Find the columns by name. One column of vectors, `obs`, stands for `obs_0`, `obs_1` and so on."""
-    stems = {name: name.rpartition("_")[0] for name in names if name not in table.columns}
-    return select(list(table.columns), [stems[n] if stems.get(n) in table.columns else n for n in names])
+    stems = {name: name.rpartition("_")[0] for name in names if re.search(r"_\d+$", name)}
+    stems = {n: stem for n, stem in stems.items() if n not in table.columns and stem in table.columns}
+    return select(list(table.columns), [stems.get(name, name) for name in names])
 
 
 def _reader(table: Table, schema: Schema, space: Space, options: ImportOptions) -> CellReader:
