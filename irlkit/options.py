@@ -51,9 +51,8 @@ def input_path(value: Any, folder: Path = Path()) -> Path | None:
         candidates.append(folder / source)
     elif re.fullmatch(r"\w+(\.\w+)*", source):
         module = source.replace(".", "/")
-        candidates += [
-            Path(root, module + end) for root in (*sys.path, folder) for end in (".py", "/__init__.py")
-        ]
+        roots = [*map(Path, sys.path), folder]
+        candidates += [root / f"{module}{end}" for root in roots for end in (".py", "/__init__.py")]
     return next(filter(os.path.exists, candidates), None)
 
 

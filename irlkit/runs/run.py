@@ -1,8 +1,8 @@
 """Run: a policy, perhaps a reward, and how they came about."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
@@ -22,7 +22,7 @@ from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.predicting import NewRows
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
-from irlkit.files import PathLike, refuse_replacing_folder, replacing
+from irlkit.files import RUN, PathLike, check_output, claim_output, replacing
 from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.features import Features
 from irlkit.models.policy import Policy
@@ -113,13 +113,20 @@ class Run:
         named = zip(self.schema.action_columns, columns, strict=True)
         return rows.answers({name: with_action_labels(self.schema, column) for name, column in named})
 
-    def save(self, path: PathLike, *, force: bool = False, state: State | None = None) -> None:
-        """Write the folder, whole or not at all. `state` is what a fit needs in order to be resumed."""
-        path = Path(path)
-        check_run_destination(path, force)
-        with replacing(
-            path, ours=["reward.safetensors", "model.safetensors", AGGREGATED, checkpoint.FILE]
-        ) as draft:
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the folder, whole or not at all. `force` replaces a run that is already there."""
+        source = self.demos.file if isinstance(self.demos, Demos) else self.demos
+        with claim_output(path, RUN, force=force, reads=[source]):
+            self.write(Path(path), None)
+
+    def write(self, path: Path, state: State | None) -> None:
+        """Write a folder that the caller has claimed. `state` is what a fit needs in order to be resumed."""
+        roles: Collection[str] = _ROLES
+        with suppress(IrlkitError):
+            roles = read_manifest(path).models
+        # Weights that are not the old run's are the user's.
+        foreign = {f"{role}.safetensors" for role in _ROLES if role not in roles}
+        with replacing(path, ours=[name for name in RUN.names if name not in foreign]) as draft:
             draft.mkdir()
             if self.aggregated is not None:
                 save_demos(self.aggregated, draft / AGGREGATED)
@@ -167,7 +174,7 @@ class Run:
 
 
 def check_run_destination(path: Path, force: bool) -> None:
-    refuse_replacing_folder(path, force, marker=FILE, kind="a run")
+    check_output(path, RUN, force=force)
 
 
 def load_run(path: PathLike, *, network: UserCode = None, reward_network: UserCode = None) -> Run:

@@ -118,5 +118,5 @@ class Destination:
         if self.holds_checkpoint:
             run.update(self.folder, state)
         else:
-            run.save(self.folder, force=True, state=state)
+            run.write(self.folder, state)
         self.holds_checkpoint = algorithm is not None
