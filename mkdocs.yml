@@ -40,6 +40,7 @@ nav:
   - adversarial.md
   - training.md
   - sweeps.md
+  - outputs.md
   - imitation.md
   - formats.md
   - benchmarks.md
