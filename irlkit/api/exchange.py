@@ -1,6 +1,5 @@
 """Importing demonstrations from tables and other tools, and exporting them."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,11 +13,11 @@ from irlkit.data.demos import Demos
 from irlkit.data.formats import lerobot_export, minari
 from irlkit.data.formats.options import SourceOptions
 from irlkit.data.formats.sources import Source, read_source
-from irlkit.data.store import load_demos
+from irlkit.data.store import as_demos
 from irlkit.data.tables.exporting import write_csv, write_parquet
 from irlkit.envs.task import EnvLike, Task, as_task, time_limit_of
 from irlkit.errors import IrlkitError, listing, unknown, warn
-from irlkit.files import PathLike, refuse_overwrite, refuse_replacing_folder, replacing
+from irlkit.files import DEMOS, MINARI, TABLE, PathLike, check_output, claim_output, replacing
 
 
 def import_demos(
@@ -40,8 +39,7 @@ def import_demos(
     """
     settings = SourceOptions.checked(options)
     if out is not None:
-        refuse_overwrite(Path(out), force)
-        _refuse_replacing(source, Path(out))
+        check_output(out, DEMOS, force=force, reads=[source])
     if env is None:
         demos = read_source(source, settings, None)
     else:
@@ -58,15 +56,10 @@ def import_demos(
     return demos
 
 
-def _refuse_replacing(source: Any, out: Path) -> None:
-    if isinstance(source, str | os.PathLike) and Path(source).resolve() == out.resolve():
-        raise IrlkitError("The output would replace its own source. Choose another name.")
-
-
 _TABLE_WRITERS: dict[str, Callable[[Demos, Path], None]] = {"csv": write_csv, "parquet": write_parquet}
 
 
-_FOLDER_MARKERS = {"minari": "data/metadata.json", "lerobot": "meta/info.json"}
+_KINDS = {"csv": TABLE, "parquet": TABLE, "minari": MINARI, "lerobot": lerobot_export.KIND}
 
 
 def export_demos(
@@ -86,24 +79,18 @@ def export_demos(
         fps: For lerobot, the steps in a second; by default the environment's frame rate.
         force: Replace what is there.
     """
-    out, formats = Path(out), [*_TABLE_WRITERS, *_FOLDER_MARKERS]
+    out = Path(out)
     to = to or out.suffix.lower().lstrip(".") or None
     if to is None:
         raise IrlkitError(
-            f"Cannot tell the format from the name {out}. Add --to and one of {listing(formats)}."
+            f"Cannot tell the format from the name {out}. Add --to and one of {listing(_KINDS)}."
         )
-    if to not in formats:
-        raise unknown("format for --to", to, formats)
-    if to in _FOLDER_MARKERS:
-        refuse_replacing_folder(out, force, marker=_FOLDER_MARKERS[to], kind=f"a {to} data set")
-    else:
-        refuse_overwrite(out, force)
-    if not isinstance(demos, Demos):
-        _refuse_replacing(demos, out)
-        demos = load_demos(demos)
-    with replacing(out) as draft:
+    if to not in _KINDS:
+        raise unknown("format for --to", to, _KINDS)
+    demos, kind = as_demos(demos), _KINDS[to]
+    with claim_output(out, kind, force=force, reads=[demos.file]), replacing(out, ours=kind.names) as draft:
         if to == "minari":
-            minari.write(demos, draft, out.name, _env_spec(demos))
+            minari.write(demos, draft, out.resolve().name, _env_spec(demos))
         elif to == "lerobot":
             lerobot_export.write(demos, draft, _frame_rate(demos) if fps is None else fps)
         else:

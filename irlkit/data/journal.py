@@ -18,7 +18,7 @@ from irlkit.data.columns import Episodes
 from irlkit.data.frames import Frames, Source
 from irlkit.data.layout import read_file, read_header, release_file, verify_file, write_file
 from irlkit.errors import IrlkitError, warn
-from irlkit.files import PathLike, refuse_overwrite, replacing
+from irlkit.files import DEMOS, PathLike, claim_output, replacing
 
 
 @dataclass(frozen=True)
@@ -92,15 +92,14 @@ class Journal:
 
 
 def save_demos(demos: Episodes, path: PathLike, *, force: bool = False) -> None:
-    path = Path(path)
-    refuse_overwrite(path, force)
-    journal = Journal(path.resolve())
-    if not journal.folder.is_dir():
-        with _replacing(journal.file) as draft:
-            _write(draft, demos, uuid4().hex)
-        return
-    with journal.locked():
-        start_afresh(journal, demos)
+    journal = Journal(Path(path).resolve())
+    with claim_output(path, DEMOS, force=force):
+        if journal.folder.is_dir():
+            with journal.locked():
+                start_afresh(journal, demos)
+        else:
+            with _replacing(journal.file) as draft:
+                _write(draft, demos, uuid4().hex)
 
 
 def read_with_journal(journal: Journal) -> Episodes:

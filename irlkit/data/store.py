@@ -17,7 +17,7 @@ from irlkit.data.journal import save_demos as save_demos
 from irlkit.data.layout import read_header
 from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError, warn
-from irlkit.files import PathLike, refuse_overwrite, refuse_unwritable, uninterrupted
+from irlkit.files import DEMOS, PathLike, check_output, claim_output, uninterrupted
 
 
 def load_demos(path: PathLike) -> Demos:
@@ -51,24 +51,29 @@ class Writer:
         if append and force:
             raise IrlkitError("--append keeps the file's episodes and --force discards them. Choose one.")
         path = Path(path)
-        self._journal, self._schema, self._force = Journal(path.resolve()), schema, force
+        self._journal, self._schema = Journal(path.resolve()), schema
+        self._append, self._force = append, force
         self._presence: FileLock | None = None
         self._file_id = ""
         if append and path.is_file():
-            refuse_unwritable(path)
             self._join()
-        elif path.is_file() and not force:
+            check_output(path, DEMOS, force=True)
+        elif DEMOS.matches(path) and not force:
             raise IrlkitError(f"{path} already exists. Add to it with --append, or replace it with --force.")
         else:
-            refuse_overwrite(path, force)
+            check_output(path, DEMOS, force=force)
 
     @uninterrupted()
     def add(self, demos: Demos) -> None:
         journal = self._journal
         if self._presence is None:
             with journal.locked():
-                creating = self._force or not journal.file.exists()
-                self._file_id = start_afresh(journal, demos) if creating else self._join()
+                creating = not (self._append and journal.file.exists())
+                if creating:
+                    with claim_output(journal.file, DEMOS, force=self._force):
+                        self._file_id = start_afresh(journal, demos)
+                else:
+                    self._file_id = self._join()
                 self._presence = journal.announce_writer()
             if creating:
                 return

@@ -122,7 +122,8 @@ def test_a_file_an_episode(container):
     episodes = walks([4, 6, 5])
     for number, episode in zip([1, 2, 10], episodes, strict=True):
         write(container, episode, f"set/episode_{number}")
-    assert_holds(irlkit.import_demos("set"), episodes)
+    for _ in range(2):  # The second time, the folder also holds the first result.
+        assert_holds(irlkit.import_demos("set", out="set/all.h5", force=True), episodes)
 
 
 def test_a_folder_of_npy_files():
@@ -391,6 +392,15 @@ def test_rllib_batches_that_cut_across_episodes(packed):
     ]
     Path("output.json").write_text("\n".join(map(json.dumps, lines)))
     assert_holds(irlkit.import_demos("output.json"), episodes)
+
+
+def test_a_matlab_file_that_crashes_its_parser_is_refused():
+    source = write("mat", walks([4])[0])
+    content = bytearray(source.read_bytes())
+    content[content.index(b"obs") + 4] = 200  # The type of the numbers.
+    source.write_bytes(content)
+    with pytest.raises(IrlkitError, match="damaged"):
+        irlkit.import_demos(source)
 
 
 def test_a_zarr_store_cannot_name_a_codec_that_runs_code():

@@ -359,6 +359,8 @@ def test_to_lerobot_and_back(cli):
     write_lerobot("v3.0", tasks=(1, 0))
     demos = irlkit.import_demos("robot", out="d.h5")
     cli("export d.h5 --to lerobot --fps 10 --out again")
+    cli("export d.h5 --to lerobot --fps 10 --out again --force")
+    assert "even --force" in cli("export d.h5 --to lerobot --out robot --force", code=2).err
     again = irlkit.import_demos("again")
     assert again.schema == demos.schema
     assert_same(demos, again)

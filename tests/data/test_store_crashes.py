@@ -199,6 +199,14 @@ def test_a_file_being_recorded_cannot_be_replaced():
             random_demos([1]).save("d.h5", force=True)
 
 
+def test_a_second_recorder_joins_only_when_asked_to():
+    with Writer("d.h5", VECTORS) as first, Writer("d.h5", VECTORS) as second:
+        first.add(random_demos([0]))
+        with pytest.raises(IrlkitError, match="already exists"):
+            second.add(random_demos([1]))
+    assert stored_seeds(VECTORS) == {0}
+
+
 def test_a_file_that_vanishes_while_opening_is_missing_and_not_damaged(monkeypatch):
     def vanish(path, *_, **__):
         path.unlink()

@@ -95,3 +95,13 @@ def test_predict_refuses_what_it_would_misread(demos, run):
         run.policy.predict(observations | {"gear": 0 * observations["gear"]})
     with pytest.raises(IrlkitError, match="shape"):
         run.policy.predict(observations | {"clock": np.zeros((11, 2))})
+
+
+def test_a_changed_weight_is_caught(run):
+    run.save("run")
+    weights = Path("run/policy.safetensors")
+    content = bytearray(weights.read_bytes())
+    content[-3] ^= 1
+    weights.write_bytes(content)
+    with pytest.raises(IrlkitError, match="checksum"):
+        irlkit.load_run("run")

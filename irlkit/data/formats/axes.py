@@ -95,11 +95,15 @@ def _find_axes(arrays: dict[str, Array], obs: Array, lead: Array, origin: Origin
     if any(array.shape[:2] == (rows, columns) for array in scalars if columns > 1):
         return _order_of_axes(arrays, obs, lead, origin != "arrays")
     is_flat = any(has_role(name, "reward") and array.shape == (rows,) for name, array in arrays.items())
+    ids = [
+        array[...] for name, array in arrays.items() if has_role(name, "episode") and array.shape == (rows,)
+    ]
+    is_flat |= any(len(set(map(str, each))) < rows for each in ids)
     if obs is lead:  # With states alone, only the number of axes can tell.
         has_two = obs.ndim == 5 or (obs.ndim == 3 and (origin != "arrays" or _is_series(obs)))
     elif origin == "arrays":
-        has_two = obs.ndim == 5 or min(obs.ndim, lead.ndim) > 2 or (obs.ndim == 3 and obs.dtype.kind == "f")
-        has_two &= not is_flat
+        is_series = obs.ndim == 5 or lead.ndim > 2 or (obs.ndim == 3 and obs.dtype.kind == "f") or columns > 8
+        has_two = obs.ndim > 2 and is_series and not is_flat
     else:
         has_two = not is_flat and (origin == "records" or obs.ndim > 2 or obs.dtype.kind != "f")
     if has_two or _lengths(arrays, rows, columns) is not None:

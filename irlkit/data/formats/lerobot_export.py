@@ -18,8 +18,15 @@ from irlkit.data.formats.pictures import is_picture
 from irlkit.data.frames import JPEG_START, Column, Frames, select_rows
 from irlkit.data.spaces import key_paths, leaves, scalar_count, unflatten
 from irlkit.errors import IrlkitError, warn
+from irlkit.files import OutputKind
 
 _FILE = "chunk-000/file-000.parquet"
+KIND = OutputKind(
+    "a LeRobot data set",
+    rb'\{.*"robot_type": "irlkit"',
+    ("meta/info.json", "meta/stats.json", "meta/tasks.parquet", f"meta/episodes/{_FILE}", f"data/{_FILE}"),
+)
+
 _QUANTILES = (1, 10, 50, 90, 99)
 _PICTURES_FOR_STATISTICS = 100
 
@@ -62,7 +69,7 @@ def write(demos: Demos, folder: Path, fps: int) -> None:
     (folder / "meta/stats.json").write_text(json.dumps(statistics, indent=1))
     info = {
         "codebase_version": "v3.0",
-        "robot_type": None,
+        "robot_type": "irlkit",
         "total_episodes": len(demos),
         "total_frames": demos.steps,
         "total_tasks": len(tasks),

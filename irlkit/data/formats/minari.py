@@ -187,11 +187,11 @@ def _task(env_spec: str | None) -> dict[str, Any] | None:
         for key, value in spec["kwargs"].items()
         if key != "render_mode" and defaults.get(key, ...) != value
     }
-    limit = (
-        None
-        if registered and registered.max_episode_steps == spec["max_episode_steps"]
-        else spec["max_episode_steps"]
-    )
+    limit = spec["max_episode_steps"]
+    if registered and registered.max_episode_steps == limit:
+        limit = None
+    elif registered and limit is None:
+        limit = -1  # No limit, although the registry has one.
     wrappers = [
         {
             "name": each["name"] if each["entry_point"].startswith("gymnasium.") else each["entry_point"],

@@ -1,7 +1,8 @@
 """From any source of demonstrations to the reader that takes it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -85,7 +86,7 @@ def _read_path(path: Path, options: SourceOptions, time_limit: int | None) -> De
     tables: dict[str, Table] = {}
 
     def read(file: Path, name: str) -> bool:
-        with reporting_damage(file), open_tree(file) as tree:
+        with _naming(file), reporting_damage(file), open_tree(file) as tree:
             if tree is not None:
                 reader.add(tree, name)
             elif file.is_file():
@@ -112,6 +113,16 @@ def _read_path(path: Path, options: SourceOptions, time_limit: int | None) -> De
             "": Table.concatenate({name: tables[name] for name in tables if name not in empty} or tables)
         }
     return _with_true_ends(_read_table(tables[""], options, time_limit), options)
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except IrlkitError as error:
+        if file.name in str(error):
+            raise
+        raise IrlkitError(f"{file}: {error}") from None
 
 
 def _read_table(
@@ -152,6 +163,11 @@ def _files_in(folder: Path) -> list[Path]:
         key=lambda path: natural_order(path.name),
     )
     candidates = [path for path in entries if path.is_file() or is_zarr_folder(path)]
+    with reporting_damage(folder):
+        own = [path for path in candidates if path.suffix.lower() in (".h5", ".hdf5") and is_demos_file(path)]
+    if own and own == candidates:
+        raise IrlkitError(f"{folder} holds irlkit's own files. Join them with `irlkit merge`.")
+    candidates = [path for path in candidates if path not in own]
     files, last_resort = ([p for p in candidates if p.suffix.lower() in kind.split()] for kind in _SUFFIXES)
     if not files and any(folder.rglob("[!.]*.npy")):
         return []
@@ -160,7 +176,7 @@ def _files_in(folder: Path) -> list[Path]:
             f"{folder} holds no tables or arrays, and is not a Minari, LeRobot or imitation folder."
         )
     if skipped := sorted({path.name for path in entries} - {path.name for path in files}):
-        warn(f"Skipped what is not named like a table or a file of arrays: {listing(skipped)}.")
+        warn(f"Skipped what is irlkit's own, or not named like a table or arrays: {listing(skipped)}.")
     return files
 
 
