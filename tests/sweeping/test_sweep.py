@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 SWEEP = """
 demos = ["lake.h5"]
 algorithms = ["bc", "maxent"]
-seeds = [0, 1]
+seeds = [1]
 episodes = [2, 10]
 eval_episodes = 20
 
@@ -76,11 +76,9 @@ def ages():
 
 @pytest.mark.usefixtures("_in_this_process")
 def test_every_combination_is_a_row_and_only_what_changed_runs_again(cli):
-    assert "12 now" in cli("sweep study/sweep.toml --out out").out
+    assert "6 now" in cli("sweep study/sweep.toml --out out").out
     results, before = pd.read_csv("out/results.csv"), ages()
-    assert (
-        len(results.drop_duplicates(["algorithm", "max_updates", "episodes", "seed"])) == len(results) == 12
-    )
+    assert len(results.drop_duplicates(["algorithm", "max_updates", "episodes", "seed"])) == len(results) == 6
     row = results.query("algorithm == 'bc' and max_updates == 300 and episodes == 10 and seed == 1").iloc[0]
     alone = irlkit.fit("bc", "study/lake.h5", hidden=[16], max_updates=300, seed=1)
     assert row["mean_return"] == irlkit.evaluate(alone, episodes=20, seed=1).mean_return > 0.4
@@ -93,7 +91,7 @@ def test_every_combination_is_a_row_and_only_what_changed_runs_again(cli):
     assert "0 now" in cli("sweep study/sweep.toml --out out").out
     assert pd.read_csv("out/results.csv").equals(results)
     Path("study/sweep.toml").write_text(SWEEP.replace("[1, 300]", "[1, 2]"))
-    assert "4 now" in cli("sweep study/sweep.toml --out out").out
+    assert "2 now" in cli("sweep study/sweep.toml --out out").out
     assert before.items() <= ages().items()
 
 
@@ -106,12 +104,27 @@ def test_a_run_whose_files_have_changed_is_done_again(monkeypatch):
         "options": {"bc": {"max_updates": 1}},
     }
     monkeypatch.chdir("study")
-    (run,) = irlkit.sweep(sweep, ".")["run"]
+    run, other = irlkit.sweep(sweep | {"seeds": [0, 1]}, ".")["run"]
     weights = Path(run, "policy.safetensors")
     before = weights.read_bytes()
+    assert before != Path(other, "policy.safetensors").read_bytes()
     irlkit.fit("bc", "lake.h5", max_updates=1, seed=5, out=run, force=True)
     irlkit.sweep(sweep, ".")
     assert weights.read_bytes() == before
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_the_users_algorithm_is_found_beside_the_file_and_counts_by_its_contents():
+    code = "from irlkit.algorithms.bc import BC\n\nclass Mine(BC):\n    pass\n"
+    Path("study/mine.py").write_text(code)
+    options = 'options."mine.py:Mine" = { max_updates = 1 }'
+    Path("study/sweep.toml").write_text(
+        f'demos = ["lake.h5"]\nalgorithms = ["mine.py:Mine"]\neval_episodes = 2\n{options}'
+    )
+    assert irlkit.sweep("study/sweep.toml", "out")["error"].isna().all()
+    (before,) = jobs_of("study/sweep.toml")
+    Path("study/mine.py").write_text(code + "    changed = True\n")
+    assert jobs_of("study/sweep.toml")[0].inputs != before.inputs
 
 
 def test_a_job_whose_inputs_change_while_it_waits_fails():
@@ -144,7 +157,7 @@ def test_a_failed_run_is_a_row_and_stops_no_other():
         "eval_episodes": 5,
         "options": {"dagger": DAGGER | {"expert": experts}},
     }
-    results = irlkit.sweep(sweep, "out", jobs=2)
+    results = irlkit.sweep(sweep, "out", jobs=1)
     fine, raised, died = results["error"]
     assert "on fire" in raised
     assert "died" in died
@@ -212,7 +225,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path):
     pytest.importorskip("distributed")
     options = {"dagger": DAGGER | {"expert": "study/expert.py:stalls_once"}, "bc": {"max_updates": 100}}
     sweep = {"demos": ["study/lake.h5"], "algorithms": ["dagger", "bc"], "seeds": [0, 1], "options": options}
-    local, stalled = irlkit.sweep(sweep, "local", jobs=1), Path("study/stalled")
+    local, stalled = irlkit.sweep(sweep, "local", jobs=2), Path("study/stalled")
     Path("study/armed").touch()
     with ExitStack() as stack:
 
