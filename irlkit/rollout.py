@@ -11,6 +11,7 @@ from gymnasium.spaces import Space
 from irlkit.data.episode import Episode, success_after
 from irlkit.data.spaces import Leaves, check_values, flatten, leaves, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
+from irlkit.envs.wrappers import with_masks
 from irlkit.errors import IrlkitError, user_code_errors, warn
 from irlkit.models.policy import Policy, stack
 
@@ -25,6 +26,12 @@ class DiscardEpisode(Exception):
 
 class StopRecording(Exception):
     """Raised by the keyboard expert to drop this episode and keep the finished ones."""
+
+
+class ReadsEnvs(Policy):
+    """A policy that asks the environments for more than their observations. `run_episodes` tells it which they are."""
+
+    envs: Sequence[gym.Env] = ()
 
 
 def episode_seeds(seed: int, purpose: Purpose) -> Iterator[int]:
@@ -110,6 +117,8 @@ def run_episodes(
 ) -> list[Episode]:
     """Play one episode in each environment, in lockstep so that the policy acts on a batch."""
     policy.seed(seeds[0])
+    if isinstance(policy, ReadsEnvs):
+        policy.envs = envs
     with user_code_errors("the environment"):
         observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
     builders = [
@@ -163,7 +172,9 @@ def run_in_waves(
 def opened(task: Task, count: int) -> Iterator[list[gym.Env]]:
     """Open `count` environments of the task, or just the one if it is the user's own object."""
     with ExitStack() as stack:
-        yield [stack.enter_context(task.make()) for _ in range(count if task.instance is None else 1)]
+        yield [
+            stack.enter_context(with_masks(task.make())) for _ in range(count if task.instance is None else 1)
+        ]
 
 
 def _for_env(env: gym.Env, action: Any) -> Any:

@@ -20,7 +20,7 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import flatten, leaves, unflatten
 from irlkit.data.store import Writer, load_demos
 from irlkit.envs.task import EnvLike, Task, TaskOptions, as_task, longest_episode
-from irlkit.envs.wrappers import ApiCheck, InfoMasks
+from irlkit.envs.wrappers import ApiCheck, with_masks
 from irlkit.errors import IrlkitError, warn
 from irlkit.experts import ExpertLike, open_expert
 from irlkit.files import DEMOS, PathLike, check_output
@@ -130,8 +130,7 @@ def expert_session(task: Task, options: ExpertOptions) -> Iterator[tuple[gym.Env
 
 
 def _env_for(task: Task, options: ExpertOptions) -> gym.Env:
-    env = task.make("rgb_array" if options.expert == "keyboard" else None)
-    return env if env.has_wrapper_attr("action_masks") else InfoMasks(env)
+    return with_masks(task.make("rgb_array" if options.expert == "keyboard" else None))
 
 
 def record_steps(task: Task, options: ExpertOptions, steps: int, seed: int, ceiling: int) -> Demos:

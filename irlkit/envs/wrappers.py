@@ -101,6 +101,12 @@ class InfoMasks(Transparent):
         return self._mask
 
 
+def with_masks(env: gym.Env) -> gym.Env:
+    """Give an environment with discrete actions a method `action_masks()`, which may return None."""
+    is_needless = isinstance(env.action_space, Box) or env.has_wrapper_attr("action_masks")
+    return env if is_needless else InfoMasks(env)
+
+
 class HideVelocities(ObservationTap, gym.utils.RecordConstructorArgs):
     """Leaves numbers out of a vector. Where the velocities are is known for Gymnasium's classic and MuJoCo tasks."""
 

@@ -14,6 +14,7 @@ from irlkit.data.spaces import Leaves, as_batch, check_values, flatten, leaves, 
 from irlkit.envs.wrappers import ObservationTap
 from irlkit.errors import IrlkitError, user_code_errors
 from irlkit.models.policy import Policy, stack
+from irlkit.rollout import ReadsEnvs
 
 
 class Predictor(Protocol):
@@ -36,23 +37,27 @@ def as_policy(expert: object, env: gym.Env) -> Policy:
     raise IrlkitError(f"An expert must be callable or have a `predict` method; {expert!r:.60} is neither.")
 
 
-class UserPolicy(Policy):
+class UserPolicy(ReadsEnvs):
     """Calls the user's expert. It is reset as each episode starts, and given action masks if it takes them."""
 
     def __init__(self, env: gym.Env, expert: Any, call: Callable[..., Any]) -> None:
         super().__init__(env.observation_space, env.action_space)
+        self.envs = [env] if isinstance(env, gym.Env) else []
         self._expert, self._call = expert, call
-        self._action_masks: Callable[[], Any] | None = None
+        self._takes_masks = False
         with suppress(ValueError):  # Some compiled functions have no signature.
-            if "action_masks" in inspect.signature(call).parameters and env.has_wrapper_attr("action_masks"):
-                self._action_masks = env.get_wrapper_attr("action_masks")
+            self._takes_masks = "action_masks" in inspect.signature(call).parameters
 
-    def _ask(self, obs: Any, start: bool, /, **arguments: Any) -> Any:
+    def _ask(self, obs: Any, start: bool, rows: int | slice, /, **arguments: Any) -> Any:
+        """Call the expert on the observation of one environment, or on those of a slice of them."""
+        if self._takes_masks and self.envs and self.envs[0].has_wrapper_attr("action_masks"):
+            with user_code_errors("the environment"):
+                masks = [env.get_wrapper_attr("action_masks")() for env in self.envs]
+            if all(mask is not None for mask in masks):
+                arguments["action_masks"] = np.array(masks, bool)[rows]
         with user_code_errors("the expert"):
             if start and hasattr(self._expert, "reset"):
                 self._expert.reset()
-            if self._action_masks and (masks := self._action_masks()) is not None:
-                arguments["action_masks"] = np.asarray(masks, bool)
             return self._call(obs, **arguments)
 
 
@@ -67,7 +72,7 @@ class FunctionPolicy(UserPolicy):
     ) -> tuple[Leaves, Any]:
         actions = []
         for row, start in enumerate(starts):
-            action = self._ask(unflatten(self.observation_space, take(observations, row)), start)
+            action = self._ask(unflatten(self.observation_space, take(observations, row)), start, row)
             actions.append(checked_action(self.action_space, action))
         return stack(actions), None
 
@@ -85,7 +90,12 @@ class PredictorPolicy(UserPolicy):
         if normaliser := getattr(self._expert, "get_vec_normalize_env", lambda: None)():
             obs = normaliser.normalize_obs(obs)
         actions, state = self._ask(
-            obs, bool(starts.all()), state=state, episode_start=starts, deterministic=deterministic
+            obs,
+            bool(starts.all()),
+            slice(None),
+            state=state,
+            episode_start=starts,
+            deterministic=deterministic,
         )
         return flatten(self.action_space, actions), state
 

@@ -76,7 +76,7 @@ class SB3Expert(UserPolicy):
             if self._uses_sde and starts.any():
                 self._expert.reset_noise()  # Until then, the noise is that of an untrained policy.
             actions, state = self._ask(
-                obs, False, state=state, episode_start=starts, deterministic=deterministic
+                obs, False, slice(None), state=state, episode_start=starts, deterministic=deterministic
             )
         if (
             not deterministic

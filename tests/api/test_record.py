@@ -62,7 +62,8 @@ def test_an_expert_with_predict_is_reset_too():
 
 class Maskable:
     def predict(self, observation, state=None, episode_start=None, deterministic=True, action_masks=None):
-        return np.array([0 if action_masks is None else np.flatnonzero(action_masks)[-1]]), None
+        masks = np.ones((len(observation), 1)) if action_masks is None else action_masks
+        return np.array([np.flatnonzero(mask)[-1] for mask in masks]), None
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,17 @@ def test_an_expert_is_given_the_action_masks_of_a_method_or_of_info(expert):
     assert episode.actions.tolist() == [
         np.flatnonzero(taxi.action_mask(s))[-1] for s in episode.observations[:-1]
     ]
+
+
+def test_each_environment_of_an_evaluation_gives_its_own_masks():
+    # Taxi charges 10 for an illegal pickup or drop-off, and 1 for any other step.
+    result = irlkit.evaluate(Maskable(), irlkit.Task("Taxi-v4", time_limit=5), 20)
+    assert result.episodes["return"].min() == -5
+
+    def drop_off(obs, action_masks=None):
+        return 5 if action_masks is None or action_masks[5] else 0
+
+    assert irlkit.evaluate(drop_off, irlkit.Task("Taxi-v4", time_limit=5), 2).mean_return == -5
 
 
 def test_a_value_that_cannot_be_stored_is_refused_at_its_step_and_the_steps_before_are_kept():
