@@ -8,7 +8,7 @@ import pandas as pd
 
 import irlkit
 from experiments.common import IMAGES, QUICK
-from experiments.verdicts import HAZARDS
+from experiments.verdict_cases import HAZARDS
 from irlkit import plots
 from irlkit.planning import TabularIndex, TabularPolicy, policy_iteration, read_table
 

@@ -57,7 +57,7 @@ def fit(
             demos = _first_round(method.name, env, checked, destination)
         demos, task = _checked(method, as_demos(demos), env, checked)
         manifest = Manifest.begin(
-            method.name, checked.model_dump(mode="json"), demos.schema.to_json(), _record_of(demos)
+            method.name, checked.model_dump(mode="json"), demos.schema.to_json(), DemosRecord.of(demos)
         )
         if unchanged := destination.check_same(manifest):
             return unchanged
@@ -136,13 +136,3 @@ def _check_needs(method: AlgorithmSpec, demos: Demos, given: set[str]) -> None:
         raise IrlkitError(
             f"{method.name} needs {'; and '.join(lacks)}. These would work: {', '.join(possible) or 'none'}."
         )
-
-
-def _record_of(demos: Demos) -> DemosRecord:
-    return DemosRecord(
-        sha256=demos.content_hash(),
-        episodes=len(demos),
-        steps=demos.steps,
-        mean_return=demos.mean_return,
-        versions=demos.versions,
-    )

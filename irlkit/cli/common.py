@@ -45,7 +45,11 @@ class JudgingFlags:
     refits: int | None = None
     """How often to fit again, for held-out figures and stability. By default only where a fit is quick."""
     retrain: int = 0
-    """Steps for each training afresh, which regret takes where there is no table. Try 150000."""
+    """Steps for training afresh on the reward, which is how it is tested where there is no table. Try 150000."""
+    success: str | None = None
+    """A file.py:function that says whether an episode succeeded. By default the environment's info does."""
+    measures: tuple[str, ...] = ()
+    """Measures of your own, each a file.py:function from an episode to a number."""
 
 
 NO_JUDGING_FLAGS = JudgingFlags()
@@ -76,24 +80,16 @@ def print_json(content: Mapping[str, Any]) -> None:
 
 def print_fields(fields: Mapping[str, Any]) -> None:
     """Print aligned lines of name and value, leaving out what is None."""
+    from irlkit.data.review import as_text  # It brings pandas, which --help should not wait for.
+
     present = {name.replace("_", " "): value for name, value in fields.items() if value is not None}
     width = max(map(len, present), default=0)
     for name, value in present.items():
         print(f"{name:<{width}}  " + as_text(value).replace("\n", "\n" + " " * (width + 2)))
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int):
-        return f"{value:,}"
-    if isinstance(value, float):
-        return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
-    if isinstance(value, Mapping):
-        return ", ".join(f"{key} {as_text(item)}" for key, item in value.items() if item not in (None, []))
-    return ", ".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
-
-
 def one_line(demos: "Demos") -> str:
+    from irlkit.data.review import as_text
+
     mean_return = "" if demos.mean_return is None else f", mean return {as_text(demos.mean_return)}"
     return f"{len(demos):,} episode{'s' * (len(demos) != 1)}, {demos.steps:,} steps{mean_return}"

@@ -1,15 +1,17 @@
 from pathlib import Path
 
+import pandas as pd
+
 import irlkit
 from irlkit.cli.common import (
     NO_JUDGING_FLAGS,
     NO_TASK_FLAGS,
     JudgingFlags,
     TaskFlags,
-    as_text,
     print_fields,
     print_json,
 )
+from irlkit.data.review import as_text
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.returns import Evaluation
 
@@ -30,7 +32,7 @@ def evaluate(
     judging: JudgingFlags = NO_JUDGING_FLAGS,
     task: TaskFlags = NO_TASK_FLAGS,
 ) -> None:
-    """Score a run's policy beside the expert and a random one, and judge its reward beside controls.
+    """Score a run's policy beside the expert and trivial policies, and judge its reward beside controls.
 
     Args:
         run: The run's folder.
@@ -51,37 +53,74 @@ def evaluate(
         raise IrlkitError(
             "This run has no environment to play in. Name one with --env, or judge its actions with --demos FILE."
         )
-    if can_play or quick or gif:
-        how = {"deterministic": not stochastic, "expert_return": expert_return, "gif": gif, "force": force}
-        result = irlkit.evaluate(loaded, chosen, episodes, seed=seed, **how)  # type: ignore[arg-type]
+    if (can_play and loaded.policy) or quick or gif:
+        result = irlkit.evaluate(
+            loaded,
+            chosen,
+            episodes,
+            seed=seed,
+            deterministic=not stochastic,
+            expert_return=expert_return,
+            success=judging.success,
+            measures=judging.measures,
+            demos=None if loaded.manifest.demos else judging.demos,
+            gif=gif,
+            force=force,
+        )
     if result and not json:
         _print_returns(result, gif)
     judgement = None
     if not quick:
         judgement = irlkit.judge(loaded, env=chosen, seed=seed, evaluation=result, **vars(judging))
     if json:
-        played = result.to_dict() if result else {"mean_return": None, "episodes": 0}
-        print_json(played | (judgement.to_dict() if judgement else {}))
+        played = result.to_dict() if result else {"mean_return": None, "episodes": 0, "success_rate": None}
+        print_json(
+            played
+            | {"finished": loaded.manifest.finished}
+            | (judgement.to_dict() if judgement else {"grade": None})
+        )
     elif judgement:
         print("\n" * bool(result) + repr(judgement))
 
 
 def _print_returns(result: Evaluation, gif: Path | None) -> None:
-    interval = f"  (95% interval {' to '.join(map(as_text, result.interval))})" if result.interval else ""
     if result.normalised_score is not None:
-        score = f"{result.normalised_score:.2f}  (0 is random, 1 is the expert)"
+        scale = f"0 is random, 1 is the expert, and the best trivial policy gets {result.trivial_score:.2f}"
+        score = f"{result.normalised_score:.2f}  ({scale})"
     elif result.expert_return is None:
         score = "none: the expert's return in this task is unknown. Give it with --expert-return."
     else:
-        score = "none: the expert does no better than a random policy."
-    print_fields(
-        {
-            "env": result.env,
-            "episodes": len(result.episodes),
-            "mean return": as_text(result.mean_return) + interval,
-            "expert": result.expert_return,
-            "random": result.random_return,
-            "normalised score": score,
-            "animation": gif,
-        }
+        score = f"none: {result.unlike_horizons or 'the expert does no better than a random policy'}."
+    figures = result.to_dict()
+    fields = {"env": result.env, "episodes": len(result.episodes)}
+    if result.success_rate is not None:
+        beside = figures["expert_success_rate"], figures["trivial_success_rate"]
+        fields["success rate"] = _with_interval(result.success_rate, result.success_interval, *beside)
+    for name, (mean, low, high, expert, trivial) in result.measures.iterrows():
+        fields[str(name)] = _with_interval(mean, (low, high), expert, trivial)
+    fields |= {
+        "mean return": _with_interval(result.mean_return, result.interval),
+        "expert": result.expert_return,
+        "random": result.random_return,
+        "best trivial": f"{as_text(result.trivial_return)}  ({result.trivial_policy})",
+        "normalised score": score,
+        "animation": gif,
+    }
+    print_fields(fields)
+
+
+def _with_interval(
+    value: float,
+    interval: tuple[float, float] | None,
+    expert: float | None = None,
+    trivial: float | None = None,
+) -> str:
+    notes = (
+        [f"95% interval {' to '.join(map(as_text, interval))}"] if interval and pd.notna(interval[0]) else []
     )
+    notes += [
+        f"{name} {as_text(each)}"
+        for name, each in (("expert", expert), ("trivial", trivial))
+        if pd.notna(each)
+    ]
+    return as_text(value) + f"  ({'; '.join(notes)})" * bool(notes)

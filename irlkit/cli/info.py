@@ -3,8 +3,8 @@ from pathlib import Path
 
 import irlkit
 from irlkit.algorithms import ALGORITHMS
-from irlkit.cli.common import as_text, print_fields, print_json
-from irlkit.data.review import review
+from irlkit.cli.common import print_fields, print_json
+from irlkit.data.review import as_text, review
 from irlkit.errors import listing
 from irlkit.runs.manifest import read_manifest
 

@@ -37,6 +37,8 @@ class Canonical:
     weights: np.ndarray
     magnitude: float
     """The largest value that went into the vector, against which rounding is judged."""
+    as_observed: "Canonical | None" = None
+    """Of a sampled reward: the form that it takes if, like an environment's, it is known on real transitions only."""
 
     def distance(self, other: "Canonical", weights: np.ndarray | None = None) -> float:
         """½ ‖x̂ − ŷ‖, which is √((1 − ρ) / 2) for the correlation ρ. NaN if either reward is constant."""
@@ -45,7 +47,12 @@ class Canonical:
         x_norm, y_norm = np.linalg.norm(x), np.linalg.norm(y)
         if x_norm <= _ROUNDING * self.magnitude or y_norm <= _ROUNDING * other.magnitude:
             return math.nan
-        return min(float(np.linalg.norm(x / x_norm - y / y_norm)) / 2, 1.0)
+        distance = min(float(np.linalg.norm(x / x_norm - y / y_norm)) / 2, 1.0)
+        if (self.as_observed is None) == (other.as_observed is None):
+            return distance
+        # The environment's reward is unknown on impossible transitions, so no difference may be put down to those.
+        like_for_like = (self.as_observed or self).distance(other.as_observed or other, weights)
+        return like_for_like if abs(like_for_like**2 - 0.5) > abs(distance**2 - 0.5) else distance
 
 
 def deshape(
@@ -181,13 +188,21 @@ class SampledDistance:
             if not np.isfinite(batch.rewards).all():
                 raise IrlkitError("The true reward is not known on these episodes. Give `env`.")
             rewards = batch.rewards.astype(float)
-            m, next_m = self._regressed_means(rewards)
-        else:
-            reward = as_reward(source, schema.observation_space, schema.action_space, None)
-            if "a" in reward.reads and not schema.has_actions:
-                raise IrlkitError("The reward reads actions, and these demonstrations have none. Give `env`.")
-            rewards = relabel(batch, reward, self._discount)
-            m, next_m = (mean_rewards(reward, obs, self._draws) for obs in (batch.obs, batch.next_obs))
+            return self._forms(rewards, *self._regressed_means(rewards), metrics)
+        reward = as_reward(source, schema.observation_space, schema.action_space, None)
+        if "a" in reward.reads and not schema.has_actions:
+            raise IrlkitError("The reward reads actions, and these demonstrations have none. Give `env`.")
+        rewards = relabel(batch, reward, self._discount)
+        m, next_m = (mean_rewards(reward, obs, self._draws) for obs in (batch.obs, batch.next_obs))
+        forms = self._forms(rewards, m, next_m, metrics)
+        if not (schema.has_actions and np.isfinite(batch.rewards).all()):
+            return forms
+        observed = self._forms(rewards, *self._regressed_means(rewards), metrics)
+        return {metric: replace(form, as_observed=observed[metric]) for metric, form in forms.items()}
+
+    def _forms(
+        self, rewards: np.ndarray, m: np.ndarray, next_m: np.ndarray, metrics: tuple[Metric, ...]
+    ) -> dict[Metric, Canonical]:
         epic = deshape(rewards, m, next_m, self._discounts, np.ones(len(rewards)))
         return {
             metric: epic if metric == "epic" else replace(epic, vector=self._advantages(epic.vector))

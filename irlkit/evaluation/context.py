@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium.spaces import Discrete, Space
@@ -38,6 +38,7 @@ from irlkit.tabular.estimate import estimate_mdp
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.index import TabularIndex, has_destination
 from irlkit.tabular.indexed import IndexedTransitions
+from irlkit.tabular.reward import reward_table
 
 _MAX_STEPS, _MAX_NUMBERS = 200_000, 2**27
 
@@ -72,6 +73,11 @@ class EvalContext:
         source = self.run or self.demos
         return source.schema.observation_columns if source else ["state"]
 
+    def table_of(self, reward: Reward) -> np.ndarray:
+        """Return a reward as an array over the model, (S,) or (S, A)."""
+        assert self.model
+        return reward_table(reward, self.model.mdp, self.model.index, self.discount)
+
     @cached_property
     def test_demos(self) -> Demos | None:
         """The held-out episodes, or all the episodes if none is held out."""
@@ -97,8 +103,13 @@ class EvalContext:
         return steps if len(steps.state) > 1 else None
 
 
+class HasContext(Protocol):
+    @property
+    def context(self) -> EvalContext: ...
+
+
 def open_context(
-    subject: RewardLike | PolicyLike,
+    subject: RewardLike | PolicyLike | HasContext,
     demos: Demos | PathLike | None = None,
     env: EnvLike | None = None,
     mdp: object = None,
@@ -107,7 +118,7 @@ def open_context(
     """Gather what there is to judge a run, a policy or a reward by. A judgement gives its own context back."""
     if isinstance(context := getattr(subject, "context", None), EvalContext):
         return context
-    source = loaded(subject)
+    source = loaded(subject)  # type: ignore[arg-type]
     run = source if isinstance(source, Run) else None
     given = None if demos is None else as_demos(demos)
     schema = run.schema if run else given.schema if given else None
@@ -115,6 +126,9 @@ def open_context(
     if task and not run:
         with task.make() as simulator:
             schema = Schema(simulator.observation_space, simulator.action_space)
+    if schema is None and mdp is not None:
+        index = given_model(mdp, None).index
+        schema = Schema(index.observation_space, index.action_space)
     if schema is None:
         raise IrlkitError("Judging takes demonstrations or an environment. Give `demos` or `env`.")
     episodes, n_fitted = find_demos(run, given, task)

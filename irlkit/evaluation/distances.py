@@ -21,7 +21,10 @@ from irlkit.evaluation.candidates import (
 from irlkit.evaluation.canonical import METRICS, ExactDistance, Metric, SampledDistance
 from irlkit.evaluation.rollouts import SimulatorRollouts
 from irlkit.files import PathLike
+from irlkit.models.policy import Policy
 from irlkit.runs.run import Run
+
+_STEPS_A_KIND = 2000
 
 
 def reward_distance(
@@ -119,5 +122,9 @@ def _measure_for(
         raise IrlkitError("There is no environment, and so no true reward. Give `env`.")
     if task is None:
         raise IrlkitError("Rewards are compared in some world. Give `mdp`, `env` or `demos`.")
-    episodes = SimulatorRollouts(task, None, seed).mixed(run.policy if run else None)
-    return SampledDistance(Demos.concatenate(list(episodes.values())), discount, seed)
+    return SampledDistance(coverage_sample(task, run.policy if run else None, seed), discount, seed)
+
+
+def coverage_sample(task: Task, policy: Policy | None, seed: int) -> Demos:
+    """Play the episodes that a distance is sampled on. They owe nothing to any demonstrations that are at hand."""
+    return Demos.concatenate(list(SimulatorRollouts(task, None, seed, _STEPS_A_KIND).mixed(policy).values()))

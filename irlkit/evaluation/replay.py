@@ -1,6 +1,9 @@
 """Replay stored actions to check them against the environment, and record episodes as GIFs."""
 
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -15,7 +18,7 @@ from irlkit.data.spaces import flatten, row_count, take, unflatten
 from irlkit.envs.probe import Probe
 from irlkit.envs.task import EnvLike, Task, check_fits, choose_task
 from irlkit.errors import IrlkitError
-from irlkit.files import PathLike, refuse_overwrite, replacing
+from irlkit.files import ANIMATION, SIGNATURE, PathLike, check_output, claim_output, replacing
 from irlkit.models.policy import Policy
 from irlkit.rollout import run_episodes
 
@@ -43,16 +46,16 @@ def replay(
     if task is None or not demos.has_actions:
         raise IrlkitError("Replaying needs actions and an environment. Name the environment with --env.")
     if gif is not None:
-        refuse_overwrite(Path(gif), force)
+        check_output(gif, ANIMATION, force=force)
     rows: list[dict[str, Any]] = []
-    with task.make("rgb_array" if gif else None) as simulator:
+    with _offscreen(), task.make("rgb_array" if gif else None) as simulator:
         check_fits(demos.schema, simulator, "the demonstrations")
         settable = Probe.works_on(simulator)
         for index in demos.positions(range(len(demos)) if episodes is None else episodes).tolist():
             camera = Camera(simulator) if gif and not rows else None
             rows.append({"episode": index, **_replay(camera or simulator, demos[index], settable, tolerance)})
             if camera and gif:
-                camera.save(Path(gif))
+                camera.save(Path(gif), force)
     return pd.DataFrame(rows).astype({"diverges_at": "Int64"})
 
 
@@ -136,9 +139,9 @@ class Camera(gym.Wrapper):
             self._capture()
         return result
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, force: bool) -> None:
         first, *rest = self._frames
-        with replacing(path) as draft:
+        with claim_output(path, ANIMATION, force=force), replacing(path) as draft:
             first.save(
                 draft,
                 "GIF",
@@ -146,6 +149,7 @@ class Camera(gym.Wrapper):
                 append_images=rest,
                 duration=1000 * self._stride / self._rate,
                 loop=0,
+                comment=SIGNATURE,
             )
 
     def _capture(self) -> None:
@@ -161,8 +165,24 @@ class Camera(gym.Wrapper):
         self._frames.append(picture)
 
 
-def record_gif(task: Task, policy: Policy, seed: int, deterministic: bool, path: Path) -> None:
-    with task.make("rgb_array") as env:
+def record_gif(
+    task: Task, policy: Policy, seed: int, deterministic: bool, path: Path, force: bool = False
+) -> None:
+    with _offscreen(), task.make("rgb_array") as env:
         camera = Camera(env)
         run_episodes([camera], policy, [seed], deterministic=deterministic)
-        camera.save(path)
+        camera.save(path, force)
+
+
+@contextmanager
+def _offscreen() -> Iterator[None]:
+    """Frames need no screen and no sound. Left to itself, SDL looks for both, and prints an error for each it lacks."""
+    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="glfw")  # The error that follows names the remedy.
+            yield
+    finally:
+        for name in unset:
+            del os.environ[name]

@@ -20,7 +20,7 @@ from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.policy import TabularPolicy, choose
 
 N_ENVS = 10
-_STEPS, _NUMBERS = 6000, 2**24
+STEPS, _NUMBERS = 6000, 2**24
 _MIN_EPISODES, _MAX_EPISODES = 6, 40
 
 
@@ -74,7 +74,7 @@ class Rollouts(ABC):
         self.schema, self._seed = schema, seed
         usual_length = longest if demos is None else max(demos.lengths.mean(), min(longest, 200))
         count = int(np.clip(steps // usual_length, _MIN_EPISODES, _MAX_EPISODES))
-        longest = min(longest, _STEPS // 3, _NUMBERS // scalar_count(schema.observation_space) // count)
+        longest = min(longest, steps // 3, _NUMBERS // scalar_count(schema.observation_space) // count)
         self.horizons = np.full(count, max(longest, 2))
         self.demos = demos and demos[np.arange(count) % len(demos)]
         if self.demos:
@@ -97,13 +97,15 @@ class Rollouts(ABC):
 
 
 class SimulatorRollouts(Rollouts):
-    def __init__(self, task: Task, demos: Demos | None, seed: int, steps: int = _STEPS) -> None:
+    def __init__(
+        self, task: Task, demos: Demos | None, seed: int, steps: int = STEPS, same_starts: bool = True
+    ) -> None:
         with task.make() as env:
             schema = Schema(env.observation_space, env.action_space)
             super().__init__(demos, schema, longest_episode(env), seed, steps)
         self._task = task
         self._seeds = list(islice(episode_seeds(seed, "evaluate"), len(self.horizons)))
-        if self.demos and self.demos.table["has_seed"].all():
+        if same_starts and self.demos and self.demos.table["has_seed"].all():
             self._seeds = self.demos.table["seed"].tolist()
 
     def play(self, policy: Policy | None, noise: ActionNoise = NO_NOISE, deterministic: bool = True) -> Demos:
@@ -122,13 +124,12 @@ class SimulatorRollouts(Rollouts):
 class ModelRollouts(Rollouts):
     """Plays tabular policies in a model, where there is no simulator."""
 
-    def __init__(self, model: FittedModel, demos: Demos, seed: int) -> None:
+    def __init__(self, model: FittedModel, demos: Demos, seed: int, steps: int = STEPS) -> None:
         index, self._model = model.index, model
         schema = Schema(index.observation_space, index.action_space)
-        super().__init__(demos, schema, 4 * demos.lengths.max(), seed, _STEPS)
+        super().__init__(demos, schema, 4 * demos.lengths.max(), seed, steps)
         assert self.demos
-        steps = self.demos.transitions()
-        self._starts = index.states(steps[steps.time == 0].obs)
+        self._starts = index.states(self.demos.transitions()[self.demos.step_offsets[:-1]].obs)
 
     def play(self, policy: Policy | None, noise: ActionNoise = NO_NOISE, deterministic: bool = True) -> Demos:
         assert isinstance(policy, TabularPolicy | None)

@@ -1,6 +1,6 @@
 """Pictures. Each function draws on the matplotlib axes `ax`, or on new ones, and returns them."""
 
-from irlkit.plots.behaviour import feature_counts, trajectories
+from irlkit.plots.behaviour import feature_counts, performance, trajectories
 from irlkit.plots.curves import discriminator_curve, learning_curve, scores
 from irlkit.plots.maps import policy_map, reward_map, value_map
 from irlkit.plots.rewards import distance_matrix, inputs, reward_slice, weights
@@ -11,6 +11,7 @@ __all__ = [
     "feature_counts",
     "inputs",
     "learning_curve",
+    "performance",
     "policy_map",
     "reward_map",
     "reward_slice",

@@ -1,6 +1,4 @@
-"""The expert's episodes beside the learner's."""
-
-from typing import Any
+"""The learner's episodes beside the expert's."""
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -8,67 +6,88 @@ from matplotlib.axes import Axes
 
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import flatten, scalar_count
+from irlkit.evaluation.assessment import Assessment
+from irlkit.evaluation.candidates import PolicyLike
 from irlkit.evaluation.context import EvalContext, open_context
-from irlkit.evaluation.judging import Checks, Judgement
+from irlkit.evaluation.judging import Judgement
+from irlkit.evaluation.returns import Evaluation
 from irlkit.plots.rewards import position_of
-from irlkit.plots.style import EXPERT, LEARNER, NothingToDraw, axes, down_the_side, labelled, legend
+from irlkit.plots.style import EXPERT, LEARNER, MUTED, NothingToDraw, axes, down_the_side, labelled, legend
 
-_EPISODES, _MOST_ROWS, _MOST_NUMBERS = 6, 15, 400
+_EPISODES, _MAX_STEPS, _MAX_ROWS, _MAX_NUMBERS = 6, 2000, 15, 400
+
+
+def performance(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
+    """Draw a policy's success rate or else its returns, beside the expert's and the trivial policies'."""
+    if evaluation.success_rate is None:
+        measure, mean, interval = "return", evaluation.mean_return, evaluation.interval
+        expert = None if evaluation.unlike_horizons else evaluation.expert_return
+    else:
+        measure, mean, interval = "success", evaluation.success_rate, evaluation.success_interval
+        expert = evaluation.expert_measures.get("success")
+    if not np.isfinite(mean):
+        raise NothingToDraw("The returns are not finite numbers.")
+    others = ({} if expert is None else {"expert": expert}) | evaluation.baselines[measure].fillna(0)[
+        ::-1
+    ].to_dict()
+    ax = axes(ax)
+    rows = down_the_side(ax, ["this policy", *others])
+    if measure == "return":
+        returns = evaluation.episodes["return"]
+        spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(returns))
+        ax.scatter(returns, spread, 10, LEARNER, alpha=0.3, linewidth=0, rasterized=True)
+    else:
+        ax.set_xlim(-0.04, 1.04)
+    reach = np.abs(np.subtract(interval or (mean, mean), mean))[:, None]
+    ax.errorbar(mean, 0, xerr=reach, fmt="o", color=LEARNER, capsize=5, markersize=8)
+    ax.scatter(
+        list(others.values()), rows[1:], 64, [EXPERT if name == "expert" else MUTED for name in others]
+    )
+    ax.grid(axis="y", color="#eeeeee")
+    ax.set_axisbelow(True)
+    quantity = "return" if measure == "return" else "success rate"
+    return labelled(ax, f"{quantity}, with 95% interval", "", f"{len(evaluation.episodes):,} episodes")
 
 
 def trajectories(
-    subject: Any,
+    subject: PolicyLike | Judgement,
     demos: Demos | None = None,
     x: int | str | None = None,
     y: int | str | None = None,
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Of a run or a `Judgement`: two numbers of the observation, by name or position, or `y` alone against time."""
+    """Draw the first 2,000 steps of a few episodes of a run or a `Judgement`, and of the expert.
+
+    `x` and `y` are numbers of the observation, by name or position. `y` alone is drawn against time.
+    """
     context = open_context(subject, demos)
-    played = subject.reproduced if isinstance(subject, Judgement) else Checks(context, None).reproduced
-    if context.demos is None or played is None or scalar_count(played.observation_space) > _MOST_NUMBERS:
+    played = subject.reproduced if isinstance(subject, Judgement) else Assessment(context).reproduced
+    if context.test_demos is None or played is None or scalar_count(played.observation_space) > _MAX_NUMBERS:
         raise NothingToDraw(
             "This needs demonstrations that are not pictures, and somewhere to play the policy."
         )
     names, board = context.observation_names, _board_of(context)
     if board is not None:
         names, x, y = ["column", "row"], 0, 1
+    elif y is None and isinstance(played.observation_space, Box) and len(names) == 2:
+        x, y = 0, 1
     elif y is None:
-        x, y = (
-            (0, 1)
-            if isinstance(played.observation_space, Box) and len(names) == 2
-            else (x, len(names) - 1 if x is not None else 0)
-        )
+        y = 0 if x is None else len(names) - 1
     ax, rng, keys = axes(ax), context.rng("trajectories"), {}
-    sides = {
-        "expert": (context.test_demos or context.demos, EXPERT, "-"),
-        "learner": (played, LEARNER, "--"),
-    }
-    for side, (episodes, colour, dashes) in sides.items():
+    sides = {"expert": (context.test_demos, EXPERT, "o-"), "learner": (played, LEARNER, "o--")}
+    for side, (episodes, colour, style) in sides.items():
+        space = episodes.observation_space
         for episode in episodes[:_EPISODES]:
             values = np.hstack(
-                [
-                    each.reshape(len(each), -1)
-                    for each in flatten(episodes.observation_space, episode.observations).values()
-                ]
-            )
+                [each.reshape(len(each), -1) for each in flatten(space, episode.observations).values()]
+            )[:_MAX_STEPS]
             if board is not None:  # Each path is moved a little, so that none hides another.
-                values = board[
-                    values[:, 0] - getattr(episodes.observation_space, "start", 0), ::-1
-                ] + rng.uniform(-0.25, 0.25, 2)
+                values = board[values[:, 0] - getattr(space, "start", 0), ::-1] + rng.uniform(-0.25, 0.25, 2)
             across = np.arange(len(values)) if x is None else values[:, position_of(x, names)]
             up = values[:, position_of(y, names)]
             (keys[side],) = ax.plot(
-                across,
-                up,
-                dashes,
-                color=colour,
-                alpha=0.75,
-                linewidth=1.3,
-                marker="o",
-                markevery=[0],
-                markersize=4,
+                across, up, style, color=colour, alpha=0.75, lw=1.3, markevery=[0], ms=4, rasterized=True
             )
     if board is not None:
         ax.set_aspect("equal")
@@ -80,13 +99,11 @@ def trajectories(
 
 
 def feature_counts(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
-    """Demonstrated against reproduced. Of many, the largest."""
+    """Draw the demonstrated and the reproduced feature counts. Of many, the largest are drawn."""
     if "feature counts" not in judgement.tables or not judgement.context.features:
         raise NothingToDraw("This judgement has no counts of a reward's features.")
     counts, ax = judgement.tables["feature counts"], axes(ax)
-    counts = counts.iloc[
-        np.sort(np.argsort(-counts.abs().max(axis=1).to_numpy(), kind="stable")[:_MOST_ROWS])
-    ]
+    counts = counts.iloc[np.sort(np.argsort(-counts.abs().max(axis=1).to_numpy(), kind="stable")[:_MAX_ROWS])]
     rows = down_the_side(ax, counts.index)
     bars = [
         ax.barh(rows + shift, counts[side], 0.4, color=colour)
@@ -97,9 +114,7 @@ def feature_counts(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
 
 
 def _board_of(context: EvalContext) -> np.ndarray | None:
-    """The row and column of each state, where they have any."""
-    positions = context.model and context.model.mdp.coordinates
+    """Return the two coordinates of each state, if they have any."""
+    positions = context.model.mdp.coordinates if context.model else None
     is_discrete = context.demos is not None and isinstance(context.demos.observation_space, Discrete)
-    return (
-        positions if is_discrete and isinstance(positions, np.ndarray) and positions.shape[1] == 2 else None
-    )
+    return positions if is_discrete and positions is not None and positions.shape[1] == 2 else None

@@ -1,4 +1,4 @@
-"""How a fit went."""
+"""Learning curves, and a sweep's scores."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +38,7 @@ _POINTS = 50
 def learning_curve(
     runs: Run | Mapping[str, Run], measure: str | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """A column of `run.metrics`, for one run or several by name. By default the most telling that they share."""
+    """Draw a column of `run.metrics`, for one run or several by name. By default it is the most telling one."""
     named = {runs.algorithm: runs} if isinstance(runs, Run) else runs
 
     def shared(column: str) -> bool:
@@ -66,7 +66,7 @@ def learning_curve(
 
 
 def discriminator_curve(run: Run, *, ax: Axes | None = None) -> Axes:
-    """Its accuracy falls towards a half as the learner passes for the expert."""
+    """Draw the discriminator's loss and accuracy, which falls to a half as the learner passes for the expert."""
     if "discriminator_accuracy" not in run.metrics:
         raise NothingToDraw(f"This run of {run.algorithm} has trained no discriminator.")
     ax = axes(ax)
@@ -88,11 +88,18 @@ def _line(ax: Axes, run: Run, x: str, y: str) -> object:
 _MARKERS = "osD^v"
 
 
+def leading_measure(summary: pd.DataFrame) -> tuple[str, str]:
+    """Return the column that runs are compared by, and its name: the success rate if any run succeeds."""
+    if "success" in summary and (summary["success"] > 0).any():
+        return "success", "success rate"
+    return ("score", "normalised score") if summary["score"].notna().any() else ("return", "return")
+
+
 def scores(summary: pd.DataFrame, demos: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """Of summary.csv, for one file or by default the first: against the number of demonstrations, if that varies."""
+    """Draw a sweep's summary.csv for one file, by default the first, against the number of episodes if that varies."""
     demos = summary["demos"].iloc[0] if demos is None else demos
     rows = summary[summary["demos"] == demos]
-    measure, label = ("score", "normalised score") if rows["score"].notna().any() else ("return", "return")
+    measure, label = leading_measure(rows)
     if (rows := rows.dropna(subset=measure)).empty:
         raise NothingToDraw("No run has a score or a return.")
 

@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import take
 from irlkit.errors import unknown
+from irlkit.evaluation.candidates import RewardLike
 from irlkit.evaluation.context import open_context
 from irlkit.evaluation.judging import Judgement
 from irlkit.plots.style import (
@@ -33,7 +34,7 @@ _MOST_AXES = 400
 
 
 def weights(run: Run, *, ax: Axes | None = None) -> Axes:
-    """With 95% intervals, where the method gives them and the data identify the weight. Of many, the largest."""
+    """Draw the weights, with 95% intervals where the data identify them. Of many, the largest are drawn."""
     if not has_weights(run):
         raise NothingToDraw(f"This run of {run.algorithm} has no weights.")
     ax, table, count = axes(ax), largest_weights(run, _MOST_ROWS), len(run.summary())
@@ -61,7 +62,7 @@ def weights(run: Run, *, ax: Axes | None = None) -> Axes:
 
 
 def inputs(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
-    """How much of the reward's variation is owed to each input."""
+    """Draw how much of the reward's variation is owed to each input."""
     if "inputs" not in judgement.tables:
         raise NothingToDraw("This judgement does not say which inputs matter.")
     ax, shares = axes(ax), judgement.tables["inputs"]["share"][:_MOST_ROWS]
@@ -70,9 +71,14 @@ def inputs(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
 
 
 def reward_slice(
-    subject: Any, demos: Demos | None = None, x: int | str = 0, y: int | str = 1, *, ax: Axes | None = None
+    subject: RewardLike | Judgement,
+    demos: Demos | None = None,
+    x: int | str = 0,
+    y: int | str = 1,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Over two numbers of the observation, given by name or position, with the demonstrations on top.
+    """Draw the reward over two numbers of the observation, given by name or position, under the demonstrations.
 
     At each point, everything else is as in the nearest demonstrated steps.
     """
@@ -112,7 +118,9 @@ def reward_slice(
     values, ax = np.mean(rewards, 0), axes(ax)
     mesh = ax.pcolormesh(xs, ys, values.reshape(_CELLS, _CELLS), rasterized=True, **scale_for(values))
     ax.figure.colorbar(mesh, ax=ax, label="reward")
-    dots = ax.scatter(points[:, 0], points[:, 1], s=9, color="black", edgecolor="white", linewidth=0.4)
+    dots = ax.scatter(
+        points[:, 0], points[:, 1], s=9, color="black", edgecolor="white", linewidth=0.4, rasterized=True
+    )
     legend(ax, [dots], ["demonstrated"])
     return labelled(
         ax, names[pair[0]], names[pair[1]], "Reward" if len(names) == 2 else "A slice of the reward"
@@ -120,7 +128,7 @@ def reward_slice(
 
 
 def distance_matrix(distances: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Of the table that `irlkit.reward_distances` gives."""
+    """Draw the table that `irlkit.reward_distances` gives."""
     names = pd.Index(dict.fromkeys([*distances["first"], *distances["second"]]))
     matrix, ax = np.zeros((len(names), len(names))), axes(ax)
     first, second = (names.get_indexer(distances[side]) for side in ("first", "second"))

@@ -1,11 +1,14 @@
 """What the pictures share."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
+from matplotlib.text import Text
 
 from irlkit.errors import IrlkitError
 
@@ -29,13 +32,13 @@ def axes(ax: Axes | None) -> Axes:
 
 
 def text(label: object) -> str:
-    """Users' labels stay text: between dollar signs, matplotlib would read maths."""
+    """Shorten a user's label, and escape its dollar signs, between which matplotlib would read maths."""
     words = " ".join(str(label).split())
     return (words if len(words) <= _LONGEST_LABEL else words[: _LONGEST_LABEL - 1] + "…").replace("$", r"\$")
 
 
 def scale_for(values: np.ndarray) -> dict[str, Any]:
-    """Blue above zero and red below, equally far each way. Values of one sign get a plain scale."""
+    """Choose colours: blue above zero and red below, equally far each way, or a plain scale for one sign."""
     known = values[np.isfinite(values)]
     if len(known) and known.min() <= 0 <= known.max() and known.any():
         return {"cmap": "RdBu", "norm": CenteredNorm(0, np.abs(known).max())}
@@ -45,11 +48,30 @@ def scale_for(values: np.ndarray) -> dict[str, Any]:
 def labelled(ax: Axes, x: object, y: object, title: str) -> Axes:
     ax.set(xlabel=text(x), ylabel=text(y), title=title)
     ax.spines[["top", "right"]].set_visible(False)
+    for label in ax.findobj(Text):
+        if fallbacks := sorted(set(filter(None, map(_font_with, label.get_text())))):
+            label.set_fontfamily([*label.get_fontfamily(), *fallbacks])
     return ax
 
 
+@cache
+def _font_with(character: str) -> str | None:
+    """Name an installed font that has a character which the default font lacks."""
+
+    def has_it(path: str) -> bool:
+        return bool(font_manager.get_font(path).get_char_index(ord(character)))
+
+    if character.isspace() or has_it(font_manager.findfont(font_manager.FontProperties())):
+        return None
+    plain = (
+        font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)
+    )
+    fonts = sorted(plain, key=lambda font: ("Sans" not in font.name, font.name))
+    return next((font.name for font in fonts if "Last Resort" not in font.name and has_it(font.fname)), None)
+
+
 def legend(ax: Axes, handles: Iterable[Any], names: Iterable[object]) -> None:
-    """Below the axes, where it hides nothing."""
+    """Put a legend below the axes, where it hides nothing."""
     labels = list(map(text, names))
     ax.legend(
         list(handles),
@@ -62,7 +84,7 @@ def legend(ax: Axes, handles: Iterable[Any], names: Iterable[object]) -> None:
 
 
 def down_the_side(ax: Axes, names: Iterable[object]) -> np.ndarray:
-    """A row for each name, from the top. Returns their positions."""
+    """Label a row for each name, from the top, and return their positions."""
     labels = list(map(text, names))
     ax.set_yticks(np.arange(len(labels)), labels)
     ax.set_ylim(len(labels) - 0.5, -0.5)

@@ -14,14 +14,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from irlkit import plots
 from irlkit.data.demos import Demos
+from irlkit.data.review import as_text
 from irlkit.envs.task import EnvLike
 from irlkit.errors import IrlkitError, IrlkitWarning
 from irlkit.evaluation.distances import reward_distances
 from irlkit.evaluation.judging import Judgement, judge
-from irlkit.files import PathLike, refuse_overwrite, replacing
+from irlkit.files import REPORT, PathLike, claim_output, replacing
 from irlkit.reporting.pictures import Picture, animation_of, drawn, pictures_of
 from irlkit.runs.display import facts_of, has_weights, largest_weights
 from irlkit.runs.run import Run, as_run
+
+Runs = Run | PathLike | Sequence[Run | PathLike] | Mapping[str, Run | PathLike]
 
 _MOST_ROWS = 25
 _TABLES = {
@@ -42,7 +45,7 @@ class Overview:
 
 
 def report(
-    runs: Run | PathLike | Sequence[Run | PathLike] | Mapping[str, Run | PathLike],
+    runs: Runs,
     out: PathLike,
     demos: Demos | PathLike | None = None,
     *,
@@ -60,13 +63,13 @@ def report(
         env: As for `judge`, or a function that gives it for each run.
         options: Those of `judge`.
     """
-    refuse_overwrite(Path(out), force)
-    named = _named(runs)
-    judgements = {
-        name: judge(run, demos, env=env(run) if callable(env) else env, **options)
-        for name, run in named.items()
-    }
-    write_page(Path(out), judgements, _comparison(judgements) if len(judgements) > 1 else Overview())
+    with claim_output(out, REPORT, force=force):
+        named = _named(runs)
+        judgements = {
+            name: judge(run, demos, env=env(run) if callable(env) else env, **options)
+            for name, run in named.items()
+        }
+        write_page(Path(out), judgements, _comparison(judgements) if len(judgements) > 1 else Overview())
     return judgements
 
 
@@ -78,14 +81,14 @@ def write_page(out: Path, judgements: dict[str, Judgement], overview: Overview) 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["cell"] = _cell
+    templates.filters["cell"] = as_text
     sections = [_section(name, judgement) for name, judgement in judgements.items()]
     page = templates.get_template("page.html").render(sections=sections, overview=overview)
     with replacing(out) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
-def _named(runs: Any) -> dict[str, Run]:
+def _named(runs: Runs) -> dict[str, Run]:
     if isinstance(runs, Mapping):
         named = {str(name): as_run(run) for name, run in runs.items()}
     else:
@@ -111,8 +114,13 @@ def _section(name: str, judgement: Judgement) -> dict[str, Any]:
             tables[title + cut] = (
                 table.nlargest(_MOST_ROWS, "demonstrated") if cut and "demonstrated" in table else table
             )[:_MOST_ROWS]
+    if judgement.evaluation and len(judgement.evaluation.measures):
+        measures = judgement.evaluation.measures.rename_axis("measure")
+    else:
+        measures = None
     return {
         "name": name,
+        "measures": measures,
         "judgement": judgement,
         "returns": _returns(judgement),
         "figures": judgement.figures,
@@ -128,18 +136,36 @@ def _returns(judgement: Judgement) -> dict[str, Any]:
     played = judgement.evaluation
     if played is None or pd.isna(played.mean_return):
         return {}
-    return {
+    figures = {
+        "success rate": played.success_rate,
+        "its 95% interval": _span(played.success_interval),
+        "expert's success rate": None
+        if played.success_rate is None
+        else played.expert_measures.get("success"),
         "mean return": played.mean_return,
-        "95% interval": played.interval and " to ".join(map(_cell, played.interval)),
-        "expert": played.expert_return,
+        "95% interval": _span(played.interval),
+        "expert, over another horizon" if played.unlike_horizons else "expert": played.expert_return,
         "random": played.random_return,
+        "best trivial policy": played.trivial_policy,
+        "its return": played.trivial_return,
         "normalised score": played.normalised_score,
+        "the trivial policy's score": played.trivial_score,
     }
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _span(interval: tuple[float, float] | None) -> str | None:
+    return " to ".join(map(as_text, interval)) if interval else None
 
 
 def _comparison(judgements: dict[str, Judgement]) -> Overview:
-    rows = {name: _returns(each) | each.figures["value"].to_dict() for name, each in judgements.items()}
-    table = pd.DataFrame(rows).drop(["95% interval"], errors="ignore").rename_axis("")
+    rows = {
+        name: _returns(each)
+        | (each.evaluation.measures["mean"].to_dict() if each.evaluation else {})
+        | each.figures["value"].to_dict()
+        for name, each in judgements.items()
+    }
+    table = pd.DataFrame(rows).drop(["95% interval", "its 95% interval"], errors="ignore").rename_axis("")
     runs = {name: each.context.run for name, each in judgements.items() if each.context.run}
     practised = {name: run for name, run in runs.items() if "return" in run.metrics}
     pictures = list(_distance_matrix(judgements))
@@ -153,19 +179,19 @@ def _comparison(judgements: dict[str, Judgement]) -> Overview:
 
 
 def _distance_matrix(judgements: dict[str, Judgement]) -> Iterator[Picture]:
-    """Of the rewards that are of one task."""
-    cases = {
+    """Draw the distances between the rewards that are of the first one's task."""
+    contexts = {
         name: each.context
         for name, each in judgements.items()
         if len(each.checks) and each.context.reward and each.context.run
     }
-    if not cases:
+    if not contexts:
         return
-    name, first = next(iter(cases.items()))
+    name, first = next(iter(contexts.items()))
     assert first.run
     rewards: dict[str, Any] = {
         name: context.run
-        for name, context in cases.items()
+        for name, context in contexts.items()
         if context.run and not context.run.schema.difference(first.run.schema)
     }
     if "STARC distance" in judgements[name].checks.index:
@@ -176,13 +202,3 @@ def _distance_matrix(judgements: dict[str, Judgement]) -> Iterator[Picture]:
         yield from drawn(
             partial(plots.distance_matrix, distances), "How differently the rewards rank policies."
         )
-
-
-def _cell(value: Any) -> str:
-    if value is None or value is pd.NA or (isinstance(value, float) and pd.isna(value)):
-        return ""
-    return (
-        (f"{value:,.1f}" if abs(value) >= 100 else f"{round(value, 12) + 0:.3g}")
-        if isinstance(value, float)
-        else str(value)
-    )

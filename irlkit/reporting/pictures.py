@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from irlkit import plots
@@ -19,6 +20,7 @@ from irlkit.evaluation.judging import Judgement
 from irlkit.evaluation.replay import record_gif
 from irlkit.plots.style import NothingToDraw
 from irlkit.rollout import episode_seeds
+from irlkit.runs.display import MOST_WEIGHTS, has_weights
 
 
 @dataclass(frozen=True)
@@ -27,79 +29,85 @@ class Picture:
     caption: str
 
 
-def drawn(draw: Callable[..., Any], caption: str, title: str | None = None) -> Iterator[Picture]:
-    """Nothing, where the picture does not apply."""
+def drawn(draw: Callable[..., Axes], caption: str, title: str | None = None) -> Iterator[Picture]:
+    """Yield the picture, if it applies. Its labels stay text in an SVG, so the browser sets them in any script."""
     figure = Figure(figsize=(4.55, 3.675), layout="constrained")
-    with warnings.catch_warnings(), io.BytesIO() as file:
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # The page's own text has the label too.
+    with (
+        warnings.catch_warnings(),
+        rc_context({"svg.fonttype": "none", "svg.hashsalt": "irlkit"}),
+        io.BytesIO() as file,
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         try:
             ax = draw(ax=figure.subplots())
         except NothingToDraw:
             return
         ax.set_title(title or ax.get_title())
-        figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
-        yield Picture(_as_data(file.getvalue(), "png"), caption)
+        figure.savefig(file, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+        content = file.getvalue()
+    yield Picture(_as_data(content, "svg+xml"), caption)
 
 
 def pictures_of(judgement: Judgement) -> Iterator[Picture]:
+    """Yield every picture that applies, starting with the one that matters most."""
     context, run = judgement.context, judgement.context.run
     assert run
-    maps = list(
-        drawn(
-            partial(plots.reward_map, judgement),
-            "The reward. Its level and scale mean little.",
-            "Recovered reward",
-        )
+    weights = drawn(partial(plots.weights, run), "The weight of each feature.")
+    played = judgement.evaluation
+    performance = (
+        drawn(partial(plots.performance, played), "The policy, beside the expert and trivial ones.")
+        if played
+        else iter(())
     )
-    yield from maps
-    if maps and context.task and "STARC distance" in judgement.checks.index and env_table(context.task):
-        truth = partial(plots.reward_map, "true", env=context.task)
-        yield from drawn(
-            truth,
-            "The environment's own, which the fit never saw. Rewards can differ and still lead to the same choices.",
-            "True reward",
-        )
-    if maps:
-        yield from drawn(
-            partial(plots.value_map, judgement),
-            "What each state is worth to an agent that acts on the reward.",
-        )
-        yield from drawn(partial(plots.policy_map, judgement), "What that agent does.")
     ranked = judgement.tables["inputs"].index if "inputs" in judgement.tables else []
     names = [name for name in ranked if name in context.observation_names]
-    pair: Any = sorted(names[:2], key=context.observation_names.index) if len(names) > 1 else ()
-    if not maps and context.reward:
-        yield from drawn(
-            partial(plots.reward_slice, judgement, None, *pair),
-            "The reward over the two inputs that matter most, under the demonstrations.",
-        )
-    yield from drawn(partial(plots.weights, run), "The weight of each feature.")
-    yield from drawn(
-        partial(plots.inputs, judgement),
-        "How much the reward changes when each input is shuffled among the steps.",
-    )
-    yield from drawn(
-        partial(plots.trajectories, judgement, None, *pair),
-        "The expert's and the learner's. A dot marks each start.",
-    )
+    x, y = sorted(names[:2], key=context.observation_names.index) if len(names) > 1 else (None, None)
+    if context.reward and has_weights(run) and len(run.summary()) <= MOST_WEIGHTS:
+        yield from weights
+    if maps := list(_maps_of(judgement)):
+        yield from maps
+    elif context.reward:
+        caption = "The reward over the two inputs that matter most, under the demonstrations."
+        yield from drawn(partial(plots.reward_slice, judgement, None, x or 0, y or 1), caption)
+    else:
+        yield from performance
+    yield from weights
+    yield from performance
+    caption = "How much the reward changes when each input is shuffled among the steps."
+    yield from drawn(partial(plots.inputs, judgement), caption)
+    caption = "The expert's and the learner's. A dot marks each start."
+    yield from drawn(partial(plots.trajectories, judgement, None, x, y), caption)
     yield from drawn(
         partial(plots.feature_counts, judgement), "What the expert collects, and what the learner does."
     )
     yield from drawn(partial(plots.learning_curve, run), "How the fit went.")
     if "env_steps" in run.metrics and "return" in run.metrics:
-        yield from drawn(
-            partial(plots.learning_curve, run, "distance"),
-            "The measure by which the policy was chosen, with no true reward.",
-            "Trials",
-        )
+        caption = "The measure by which the policy was chosen, with no true reward."
+        yield from drawn(partial(plots.learning_curve, run, "distance"), caption, "Trials")
+    caption = "It is no independent evidence: the learner was trained to fool it."
+    yield from drawn(partial(plots.discriminator_curve, run), caption)
+
+
+def _maps_of(judgement: Judgement) -> Iterator[Picture]:
+    task = judgement.context.task
     yield from drawn(
-        partial(plots.discriminator_curve, run),
-        "It is no independent evidence: the learner was trained to fool it.",
+        partial(plots.reward_map, judgement),
+        "The reward. Its level and scale mean little.",
+        "Recovered reward",
     )
+    if task and judgement.context.model and "STARC distance" in judgement.checks.index and env_table(task):
+        caption = (
+            "The environment's own, which the fit never saw. Rewards can differ and lead to the same choices."
+        )
+        yield from drawn(partial(plots.reward_map, "true", env=task), caption, "True reward")
+    yield from drawn(
+        partial(plots.value_map, judgement), "What each state is worth to an agent that acts on the reward."
+    )
+    yield from drawn(partial(plots.policy_map, judgement), "What that agent does.")
 
 
 def animation_of(judgement: Judgement) -> Picture | str | None:
-    """Or why there is none, where the task claims to render."""
+    """Record an episode. If the task claims to render and cannot, return the reason."""
     context = judgement.context
     if context.policy is None or context.task is None:
         return None

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from irlkit.errors import IrlkitError
+from irlkit.data.demos import Demos
+from irlkit.errors import IrlkitError, warn
 from irlkit.versions import installed_versions
 
 FILE = "run.json"
@@ -24,6 +25,23 @@ class DemosRecord(BaseModel):
     versions: dict[str, str]
     file: str | None = None
     """Where they were, from the run's folder. A run holds no copy, so it can be shared without them."""
+    success_rate: float | None = None
+    horizon: float | None = None
+    """The mean length of the episodes that did not terminate, if most did not."""
+
+    @classmethod
+    def of(cls, demos: Demos) -> Self:
+        whole = demos.table if demos.table["partial"].all() else demos.table[~demos.table["partial"]]
+        cut_off = whole[~whole["terminated"]]
+        return cls(
+            sha256=demos.content_hash(),
+            episodes=len(demos),
+            steps=demos.steps,
+            mean_return=demos.mean_return,
+            versions=demos.versions,
+            success_rate=demos.success_rate,
+            horizon=float(cut_off["length"].mean()) if 2 * len(cut_off) > len(whole) else None,
+        )
 
 
 class Manifest(BaseModel):
@@ -32,6 +50,8 @@ class Manifest(BaseModel):
     algorithm: str
     options: dict[str, Any]
     """Every option, defaults included."""
+    inputs: dict[str, str] = {}
+    """The digest of each option that is a file, code or an object."""
     env_steps: int
     finished: bool = True
     """False in a checkpoint."""
@@ -42,6 +62,10 @@ class Manifest(BaseModel):
     """The `Schema`: spaces, column names and task."""
     models: dict[str, dict[str, Any]] = {}
     """For "policy", "reward" and "model": its kind, and what that kind needs besides its arrays."""
+
+    def warn_if_unfinished(self) -> None:
+        if not self.finished:
+            warn(f"This run of {self.algorithm} is unfinished: it is a checkpoint. --resume goes on from it.")
 
     @classmethod
     def begin(

@@ -19,6 +19,7 @@ from irlkit.data.demos import Demos
 from irlkit.data.store import load_demos
 from irlkit.envs.user_code import search_also
 from irlkit.errors import IrlkitError, unknown
+from irlkit.evaluation.returns import named_measures
 from irlkit.files import PathLike
 from irlkit.options import BaseOptions, digest_of, input_path, is_input, read_toml
 
@@ -33,6 +34,8 @@ class SweepFile(BaseOptions):
     episodes: list[PositiveInt] = Field(default_factory=list)
     env: str | dict[str, str] | None = None
     eval_episodes: PositiveInt = 50
+    success: str | None = None
+    measures: list[str] = Field(default_factory=list)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
 
@@ -50,6 +53,8 @@ class Job:
     eval_episodes: int
     home: Path
     """The folder of the sweep's file."""
+    success: str | None = None
+    measures: tuple[str, ...] = ()
     seed: int = 0
     inputs: str = ""
     """A digest of everything but the seed that decides the result."""
@@ -94,8 +99,15 @@ class Job:
     def digest(self, demos: Demos) -> str:
         """Digest what decides the result, as it is now. The episodes past `episodes` count, as they are held out."""
         options = find_algorithm(self.source).options.checked(self.fit_options | {"seed": 0})
-        settings = [__version__, options.model_dump(mode="json"), self.env, self.eval_episodes]
-        contents = [self.source, self.env, options.inputs(), demos]
+        settings = [
+            __version__,
+            options.model_dump(mode="json"),
+            self.env,
+            self.eval_episodes,
+            self.success,
+            self.measures,
+        ]
+        contents = [self.source, self.env, options.inputs(), demos, self.success, *self.measures]
         return _digest([*settings, demos.schema.to_json(), digest_of(contents)])
 
 
@@ -114,6 +126,8 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
     home = Path.cwd() if isinstance(source, Mapping) else Path(source).resolve().parent
     sweep = SweepFile.checked(source if isinstance(source, Mapping) else read_toml(source))
     search_also(home)
+    success, measures = _beside(home, sweep.success), tuple(_beside(home, each) for each in sweep.measures)
+    named_measures(measures, success)
     grids = _grids_of(sweep, home)
     seeds, files = list(dict.fromkeys(sweep.seeds)), list(dict.fromkeys(sweep.demos))
     count = (
@@ -131,7 +145,18 @@ def jobs_of(source: PathLike | Mapping[str, Any]) -> list[Job]:
         env = sweep.env.get(file) if isinstance(sweep.env, dict) else sweep.env
         for algorithm, episodes in product(grids, sweep.episodes or [len(demos)]):
             for options, varied in _points_of(grids[algorithm]):
-                job = Job(algorithm, file, episodes, env, options, varied, sweep.eval_episodes, home)
+                job = Job(
+                    algorithm,
+                    file,
+                    episodes,
+                    env,
+                    options,
+                    varied,
+                    sweep.eval_episodes,
+                    home,
+                    success,
+                    measures,
+                )
                 try:
                     job = job.checked(demos)
                 except IrlkitError as error:

@@ -20,8 +20,10 @@ _FEW_SEEDS = 5
 _JOB_COLUMNS = ["algorithm", "method", "demos", "episodes", "seed"]
 _OUTCOME_COLUMNS = [
     "env",
+    "success_rate",
     "mean_return",
     "normalised_score",
+    "trivial_score",
     "env_steps",
     "seconds",
     "grade",
@@ -60,7 +62,7 @@ class SweepResults:
         caption = "Interquartile means over seeds, with 95% intervals."
         files = self.summary["demos"].unique()[:_MAX_PICTURES]
         pictures = [each for demos in files for each in drawn(partial(scores, self.summary, demos), caption)]
-        runs = self.runs[["run", "method", "mean_return", "normalised_score", "grade"]]
+        runs = self.runs[["run", "method", "success_rate", "mean_return", "normalised_score", "grade"]]
         runs = runs.assign(verdict=self.runs["verdict"].fillna(self.runs["error"]))
         tables = {
             title: table.dropna(axis="columns", how="all").rename(columns=lambda name: name.replace("_", " "))
@@ -78,16 +80,17 @@ class SweepResults:
         return sentences
 
     def _leader(self) -> list[str]:
+        from irlkit.plots.curves import leading_measure
+
         rows = self.summary[self.summary["demos"] == self.summary["demos"].iloc[0]]
         rows = rows[(rows["episodes"] == rows["episodes"].max()).fillna(True)]
-        measure = "score" if rows["score"].notna().any() else "return"
+        measure, what = leading_measure(rows)
         ranked = rows.dropna(subset=measure).sort_values(measure, ascending=False, kind="stable")
         if ranked.empty:
             return [
                 "No run has a score that compares, so see each one's own verdict, in results.csv or the report."
             ]
         best, rest = ranked.iloc[0], ranked.iloc[1:]
-        what = "normalised score" if measure == "score" else "return"
         where = " over all the files" if best["demos"] == ALL else ""
         if rest.empty:
             return [f"{best['method']} has a {what} of {best[measure]:.3g}{where}."]
@@ -115,14 +118,18 @@ def _runs_table(jobs: list[Job], outcomes: dict[str, Outcome]) -> pd.DataFrame:
     table = pd.DataFrame(rows).reindex(columns=[*_JOB_COLUMNS, *_OUTCOME_COLUMNS, "run"])
     table = table.astype(
         {
+            "success_rate": float,
             "mean_return": float,
+            "trivial_score": float,
             "normalised_score": float,
             "env_steps": "Int64",
             "verdict": object,
             "error": object,
         }
     )
-    return table.join(varied.drop(columns=table.columns, errors="ignore"))
+    measures = pd.DataFrame([row.get("measures", {}) for row in rows])
+    table = table.join(varied.drop(columns=table.columns, errors="ignore"))
+    return table.join(measures.rename(columns=lambda name: f"{name} (measure)" if name in table else name))
 
 
 def interquartile_mean(strata: Sequence[np.ndarray]) -> tuple[float, float, float]:
@@ -177,10 +184,14 @@ def _row(runs: pd.DataFrame, demos: str, episodes: float) -> dict[str, object]:
         "runs": len(runs),
         "failed": runs["error"].count(),
     }
-    for name, column in {"score": "normalised_score", "return": "mean_return"}.items():
+    for name, column in {
+        "score": "normalised_score",
+        "return": "mean_return",
+        "success": "success_rate",
+    }.items():
         strata = (
             []
-            if name == "return" and demos == ALL
+            if column not in runs or (name != "score" and demos == ALL)
             else [each.to_numpy(float) for _, each in runs.groupby("demos")[column]]
         )
         row |= dict(zip((name, f"{name}_low", f"{name}_high"), interquartile_mean(strata), strict=True))

@@ -82,11 +82,25 @@ def _fit_and_score(job: Job, folder: Path) -> Outcome:
     }
     evaluation = None
     if run.env:
-        # The whole file's return is the yardstick, so that runs on fewer episodes compare.
-        expert_return = demos.mean_return if demos.schema.task in (None, run.schema.task) else None
-        evaluation = evaluate(run, job.env, job.eval_episodes, seed=job.seed, expert_return=expert_return)
-        outcome |= {name: evaluation.to_dict()[name] for name in ("mean_return", "normalised_score")}
-    judgement = judge(run, demos, env=job.env, refits=0, seed=job.seed, evaluation=evaluation)
+        # The whole file is the yardstick, so that runs on fewer episodes compare.
+        evaluation = evaluate(
+            run,
+            job.env,
+            job.eval_episodes,
+            seed=job.seed,
+            success=job.success,
+            measures=job.measures,
+            demos=demos,
+        )
+        figures = evaluation.to_dict()
+        outcome |= {
+            name: figures[name]
+            for name in ("success_rate", "mean_return", "normalised_score", "trivial_score")
+        }
+        outcome["measures"] = evaluation.measures["mean"].to_dict()
+    judgement = judge(
+        run, demos, env=job.env, refits=0, seed=job.seed, success=job.success, evaluation=evaluation
+    )
     return outcome | {"grade": judgement.grade, "verdict": " ".join([judgement.verdict, *judgement.findings])}
 
 

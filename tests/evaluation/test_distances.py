@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from hypothesis import given
@@ -172,3 +173,18 @@ def test_rewards_over_other_states_are_not_matched_by_position():
 
     with pytest.raises(IrlkitError, match="'a' is not one of the labels"):
         reward_distance(fitted("abc"), fitted("bcd"))
+
+
+@pytest.mark.parametrize("metric", ["epic", "starc"])
+def test_the_true_reward_is_no_distance_from_itself_read_off_the_next_observation(metric):
+    class PaysOnArrival(gym.Wrapper):
+        def step(self, action):
+            obs, _, *rest = self.env.step(action)
+            return obs, float(obs[0] - obs[2] ** 2), *rest
+
+    def on_arrival(s, a, after):
+        return after[:, 0] - after[:, 2] ** 2
+
+    demos = irlkit.record(PaysOnArrival(gym.make("Pendulum-v1")), "random", 5)
+    assert reward_distance(on_arrival, "true", demos=demos, metric=metric) < 1e-4
+    assert reward_distance(lambda *step: -on_arrival(*step), "true", demos=demos, metric=metric) > 1 - 1e-4

@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -7,42 +8,163 @@ import pytest
 
 import irlkit
 from experiments.bus_engines import model, simulate
-from experiments.verdicts import HAZARDS, cartpole_cases, grid_cases, pendulum_reward
+from experiments.verdict_cases import HAZARDS, Table, pendulum_terms
+from irlkit.evaluation.checks import Answer, stability
+from irlkit.evaluation.verdict import grade_reward
 from irlkit.planning import policy_iteration, read_table
+from tests.evaluation.test_policies import reach
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
-
-@pytest.mark.parametrize("cases", [grid_cases, cartpole_cases])
-def test_the_verdict_is_right_on_rewards_of_known_worth(cases):
-    for name, right, subject, demos in cases(100):
-        assert irlkit.judge(subject, demos, episodes=5, seed=100).grade in right, name
+TRUTH = read_table(HAZARDS.make())[1]
+GOAL, PITS = np.maximum(TRUTH, 0), np.minimum(TRUTH, 0)
+POTENTIAL = 5 * np.random.default_rng(0).standard_normal(len(TRUTH))
 
 
-def test_a_continuous_reward_is_judged_without_the_true_one():
-    demos = irlkit.record("Pendulum-v1", episodes=10)
-    good = irlkit.judge(pendulum_reward, demos, truth=False)
-    assert good.grade == "good"
-    assert not good.checks.index.str.contains("STARC|regret|correlation").any()
-    assert good.tables["inputs"].index[-1] == "action_0"
-    assert irlkit.judge(lambda s, a, after: s[:, 1], demos, truth=False).grade in ("no-better", "backwards")
+@pytest.fixture(scope="module")
+def demos():
+    return irlkit.record(HAZARDS, episodes=60)
+
+
+def test_no_combination_of_answers_gives_a_verdict_that_contradicts_them():
+    results = ["yes", "partly", "no", "not checked"]
+    for choices, objective, transfer, truth, is_proxy in product(
+        results, results, results, results, [True, False]
+    ):
+        answers = {"choices": Answer(choices, ""), "objective": Answer(objective, "", is_proxy=is_proxy)}
+        grade, verdict = grade_reward(
+            answers | {"transfer": Answer(transfer, ""), "truth": Answer(truth, "")}
+        )
+        assert (grade == "good") == (
+            objective == "yes" and transfer != "no" and (choices == "yes" or not is_proxy)
+        )
+        assert ("untested as an objective" in verdict) == (grade in ("untested", "unknown"))
+        assert grade != "good" or (truth == "no") == ("not the true reward" in verdict)
+        assert objective != "not checked" or grade in ("untested", "unknown", "no-better")
+
+
+@pytest.mark.parametrize(
+    ("reward", "with_truth", "without"),
+    [
+        (lambda s, a, after: 3 * TRUTH[s] + 1 + 0.9 * POTENTIAL[after] - POTENTIAL[s], "good", "good"),
+        (GOAL + 0.3 * PITS, "good", "good"),
+        (GOAL - 0.3 * PITS, "good", "partial"),
+        (PITS, "no-better", "partial"),
+        (np.ones(len(TRUTH)), "no-better", "no-better"),
+        (-TRUTH, "backwards", "backwards"),
+    ],
+)
+def test_the_grade_follows_what_planning_on_the_reward_achieves(reward, with_truth, without, demos):
+    judgement = irlkit.judge(reward, demos)
+    assert 1 - judgement.checks["value"]["regret"] == pytest.approx(Table(HAZARDS).score(reward), abs=1e-6)
+    assert judgement.grade == with_truth
+    blind = irlkit.judge(reward, demos, truth=False)
+    assert blind.grade == without
+    assert not blind.checks.index.str.contains("STARC|regret|correlation").any()
+
+
+@pytest.mark.parametrize("truth", [True, False])
+def test_a_reward_that_memorises_the_route_fails_in_a_changed_world(truth):
+    lake = irlkit.record("FrozenLake8x8-v1", episodes=50)
+    memorised = irlkit.judge(
+        irlkit.fit("maxent", lake, features="one-hot"), truth=truth, refits=1, episodes=2
+    )
+    assert memorised.grade == "partial"
+    assert list(memorised.answers["answer"][["choices", "objective", "transfer"]]) == ["yes", "yes", "no"]
+    # The environment's own table is a mean over outcomes, and is not blamed when their odds change.
+    for reward in (1.0 * (np.arange(64) == 63), read_table(irlkit.Task("FrozenLake8x8-v1").make())[1]):
+        assert irlkit.judge(reward, lake, truth=truth).grade == "good"
+
+
+def test_a_trivial_policy_sets_the_floor_of_regret():
+    task = irlkit.Task("CliffWalking-v1", time_limit=30)
+    truth = read_table(task.make())[1]
+    stays_safe = np.where(truth < -1, truth, 0.01 * (np.arange(48) == 0)[:, None])
+    assert irlkit.regret(stays_safe, task)["score"]["reward"] > 0.9
+    assert irlkit.judge(stays_safe, env=task).grade == "no-better"
+
+
+def pendulum_reward(obs, action, _):
+    return pendulum_terms(obs, action)[:3].sum(0)
+
+
+def test_without_retraining_a_continuous_reward_is_untested_or_refuted():
+    demos = irlkit.record(irlkit.Task("Pendulum-v1", time_limit=100), episodes=10)
+    judgement = irlkit.judge(pendulum_reward, demos, truth=False)
+    assert (judgement.grade, judgement.answers["answer"]["choices"]) == ("untested", "yes")
+    assert any("--retrain" in gap for gap in judgement.not_checked)
+    assert judgement.tables["inputs"].index[-1] == "action_0"
+    lazy = irlkit.judge(
+        lambda s, a, after: pendulum_reward(s, a, after) - 30 * a[:, 0] ** 2, demos, truth=False
+    )
+    assert lazy.grade == "no-better"
+    assert "trivial policy" in lazy.answers["evidence"]["choices"]
+
+
+def test_a_bonus_for_surviving_is_put_down_to_length():
+    demos = irlkit.record(irlkit.Task("CartPole-v1", time_limit=100), episodes=6)
+    assert irlkit.judge(lambda s, a, after: 1 + 0.01 * np.sin(50 * s[:, 0]), demos).grade == "length"
+
+
+def nearness(s, a, after):
+    return -np.abs(after[:, 0] - after[:, 1])
+
+
+def test_retraining_decides_where_there_is_no_table():
+    demos = irlkit.record("Arm-v0", reach, 10)
+
+    def grade(reward, demos=demos, **options):
+        return irlkit.judge(reward, demos, **{"retrain": 16_000} | options).grade
+
+    assert grade(nearness) == "good"
+    assert grade(lambda s, a, after: -np.abs(after[:, 0]), None, env="Arm-v0") == "no-better"
+    # Where the true reward would do no better in so few steps, the reward is not to blame.
+    assert grade(nearness, retrain=100) == "untested"
+
+
+def test_regret_trains_afresh_where_there_is_no_table():
+    scores = irlkit.regret(nearness, "Arm-v0", steps=12_000)["score"]
+    assert scores["reward"] > 0.9 > max(scores["untrained"], scores["trivial"])
+
+
+def test_a_sampled_distance_does_not_depend_on_the_demonstrations():
+    def tilted(s, a, after):
+        return s[:, 0] + s[:, 1]
+
+    task = irlkit.Task("Pendulum-v1", time_limit=30)
+    distance = irlkit.judge(tilted, irlkit.record(task, episodes=4)).checks["value"]["STARC distance"]
+    assert distance == pytest.approx(irlkit.reward_distance(tilted, "true", env=task))
 
 
 def test_a_log_is_judged_with_no_simulator_from_the_saved_run_alone(cli):
     mdp, features = model()
     table = np.stack(list(features.values()), -1) @ [10, 2.3]
-    simulate(policy_iteration(mdp, table, 0.99, soft=True).policy, np.random.default_rng(0)).save("log.h5")
+    log = simulate(policy_iteration(mdp, table, 0.99, soft=True).policy, np.random.default_rng(0))
+    log.save("log.h5")
     run = irlkit.fit("maxent", "log.h5", mdp=mdp, features=features, discount=0.99, out="runs/bus")
     printed, judgement = cli("eval runs/bus --json").json, irlkit.judge(run)
     assert printed["mean_return"] is None
     assert printed["checks"] == judgement.to_dict()["checks"]
-    assert printed["grade"] == "good"
+    assert (printed["grade"], printed["findings"]) == ("good", [])
     likelihood = printed["checks"]["log-likelihood"]
     assert likelihood["value"] > max(likelihood[name] for name in ("constant", "cloning", "chance"))
     assert printed["checks"]["change with resampled episodes"]["value"] < 0.05
     counts = judgement.tables["feature counts"]
     np.testing.assert_allclose(counts["reproduced"], counts["demonstrated"], rtol=0.4)
     assert 89 in judgement.tables["unreached"]["state"].tolist()
+    never_replace = irlkit.judge(np.tile([0.0, -1.0], (90, 1)), log, mdp=mdp)
+    assert never_replace.grade == "no-better"
+    assert "length" not in never_replace.verdict
+
+
+def test_routes_are_judged_by_the_links_that_they_share():
+    task = irlkit.Task("irlkit/RoadNetwork-v0", {"size": 7})
+    run = irlkit.fit("maxent", irlkit.record(task, episodes=150), model="paths")
+    judgement = irlkit.judge(run, refits=0, episodes=2)
+    assert (judgement.grade, judgement.findings) == ("good", [])
+    assert len(judgement.tables["unreached"])
+    careless = replace(run, reward=run.reward.untrained(np.random.default_rng(0)))
+    assert irlkit.judge(careless, refits=0, episodes=2).grade != "good"
 
 
 def test_a_run_finds_its_demonstrations_but_holds_no_copy(cli):
@@ -51,7 +173,7 @@ def test_a_run_finds_its_demonstrations_but_holds_no_copy(cli):
     assert str(Path.cwd()) not in Path("project/run/run.json").read_text()
     assert not list(Path("project/run").glob("*.h5"))
     shutil.move("project", "moved")
-    expected = cli("eval moved/run --json").json
+    expected = cli("eval moved/run --json --refits 1").json
     assert "log-likelihood" in expected["checks"]
 
     shutil.move("moved/d.h5", "elsewhere.h5")
@@ -59,14 +181,29 @@ def test_a_run_finds_its_demonstrations_but_holds_no_copy(cli):
     lost = cli("eval moved/run --json").json
     assert "log-likelihood" not in lost["checks"]
     assert "--demos" in lost["not_checked"][0]
-    assert cli("eval moved/run --json --demos elsewhere.h5").json == expected
+    assert cli("eval moved/run --json --refits 1 --demos elsewhere.h5").json == expected
 
 
-def test_held_out_episodes_expose_a_fit_to_others():
-    run = irlkit.fit("maxent", irlkit.record(HAZARDS, episodes=30))
-    assert irlkit.judge(run, irlkit.record(HAZARDS, episodes=20, seed=1), refits=0).grade == "good"
-    assert irlkit.judge(run, irlkit.record(HAZARDS, "random", 20, seed=1), refits=0).grade == "no-better"
-    assert any("flatters" in finding for finding in irlkit.judge(run, refits=0).findings)
+def test_only_held_out_episodes_can_stand_in_for_the_truth(demos):
+    run = irlkit.fit("maxent", demos[:30], features="one-hot")
+    options = {"refits": 0, "truth": False}
+    assert irlkit.judge(run, demos[30:], **options).grade == "good"
+    assert irlkit.judge(run, irlkit.record(HAZARDS, "random", 20, seed=1), **options).grade == "no-better"
+    assert irlkit.judge(run, **options).grade == "untested"
+
+
+def test_a_failure_inside_a_check_is_shown(demos, monkeypatch):
+    def failing(*args, **options):
+        raise irlkit.IrlkitError("No reward follows.")
+
+    run = irlkit.fit("maxent", demos, features="one-hot")
+    monkeypatch.setattr(stability, "fit", failing)
+    assert (
+        "Fitting without held-out episodes failed: No reward follows."
+        in irlkit.judge(run, episodes=2).findings
+    )
+    with pytest.raises(irlkit.IrlkitError, match="one number for each step"):
+        irlkit.judge(lambda s, a, after: 1.0, demos)
 
 
 def test_a_reward_that_explains_another_aim_than_the_environments_is_only_partly_good():
@@ -74,52 +211,23 @@ def test_a_reward_that_explains_another_aim_than_the_environments_is_only_partly
         "value-iteration", irlkit.Task(HAZARDS.id, {**HAZARDS.kwargs, "goal_reward": -1, "pit_reward": 1})
     )
     run = irlkit.fit("maxent", irlkit.record(HAZARDS, away, 60))
-    judgement = irlkit.judge(run)
+    judgement = irlkit.judge(run, refits=1, episodes=2)
     assert judgement.grade == "partial"
-    assert any("far from the true reward" in finding for finding in judgement.findings)
-    assert irlkit.judge(run, truth=False).grade == "good"
+    assert "--no-truth" in judgement.answers["evidence"]["truth"]
+    assert irlkit.judge(run, refits=1, truth=False).grade == "good"
 
 
-def test_regret_is_exact_in_a_table_and_follows_a_changed_world(cli):
-    truth = read_table(HAZARDS.make())[1]
-    table = irlkit.regret(2 * truth, HAZARDS)
+def test_regret_is_exact_in_a_table_and_follows_a_changed_world(cli, demos):
+    table = irlkit.regret(2 * TRUTH, HAZARDS)
     assert table["regret"]["reward"] == pytest.approx(0, abs=1e-9)
     assert table["score"]["constant"] == pytest.approx(0, abs=1e-9)
-    irlkit.fit("maxent", irlkit.record(HAZARDS, episodes=40, out="d.h5"), out="run")
-    slippery = cli("eval run --json --env-kwargs noise=0.3").json["checks"]
-    reversed_ = cli("eval run --json --env-kwargs goal_reward=-1.0").json["checks"]
-    assert slippery["regret"] == reversed_["regret"]
-    assert (
-        slippery["regret in the changed world"]["value"]
-        < 0.2
-        < 1
-        < reversed_["regret in the changed world"]["value"]
+    irlkit.fit("maxent", demos, out="run")
+    slippery, reversed_ = (
+        cli(f"eval run --json --env-kwargs {each}").json for each in ("noise=0.3", "goal_reward=-1.0")
     )
-
-
-def test_regret_trains_afresh_where_there_is_no_table():
-    def near(goal):
-        return lambda s, a, after: -np.linalg.norm(s - goal, axis=1)
-
-    task = irlkit.Task("irlkit/PointMaze-v0", time_limit=10)
-    right, wrong = (
-        irlkit.regret(near(goal), task, steps=8000)["score"]["reward"] for goal in ([0.5, 0.85], [0, 0])
-    )
-    assert right > 0.7 > 0.4 > wrong
-
-
-def test_a_policy_is_judged_by_play_or_else_by_held_out_actions():
-    demos = irlkit.record("CartPole-v1", episodes=4)
-    assert irlkit.judge(irlkit.fit("bc", demos, max_updates=600), episodes=5).grade == "good"
-    contrary = replace(demos, columns=demos.columns | {"actions": 1 - demos.columns["actions"]})
-    assert irlkit.judge(irlkit.fit("bc", contrary, max_updates=300), episodes=5).grade == "no-better"
-    frame = demos.to_dataframe()
-    for actions, grade in (
-        (frame["action"], "good"),
-        (frame["action"].sample(frac=1, random_state=0), "no-better"),
-    ):
-        log = irlkit.Demos.from_dataframe(frame.assign(action=actions.to_numpy()))
-        assert irlkit.judge(irlkit.fit("bc", log, max_updates=600)).grade == grade
+    assert slippery["checks"]["regret"] == reversed_["checks"]["regret"]
+    assert (slippery["grade"], reversed_["grade"]) == ("good", "partial")
+    assert reversed_["checks"]["regret in the changed world"]["value"] > 1
 
 
 def test_a_run_whose_own_task_cannot_be_made_is_still_scored_in_another(cli):
@@ -131,32 +239,8 @@ def test_a_run_whose_own_task_cannot_be_made_is_still_scored_in_another(cli):
     assert "regret in the changed world" in printed["checks"]
 
 
-def test_a_clone_of_a_log_with_one_dominant_action_is_credited_for_its_probabilities(cli):
-    rng = np.random.default_rng(0)
-    wear = rng.random((4000, 1))
-    replaced = (rng.random(4000) < 0.4 * wear[:, 0] ** 2).astype(int)
-    irlkit.Demos.from_arrays(wear, replaced, episode=np.arange(4000) // 100).save("d.h5")
-    irlkit.fit("bc", "d.h5", max_updates=300, out="run")
-    printed = cli("eval run --demos d.h5 --json").json
-    assert printed["checks"]["action agreement"]["value"] == pytest.approx(0.87, abs=0.04)
-    assert printed["grade"] == "partial"
-
-
-def test_a_coarse_grid_does_not_make_the_expert_look_random():
+def test_a_plan_on_a_coarse_grid_is_tried_in_the_simulator():
     demos = irlkit.record("MountainCar-v0", lambda obs: 2 * int(obs[1] > 0), 5)
-    judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9), refits=0, truth=False)
+    judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9), refits=0, episodes=2)
     assert judgement.checks["cloning"]["action agreement"] > 0.9
-    assert "random behaviour" not in judgement.verdict
-
-
-def test_any_policy_is_evaluated_and_judged():
-    from stable_baselines3 import PPO
-
-    from irlkit.experts.controllers import cart_pole
-
-    demos = irlkit.record("CartPole-v1", episodes=2)
-    assert irlkit.evaluate(cart_pole, env="CartPole-v1", episodes=2).mean_return == 500
-    assert irlkit.evaluate(PPO("MlpPolicy", "Pendulum-v1", seed=0), "Pendulum-v1", 2).mean_return < -600
-    assert irlkit.judge(cart_pole, demos, episodes=2, truth=False).grade == "good"
-    with pytest.raises(irlkit.IrlkitError, match="--env"):
-        irlkit.evaluate(cart_pole)
+    assert "played in the simulator" in judgement.answers["evidence"]["objective"]

@@ -1,3 +1,4 @@
+import base64
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from bs4 import BeautifulSoup
 from matplotlib.figure import Figure
 
 import irlkit
-from experiments.verdicts import HAZARDS
+from experiments.verdict_cases import HAZARDS
 from irlkit import plots
 from irlkit.algorithms import ALGORITHMS
 from tests.algorithms.test_contract import fit
@@ -34,6 +35,10 @@ def test_every_algorithm_gets_a_page_with_the_numbers_of_eval(algorithm, cli):
     cli("report run --out r.html --episodes 5 --refits 0")
     printed, html = cli("eval run --json --episodes 5 --refits 0").json, page()
     assert html.body.find(["p", "table", "img"]).parent.select_one(".sentence").text == printed["verdict"]
+    assert [each.text for each in html.select(".answers b")] == [
+        each["answer"] for each in printed["answers"].values()
+    ]
+    assert len(html.select(".verdict img")) == 1
     shown = {row.th.contents[0]: row.td.text.split()[0] for row in html.select(".checks tr")[1:]}
     assert shown == {name: f"{round(row['value'], 3) + 0:.3f}" for name, row in printed["checks"].items()}
     assert all(image["src"].startswith("data:image/") for image in html.select("img"))
@@ -126,3 +131,69 @@ def test_a_slice_shows_the_reward_over_the_named_inputs():
     assert (np.diff(values[:, 0]) > 0).all()
     with pytest.raises(irlkit.IrlkitError, match="obs_1"):
         plots.reward_slice(lambda s, a, after: s[:, 2], demos, "speed", ax=new_axes())
+
+
+def deterministic_model(edges, count, **options):
+    neighbours = [[b for a, b in edges if a == s] + [a for a, b in edges if b == s] for s in range(count)]
+    width = max(map(len, neighbours))
+    return irlkit.TabularMDP(np.eye(count)[[np.resize(each, width) for each in neighbours]], **options)
+
+
+def test_a_tree_is_drawn_in_levels_and_a_graph_at_its_coordinates():
+    edges, rewards = [((child - 1) // 2, child) for child in range(1, 15)], np.arange(15.0)
+    lines, _, nodes = plots.reward_map(rewards, mdp=deterministic_model(edges, 15), ax=new_axes()).collections
+    assert len(lines.get_segments()) == 14
+    np.testing.assert_array_equal(nodes.get_array(), rewards)
+    x, y = nodes.get_offsets().T
+    assert all(y[parent] > y[child] for parent, child in edges)
+    assert x[1] == pytest.approx(x[3:5].mean())
+
+    points = np.random.default_rng(0).random((15, 2))
+    placed = deterministic_model([*edges, (7, 14)], 15, coordinates=points)
+    np.testing.assert_allclose(
+        plots.value_map(rewards, mdp=placed, ax=new_axes()).collections[2].get_offsets(), points
+    )
+    arrows = plots.policy_map(rewards, mdp=placed, ax=new_axes()).collections[3]
+    np.testing.assert_allclose([arrows.U[6], arrows.V[6]], points[14] - points[6])
+
+    chain = deterministic_model([(s, s + 1) for s in range(14)], 15)
+    assert len(plots.reward_map(rewards, mdp=chain, ax=new_axes()).lines) == 1
+
+
+def test_labels_in_any_script_reach_the_browser_as_text():
+    rng, names = np.random.default_rng(0), ["東京", "दिल्ली", "القاهرة"]
+    frame = pd.DataFrame(
+        {"episode": np.arange(200) // 20, "city": rng.choice(names, 200), "action": rng.integers(2, size=200)}
+    )
+    irlkit.report(
+        irlkit.fit("maxent", irlkit.Demos.from_dataframe(frame, obs="city"), features="one-hot"),
+        "r.html",
+        refits=0,
+    )
+    picture = base64.b64decode(page().select_one(".verdict img")["src"].partition(",")[2]).decode()
+    assert all(f"{name}</text>" in picture for name in names)
+
+
+def test_one_very_long_episode_is_drawn_in_part():
+    rng = np.random.default_rng(0)
+    demos = irlkit.Demos.from_arrays(rng.integers(50, size=300_000), rng.integers(2, size=300_000))
+    ax = plots.trajectories(np.arange(50.0), demos, ax=new_axes())
+    assert max(len(line.get_xdata()) for line in ax.lines) == 2000
+    ax.figure.savefig("episodes.png")
+
+
+def test_an_animation_looks_for_no_screen(monkeypatch):
+    monkeypatch.delenv("SDL_VIDEODRIVER")
+    drivers = set()
+    irlkit.evaluate(
+        lambda obs: drivers.add(os.environ.get("SDL_VIDEODRIVER")) or 0, "CartPole-v1", 1, gif="a.gif"
+    )
+    assert drivers == {"dummy", None}
+    assert "SDL_VIDEODRIVER" not in os.environ
+
+
+def test_task_flags_change_each_runs_own_task(cli):
+    for name in ("FrozenLake-v1", "FrozenLake8x8-v1"):
+        irlkit.train("value-iteration", name, out=name)
+    cli("report FrozenLake-v1 FrozenLake8x8-v1 --out r.html --episodes 2 --env-kwargs is_slippery=false")
+    assert "episodes of FrozenLake8x8-v1" in page().text

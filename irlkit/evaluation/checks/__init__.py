@@ -1,49 +1,69 @@
-"""What the checks find."""
+"""The checks, one file each, and the results that they add to."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal, Self
 
-import numpy as np
 import pandas as pd
 
-COLUMNS = ["value", "low", "high", "constant", "untrained", "cloning", "chance", "meaning"]
+from irlkit.errors import IrlkitError
+
+COLUMNS = ["value", "low", "high", "constant", "untrained", "cloning", "trivial", "chance", "meaning"]
+GOOD, POOR = 0.8, 0.2
+"""Scores from 0, for the best trivial policy, to 1. From GOOD up the answer is yes, and up to POOR it is no."""
+
+Result = Literal["yes", "partly", "no", "not checked"]
+Question = Literal["choices", "objective", "transfer", "truth", "success", "return", "behaviour", "actions"]
+Diagnosis = Literal["backwards", "length", "other aim"]
 
 
-@dataclass(frozen=True, eq=False)
-class CheckScore:
-    """One check of a reward and its controls, on a scale where 0 is chance and 1 is all that can be asked."""
+@dataclass(frozen=True)
+class Answer:
+    result: Result
+    evidence: str
+    """Sentences that give the figures or, if the question was not checked, the reason and the remedy."""
+    diagnosis: Diagnosis | None = None
+    is_proxy: bool = False
+    """Whether it rests on likeness to the demonstrations, for want of a true reward."""
 
-    feat: str
-    """What a good reward does here, to follow "It"."""
-    score: float
-    negated: float
-    constant: float
-    untrained: np.ndarray
-    noise: float
-    """A lead of no more than this could be luck."""
-    share_to_beat: float = 0.9
-    """Of the untrained rewards."""
-    finer: tuple[float, float] | None = None
-    """The score and its negative's on the scale of `untrained`, where that is a finer one."""
+    @classmethod
+    def unchecked(cls, reason: str) -> Self:
+        return cls("not checked", reason)
+
+    @property
+    def is_checked(self) -> bool:
+        return self.result != "not checked"
+
+
+def result_of(score: float, good: float = GOOD, poor: float = POOR) -> Result:
+    return "yes" if score >= good else "partly" if score > poor else "no"
 
 
 @dataclass(eq=False)
 class CheckResults:
+    answers: dict[Question, Answer] = field(default_factory=dict)
     rows: dict[str, dict[str, float | str]] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
-    """What could not be checked, and how to make up for it."""
-    by_demos: CheckScore | None = None
-    by_truth: CheckScore | None = None
-    is_constant = False
-    is_in_sample = False
-    """Whether `by_demos` rests on episodes that the reward was fitted to."""
-    demos_look_random = False
+    """What could not be checked, other than the questions, and how to make up for it."""
+    errors: list[IrlkitError] = field(default_factory=list)
 
-    def add(self, check: str, meaning: str, value: Any, **beside: Any) -> None:
+    def add(self, check: str, meaning: str, value: float, **beside: float | None) -> None:
         numbers = {name: float(each) for name, each in beside.items() if each is not None}
         self.rows[check] = {"value": float(value), **numbers, "meaning": meaning}
+
+    @contextmanager
+    def attempt(self, what: str, question: Question | None = None) -> Iterator[None]:
+        """Run a check. If it fails, say so among the findings and go on with the others."""
+        try:
+            yield
+        except IrlkitError as error:
+            self.errors.append(error)
+            self.findings.append(f"{what} failed: {error}")
+            if question:
+                self.answers[question] = Answer.unchecked(f"{what} failed.")
 
     @property
     def checks(self) -> pd.DataFrame:

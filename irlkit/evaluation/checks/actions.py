@@ -1,178 +1,188 @@
-"""How well a policy predicts held-out actions, beside a clone and beside chance."""
-
-from dataclasses import dataclass
+"""Does a policy predict held-out actions better than trivial guesses do?"""
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, Space
 
-from irlkit.algorithms import ALGORITHMS
 from irlkit.api.fit import check_fit, fit
+from irlkit.data.demos import Demos
 from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, clipped, leaves, take
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
-from irlkit.evaluation.checks import CheckResults
+from irlkit.evaluation.baselines import ConstantPolicy, trivial_policies, usual_action
+from irlkit.evaluation.checks import Answer, CheckResults, result_of
+from irlkit.evaluation.checks.stability import can_refit, refit
 from irlkit.evaluation.context import EvalContext, without_task
+from irlkit.evaluation.rollouts import n_envs_for
 from irlkit.models.encoder import has_images
 from irlkit.models.policy import Policy
 
-_UPDATES, _IMAGE_UPDATES = 2000, 500
-_MOST_EPISODES, _LONGEST = 200, 5000
+REPEAT = "repeating the last action"
+PREDICTS_WELL = 0.6
+_ADDS_NOTHING = 0.1
+_CLONE_UPDATES, _STAND_IN_UPDATES, _IMAGE_UPDATES = 600, 2000, 500
+_MAX_EPISODES, _MAX_LENGTH = 200, 5000
 
 
-@dataclass(frozen=True, eq=False)
-class Prediction:
-    clone: Policy
-    skill: float
-    """The share of chance's errors that the run's policy avoids; without a run, the clone."""
-    clone_skill: float
-    is_held_out: bool
-
-
-def can_clone(context: EvalContext) -> bool:
-    if context.demos is None or context.demos.steps < 10:
-        return False
+def clone_of(steps: Transitions, seed: int) -> Policy | None:
+    """Clone the steps briefly, as a baseline that owes nothing to a reward. None if they cannot be cloned."""
+    demos = without_task(_episodes_of(steps))
     try:
-        check_fit("bc", without_task(context.demos), None, {})
+        check_fit("bc", demos, None, {})
     except IrlkitError:
-        return False
-    return True
+        return None
+    return (
+        fit("bc", demos, max_updates=_CLONE_UPDATES, holdout=0.1, seed=seed).policy
+        if demos.steps >= 10
+        else None
+    )
 
 
-def is_clone(context: EvalContext) -> bool:
-    """Whether the run was fitted with the options of cloning, so that a clone with them can stand in for it."""
-    return bool(context.config) and context.config.keys() <= ALGORITHMS["bc"].options.model_fields.keys()
-
-
-def clone_of(steps: Transitions, context: EvalContext, updates: int = _UPDATES) -> Policy:
-    """A short fit. That of a run of bc has the run's own options."""
-    own = context.config if is_clone(context) else {}
-    ceiling = _IMAGE_UPDATES if has_images(steps.demos.observation_space) else updates
-    settings = {
-        "max_updates": min(ceiling, own.get("max_updates", ceiling)),
-        "seed": context.seed,
-        "device": "auto",
-    }
+def _episodes_of(steps: Transitions) -> Demos:
     demos = steps.demos[np.unique(steps.episode)]
-    if len(demos) == 1:
-        demos = stretches(demos, np.isin(np.arange(demos.steps), steps.time))
-    return fit("bc", without_task(demos), **own | settings).policy
+    return stretches(demos, np.isin(np.arange(demos.steps), steps.time)) if len(demos) == 1 else demos
 
 
-def action_probabilities(policy: Policy, steps: Transitions, trained_on: int) -> np.ndarray | None:
-    """(steps, actions), for one discrete action. None is rarer than its training could have shown."""
+def action_probabilities(policy: Policy, steps: Transitions, n_training: int) -> np.ndarray | None:
+    """Return (steps, actions) probabilities for one discrete action. None is rarer than training could have shown."""
     space, obs = steps.demos.action_space, steps.obs
     if not isinstance(space, Discrete):
         return None
     columns = [policy.log_prob(obs, {"": np.full(len(steps), space.start + a)}) for a in range(space.n)]
     if columns[0] is None:
         return None
-    slip = 1 / (trained_on + 2)
-    return (1 - slip) * np.exp(np.array(columns).T) + slip / space.n
+    floor = 1 / (n_training + 2)
+    return (1 - floor) * np.exp(np.array(columns).T) + floor / space.n
 
 
-def _likelihoods(policies: list[Policy], training: Transitions, held_out: Transitions) -> list[float] | None:
-    """Of a held-out choice, by chance and then by each policy. None unless they all give it a probability."""
-    space = training.demos.action_space
-    probabilities = [
-        each
-        for policy in policies
-        if (each := action_probabilities(policy, held_out, len(training))) is not None
-    ]
-    if not isinstance(space, Discrete) or len(probabilities) < len(policies):
-        return None
-    counts = np.bincount(training.expert_acts[""] - space.start, minlength=int(space.n)) + 0.5
-    taken = np.arange(len(held_out)), held_out.expert_acts[""] - space.start
-    probabilities.insert(0, np.tile(counts / counts.sum(), (len(held_out), 1)))
-    return [float(np.log(each[taken]).mean()) for each in probabilities]
-
-
-def check_actions(context: EvalContext, results: CheckResults) -> Prediction:
+def check_actions(context: EvalContext, results: CheckResults, may_refit: bool) -> Answer:
     assert context.demos
-    steps = context.demos.transitions()
-    if is_held_out := 0 < context.n_fitted < len(context.demos):
-        training, held_out = steps[steps.episode < context.n_fitted], steps[steps.episode >= context.n_fitted]
-    else:
-        training, held_out = steps.split(0.25, context.rng("split"))
-    held_out = held_out[np.isin(held_out.episode, np.unique(held_out.episode)[:_MOST_EPISODES])]
-    held_out = held_out[held_out.time - held_out.time.min() < _LONGEST]
-    clone = clone_of(training, context)
-    stands_in = context.policy is None or (is_clone(context) and context.n_fitted > 0 and not is_held_out)
-    is_held_out |= stands_in or not context.n_fitted
+    assert context.policy
+    steps, policy = context.demos.transitions(), context.policy
+    training = test = steps
+    which, is_held_out = "held-out episodes.", context.n_fitted < len(context.demos)
+    if is_held_out and context.n_fitted:
+        training, test = steps[steps.episode < context.n_fitted], steps[steps.episode >= context.n_fitted]
+    elif (
+        not is_held_out
+        and may_refit
+        and can_refit(context)
+        and "max_updates" in context.config
+        and len(steps) >= 10
+    ):
+        training, test = steps.split(0.25, context.rng("split"))
+        ceiling = _IMAGE_UPDATES if has_images(policy.observation_space) else _STAND_IN_UPDATES
+        updates = min(ceiling, context.config["max_updates"] or ceiling)
+        policy = refit(context, _episodes_of(training), max_updates=updates).policy
+        which, is_held_out = "held-out episodes. It is fitted again, briefly, without them.", True
+    elif not is_held_out:
+        which = "the episodes that it was fitted to."
+    test = test[np.isin(test.episode, np.unique(test.episode)[:_MAX_EPISODES])]
+    test = test[test.time - test.time.min() < _MAX_LENGTH]
 
-    space, wanted = steps.demos.action_space, clipped(steps.demos.action_space, held_out.expert_acts)
-    usual = _usual_action(training)
-    is_discrete = not any(isinstance(leaf, Box) for leaf in leaves(space).values())
+    space = steps.demos.action_space
+    targets, usual = clipped(space, test.expert_acts), usual_action(training)
+    predicted, mean = _actions_along(policy, test), _actions_along(ConstantPolicy(training, usual), test)
+    guesses = {name: _actions_along(each, test) for name, each in trivial_policies(test).items()}
+    previous = np.where(np.diff(test.episode, prepend=-1) == 0, np.arange(len(test)) - 1, -1)
+    guesses[REPEAT] = {path: np.concatenate([each, usual[path]])[previous] for path, each in targets.items()}
 
-    def error(actions: Leaves) -> float:
-        if is_discrete:
-            return float(np.mean(np.any([_rows(actions[path] != wanted[path]).any(1) for path in wanted], 0)))
-        shares = [
-            _relative_error(leaf, actions[path], wanted[path], usual[path])
-            for path, leaf in leaves(space).items()
-        ]
-        return float(np.mean(shares))
-
-    policy = clone if stands_in or context.policy is None else context.policy
-    chance, cloning = error(usual), error(_actions_along(clone, held_out))
-    ours = cloning if policy is clone else error(_actions_along(policy, held_out))
-    skill, clone_skill = (1 - each / chance if chance else float(each == 0) for each in (ours, cloning))
-    which = "held-out episodes" if is_held_out else "episodes that it was fitted to, and the clone not"
-    which += "." + " It is fitted again, briefly, without them." * stands_in
-
-    def add(check: str, meaning: str, by_chance: float, by_policy: float, by_clone: float) -> None:
-        if context.policy:
-            results.add(check, meaning, by_policy, cloning=None if stands_in else by_clone, chance=by_chance)
-
-    what = "actions" if is_discrete else "the actions' variance"
-    add(
-        "action agreement",
-        f"The share of {what} that it predicts, on {which}",
-        1 - chance,
-        1 - ours,
-        1 - cloning,
+    error, chance = (_error(space, each, targets, mean) for each in (predicted, mean))
+    errors = {name: _error(space, each, targets, mean) for name, each in guesses.items()}
+    best = min(errors, key=errors.__getitem__)
+    is_continuous = any(isinstance(leaf, Box) for leaf in leaves(space).values())
+    what = "the actions' variance" if is_continuous else "the actions"
+    meaning = f"The share of {what} that it predicts, on {which} The best trivial guess is {best}."
+    results.add("action agreement", meaning, 1 - error, trivial=1 - errors[best], chance=1 - chance)
+    evidence = (
+        f"It predicts {1 - error:.1%} of {what}, and the best trivial guess ({best}) {1 - errors[best]:.1%}."
     )
-    if likelihoods := _likelihoods([policy, clone], training, held_out):
-        add("log-likelihood", f"Of each choice in {which}", *likelihoods)
+
+    # A policy is not shown the last action, so losing to that guess is no failure. It does rule out a yes.
+    fair = {name: each for name, each in guesses.items() if name != REPEAT}
+    floor = min(chance, *(errors[name] for name in fair))
+    skill = 1 - error / floor if floor else 0.0
+    adds = skill
+    if is_continuous:
+        adds = _added_share(space, predicted, list(fair.values()), targets)
+        meaning = "The share that it explains of the variance left by constant actions and by holding still."
+        results.add("gain over trivial guesses", meaning, adds, trivial=0)
+        evidence += f" It explains {adds:.0%} of what constant actions and holding still leave open."
+    elif (likelihoods := _log_likelihoods(policy, training, test)) is not None:
+        results.add("log-likelihood", f"Of each choice, on {which}", likelihoods[0], chance=likelihoods[1])
         # Where one action dominates, only its probability shows any skill. The root makes the two scales alike.
-        explained = (1 - np.array(likelihoods[1:]) / (likelihoods[0] or -1)).clip(0) ** 0.5
-        skill, clone_skill = np.maximum([skill, clone_skill], explained)
-    return Prediction(clone, skill, clone_skill, is_held_out)
+        adds = max(adds, max(1 - likelihoods[0] / (likelihoods[1] or -1), 0) ** 0.5)
+    if max(skill, adds) <= _ADDS_NOTHING:
+        return Answer("no", evidence)
+    if not is_held_out:
+        return Answer.unchecked(
+            f"No episode was held out. Give some with --demos. On those that it was fitted to: {evidence}"
+        )
+    return Answer(result_of(skill, PREDICTS_WELL, -np.inf) if error < errors[REPEAT] else "partly", evidence)
 
 
 def _rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), -1)
+    return array.reshape(len(array), -1).astype(float)
 
 
-def _usual_action(steps: Transitions) -> Leaves:
-    """One row: the mean of what is continuous, and the commonest of what is not."""
-    usual, space = {}, steps.demos.action_space
-    for (path, leaf), values in zip(
-        leaves(space).items(), clipped(space, steps.expert_acts).values(), strict=True
+def _error(space: Space, actions: Leaves, targets: Leaves, usual: Leaves) -> float:
+    """Return the share of wrong actions or, if any part is continuous, the error relative to the usual action's."""
+    parts = leaves(space)
+    if not any(isinstance(leaf, Box) for leaf in parts.values()):
+        return float(np.any([_rows(actions[path] != targets[path]).any(1) for path in parts], 0).mean())
+
+    def errors(guess: Leaves) -> np.ndarray:
+        gaps = {path: _rows(guess[path]) - _rows(targets[path]) for path in parts}
+        return np.hstack(
+            [gaps[path] ** 2 if isinstance(parts[path], Box) else gaps[path] != 0 for path in parts]
+        ).mean(0)
+
+    own, chance = errors(actions), errors(usual)
+    return float(np.mean(own[chance > 0] / chance[chance > 0])) if chance.any() else 0.0
+
+
+def _added_share(space: Space, predicted: Leaves, guesses: list[Leaves], targets: Leaves) -> float:
+    """Return the squared partial correlation of the policy's and the expert's actions, given the trivial guesses.
+
+    It is positive for a policy that moves the right way, even if holding still is nearer on average.
+    """
+    correlations = []
+    for path in (path for path, leaf in leaves(space).items() if isinstance(leaf, Box)):
+        known = np.stack([_rows(each[path]) for each in guesses], -1)
+        for column, pair in enumerate(np.stack([_rows(predicted[path]).T, _rows(targets[path]).T], -1)):
+            inputs = np.column_stack([known[:, column], np.ones(len(pair))])
+            residuals = pair - inputs @ np.linalg.lstsq(inputs, pair, rcond=None)[0]
+            varies = residuals.std(0) > 1e-6 * pair.std(0) + 1e-12
+            if varies[1]:
+                correlations.append(np.corrcoef(residuals.T)[0, 1] if varies[0] else 0.0)
+    return max(float(np.mean(correlations or [0])), 0) ** 2
+
+
+def _log_likelihoods(policy: Policy, training: Transitions, test: Transitions) -> tuple[float, float] | None:
+    """Return the mean log-likelihood of a choice by the policy, and by each action's frequency."""
+    space = training.demos.action_space
+    if (
+        not isinstance(space, Discrete)
+        or (probabilities := action_probabilities(policy, test, len(training))) is None
     ):
-        if isinstance(leaf, Box):
-            usual[path] = values.mean(0, keepdims=True)
-        else:
-            distinct, counts = np.unique(values, axis=0, return_counts=True)
-            usual[path] = distinct[[counts.argmax()]]
-    return usual
-
-
-def _relative_error(leaf: object, given: np.ndarray, wanted: np.ndarray, usual: np.ndarray) -> float:
-    ours, chance = (
-        _rows((each - wanted.astype(float)) ** 2 if isinstance(leaf, Box) else each != wanted).mean(0)
-        for each in (given, usual)
+        return None
+    counts = np.bincount(training.expert_acts[""] - space.start, minlength=int(space.n)) + 0.5
+    taken = test.expert_acts[""] - space.start
+    return float(np.log(probabilities[np.arange(len(test)), taken]).mean()), float(
+        np.log(counts / counts.sum())[taken].mean()
     )
-    return float(np.mean(ours[chance > 0] / chance[chance > 0])) if chance.any() else 0.0
 
 
 def _actions_along(policy: Policy, steps: Transitions) -> Leaves:
-    """The policy is shown each episode in order, since it may have a memory."""
-    _, first, counts = np.unique(steps.episode, return_index=True, return_counts=True)
+    """Return the policy's action at each step. It is shown each episode in order, since it may have a memory."""
+    _, first, lengths = np.unique(steps.episode, return_index=True, return_counts=True)
+    if isinstance(policy, ConstantPolicy) or n_envs_for(policy) == 1:
+        return policy.act(steps.obs, None, np.isin(np.arange(len(steps)), first), True)[0]
+    policy.seed(0)
     state, chosen = None, []
-    for time in range(counts.max()):
-        obs = steps[first + np.minimum(time, counts - 1)].obs
+    for time in range(lengths.max()):
+        obs = steps[first + np.minimum(time, lengths - 1)].obs
         actions, state = policy.act(obs, state, np.full(len(first), time == 0), True)
         chosen.append(actions)
     by_episode = {path: np.stack([each[path] for each in chosen], 1) for path in chosen[0]}
-    return take(by_episode, np.arange(counts.max()) < counts[:, None])
+    return take(by_episode, np.arange(lengths.max()) < lengths[:, None])

@@ -1,4 +1,4 @@
-"""Whether a reward ranks the demonstrations above worse behaviour, and its returns beside the true ones."""
+"""Does a reward rank the demonstrations above worse behaviour? Without a model, this stands in for the choices."""
 
 from dataclasses import dataclass
 
@@ -9,108 +9,110 @@ from irlkit.data.demos import Demos
 from irlkit.data.spaces import scalar_count
 from irlkit.evaluation.candidates import constants, untrained
 from irlkit.evaluation.canonical import mean_rewards
-from irlkit.evaluation.checks import CheckResults, CheckScore
+from irlkit.evaluation.checks import Answer, CheckResults
 from irlkit.evaluation.context import EvalContext
 from irlkit.evaluation.rollouts import PERTURBED, RANDOM, Rollouts
-from irlkit.models.encoder import has_images
-from irlkit.models.examples import sample_of
+from irlkit.models.encoder import has_images, sample_of
 from irlkit.models.reward import Reward, relabel
 
-_UNTRAINED, _UNTRAINED_ON_IMAGES = 39, 9
-_DRAWS = 8
+EXPERT, TRIVIAL = "expert", "trivial"
+
+_RANKS_WELL, _RANKS_BETTER = 0.8, 0.6
+"""The shares of pairs that the demonstrations must win, for a yes and for partly."""
+_UNTRAINED, _FEW_UNTRAINED, _DRAWS = 29, 9, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Returns:
+    """What one reward pays for each kind of episode."""
+
+    running: dict[str, np.ndarray]
+    """(episodes, time): the sum so far."""
+    endings: dict[str, np.ndarray]
+    lengths: dict[str, np.ndarray]
+    is_constant: bool
+
+    def total(self, kind: str) -> np.ndarray:
+        return self.running[kind][:, -1] + self.endings[kind]
+
+    def wins(self, kinds: list[str], equal_length: bool = False) -> float:
+        """Return the share of pairs in which the demonstration earns more. A tie counts for half."""
+        leads = []
+        for kind in kinds:
+            expert, rival = self.total(EXPERT), self.total(kind)
+            if equal_length:
+                last = np.minimum(self.lengths[EXPERT], self.lengths[kind]) - 1
+                expert, rival = (self.running[each][np.arange(len(last)), last] for each in (EXPERT, kind))
+            leads.append(_leads(expert, rival))
+        return float(1 + np.mean(leads)) / 2
+
+    def step_wins(self, kinds: list[str]) -> float:
+        """Return the same share for single steps, each against the rival's step at that time."""
+        expert, leads = np.diff(self.running[EXPERT], prepend=0), []
+        for kind in kinds:
+            both = np.arange(expert.shape[1]) < np.minimum(self.lengths[EXPERT], self.lengths[kind])[:, None]
+            leads.append(_leads(expert[both], np.diff(self.running[kind], prepend=0)[both]).mean())
+        return float(1 + np.mean(leads)) / 2
+
+
+def _leads(expert: np.ndarray, rival: np.ndarray) -> np.ndarray:
+    return np.sign(expert - rival) * ~np.isclose(expert, rival, 1e-9, 0)
 
 
 class RankingTest:
     """Episodes of several kinds, in which the k-th of each kind is set against the k-th demonstration."""
 
-    def __init__(self, context: EvalContext, rollouts: Rollouts, played: dict[str, Demos]) -> None:
-        self._discount, self._horizons = context.discount, rollouts.horizons
-        self.kinds = ({"shown": rollouts.demos} if rollouts.demos else {}) | played
-        self._batches = {kind: _in_batches(demos) for kind, demos in self.kinds.items()}
-        pooled = Demos.concatenate(list(played.values())).transitions()
-        self.sample = sample_of(pooled, rng := context.rng("test"))
-        self._draws = pooled[rng.integers(len(pooled), size=_DRAWS)].batch()
-        self.lengths = {kind: np.minimum(demos.lengths, self._horizons) for kind, demos in self.kinds.items()}
-
-    def totals(self, reward: Reward) -> "EpisodeReturns":
-        # Sums of a shaped reward are only comparable once the shaping is taken out.
-        level = mean_rewards(reward, self._draws.obs, self._draws).mean() if "s'" in reward.reads else None
-        running, endings, paid = {}, {}, []
-        for kind, demos in self.kinds.items():
-            batches, ended = (
-                self._batches[kind],
-                demos.table["terminated"] & (demos.lengths <= self._horizons),
-            )
-            paid.append(np.concatenate([relabel(batch, reward, discount=0) for batch in batches]))
-            shaping = (
-                0
-                if level is None
-                else np.concatenate([self._shaping(reward, each, level) for each in batches])
-            )
-            running[kind], endings[kind] = self._running(demos, paid[-1] + shaping), np.zeros(len(demos))
-            if ended.any():
-                last = demos.transitions()[demos.step_offsets[1:][ended] - 1].next_obs
-                # The value of ending is spread over the steps that the episode is spared.
-                endings[kind][ended] = (
-                    reward.on_ending(last) * (1 - self._discount) * (self._horizons - demos.lengths)[ended]
-                )
-        is_constant = np.ptp(np.concatenate(paid)) == 0 and not any(map(np.any, endings.values()))
-        return EpisodeReturns(running, endings, self.lengths, bool(is_constant))
-
-    def true_returns(self) -> np.ndarray | None:
-        """Of the played episodes. None where the environment pays nothing to tell them apart."""
-        played = [demos for kind, demos in self.kinds.items() if kind != "shown"]
-        if not all(demos.table["has_rewards"].all() for demos in played):
-            return None
-        returns = np.concatenate([self._running(each, each.transitions().rewards)[:, -1] for each in played])
-        return returns if np.ptp(returns) > 0 else None
-
-    def _shaping(self, reward: Reward, steps: Batch, level: float) -> np.ndarray:
-        before, after = (
-            mean_rewards(reward, each, self._draws) - level for each in (steps.obs, steps.next_obs)
-        )
-        return self._discount * ~steps.terminated * after - before
-
-    def _running(self, demos: Demos, paid: np.ndarray) -> np.ndarray:
-        """(episodes, time): the sum so far."""
-        steps, sums = demos.transitions(), np.zeros((len(demos), self._horizons.max()))
-        counted = steps.time < self._horizons[steps.episode]
-        sums[steps.episode[counted], steps.time[counted]] = paid[counted]
-        return sums.cumsum(1)
-
-
-@dataclass(frozen=True, eq=False)
-class EpisodeReturns:
-    running: dict[str, np.ndarray]
-    endings: dict[str, np.ndarray]
-    lengths: dict[str, np.ndarray]
-    is_constant: bool
-
-    def whole(self, kind: str) -> np.ndarray:
-        return self.running[kind][:, -1] + self.endings[kind]
+    def __init__(self, context: EvalContext, rollouts: Rollouts, rivals: dict[str, Demos]) -> None:
+        self._discount, self._horizons, self.rivals = context.discount, rollouts.horizons, rivals
+        self._kinds = ({EXPERT: rollouts.demos} if rollouts.demos else {}) | rivals
+        self._batches = {kind: _in_batches(demos) for kind, demos in self._kinds.items()}
+        self._lengths = {
+            kind: np.minimum(demos.lengths, self._horizons) for kind, demos in self._kinds.items()
+        }
+        pooled, rng = Demos.concatenate(list(rivals.values())).transitions(), context.rng("ranking")
+        self.sample, self._draws = sample_of(pooled, rng), pooled.sample(_DRAWS, rng)
 
     @property
-    def played(self) -> np.ndarray:
-        return np.concatenate([self.whole(kind) for kind in self.running if kind != "shown"])
+    def episodes_end(self) -> bool:
+        return any(demos.table["terminated"].any() for demos in self._kinds.values())
 
-    def wins(self, kinds: list[str], equal_length: bool = False) -> float:
-        """The share of pairs in which the demonstration earns more. A tie counts for half."""
-        leads = []
-        for kind in kinds:
-            ours, theirs = self.whole("shown"), self.whole(kind)
-            if equal_length:
-                last = np.minimum(self.lengths["shown"], self.lengths[kind]) - 1
-                ours, theirs = (self.running[each][np.arange(len(last)), last] for each in ("shown", kind))
-            leads.append(_leads(ours, theirs))
-        return float(1 + np.mean(leads)) / 2
+    def returns(self, reward: Reward) -> Returns:
+        running, endings, extremes = {}, {}, []
+        for kind, demos in self._kinds.items():
+            rewards = np.concatenate([relabel(batch, reward, discount=0) for batch in self._batches[kind]])
+            extremes += [rewards.min(), rewards.max()]
+            if (
+                "s'" in reward.reads
+            ):  # Sums of a shaped reward are only comparable once the shaping is taken out.
+                rewards += np.concatenate([self._shaping(reward, batch) for batch in self._batches[kind]])
+            running[kind], endings[kind] = self._running(demos, rewards), np.zeros(len(demos))
+            if (ended := demos.table["terminated"] & (demos.lengths <= self._horizons)).any():
+                final_obs = demos.transitions()[demos.step_offsets[1:][ended] - 1].next_obs
+                # The value of ending is spread over the steps that the episode is spared.
+                spared = (self._horizons - demos.lengths)[ended]
+                endings[kind][ended] = reward.on_ending(final_obs) * (1 - self._discount) * spared
+        is_constant = np.ptp(extremes) == 0 and not any(map(np.any, endings.values()))
+        return Returns(running, endings, self._lengths, bool(is_constant))
 
-    def step_wins(self, kinds: list[str]) -> float:
-        """The same for single steps, each against the rival's at that time."""
-        shown, leads = np.diff(self.running["shown"], prepend=0), []
-        for kind in kinds:
-            both = np.arange(shown.shape[1]) < np.minimum(self.lengths["shown"], self.lengths[kind])[:, None]
-            leads.append(_leads(shown[both], np.diff(self.running[kind], prepend=0)[both]).mean())
-        return float(1 + np.mean(leads)) / 2
+    def true_returns(self) -> np.ndarray | None:
+        """Return those of the rivals, or None if the environment pays nothing that tells them apart."""
+        if not all(demos.table["has_rewards"].all() for demos in self.rivals.values()):
+            return None
+        returns = np.concatenate(
+            [self._running(each, each.transitions().rewards)[:, -1] for each in self.rivals.values()]
+        )
+        return returns if np.ptp(returns) > 0 else None
+
+    def _shaping(self, reward: Reward, batch: Batch) -> np.ndarray:
+        level = mean_rewards(reward, self._draws.obs, self._draws).mean()
+        m, next_m = (mean_rewards(reward, obs, self._draws) - level for obs in (batch.obs, batch.next_obs))
+        return self._discount * ~batch.terminated * next_m - m
+
+    def _running(self, demos: Demos, rewards: np.ndarray) -> np.ndarray:
+        steps, sums = demos.transitions(), np.zeros((len(demos), self._horizons.max()))
+        counted = steps.time < self._horizons[steps.episode]
+        sums[steps.episode[counted], steps.time[counted]] = rewards[counted]
+        return sums.cumsum(1)
 
 
 def _in_batches(demos: Demos) -> list[Batch]:
@@ -119,88 +121,105 @@ def _in_batches(demos: Demos) -> list[Batch]:
     return [steps[start : start + size].batch() for start in range(0, len(steps), size)]
 
 
-def _leads(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    return np.sign(ours - theirs) * ~np.isclose(ours, theirs, 1e-9, 0)
+def check_ranking(context: EvalContext, results: CheckResults, test: RankingTest, truth: bool) -> Answer:
+    reward = context.reward
+    assert reward
+    rng, count = (
+        context.rng("controls"),
+        _FEW_UNTRAINED if context.choices or has_images(reward.observation_space) else _UNTRAINED,
+    )
+    own, fixed = test.returns(reward), [test.returns(each) for each in constants(reward)]
+    controls = [test.returns(untrained(reward, rng, test.sample)) for _ in range(count)]
+    if truth and (true_returns := test.true_returns()) is not None:
+        _check_correlation(results, test, true_returns, own, fixed, controls)
+    if context.demos is None:
+        return Answer.unchecked("There are no demonstrations. Give some with --demos.")
 
-
-@dataclass(frozen=True, eq=False)
-class ScoredRewards:
-    ours: EpisodeReturns
-    constants: list[EpisodeReturns]
-    untrained: list[EpisodeReturns]
-
-    @classmethod
-    def of(cls, context: EvalContext, test: RankingTest) -> "ScoredRewards":
-        assert context.reward
-        count = _UNTRAINED_ON_IMAGES if has_images(context.reward.observation_space) else _UNTRAINED
-        rng = context.rng("controls")
-        drawn = (untrained(context.reward, rng, test.sample) for _ in range(count))
-        fixed = constants(context.reward)
-        return cls(test.totals(context.reward), list(map(test.totals, fixed)), list(map(test.totals, drawn)))
-
-
-def check_ranking(test: RankingTest, scored: ScoredRewards, results: CheckResults, which: str) -> CheckScore:
-    groups = {
-        name: [kind for kind in kinds if kind in test.kinds]
-        for name, kinds in (("perturbed", PERTURBED), ("random", RANDOM))
-    }
+    groups = {"perturbed": list(PERTURBED), "random": list(RANDOM), TRIVIAL: [TRIVIAL]}
+    groups = {name: kinds for name, kinds in groups.items() if kinds[0] in test.rivals}
     every = [kind for kinds in groups.values() for kind in kinds]
-    constant = max(scored.constants, key=lambda each: each.wins(every))
+    constant = max(fixed, key=lambda each: each.wins(every))
 
-    def add(check: str, meaning: str, kinds: list[str], equal_length: bool = False) -> np.ndarray:
-        ours, fixed, *others = (
-            each.wins(kinds, equal_length) for each in (scored.ours, constant, *scored.untrained)
+    def add(check: str, meaning: str, shares: list[float]) -> None:
+        results.add(
+            check, meaning, shares[0], constant=shares[1], untrained=np.median(shares[2:]), chance=0.5
         )
-        results.add(check, meaning, ours, constant=fixed, untrained=np.median(others), chance=0.5)
-        return np.array([ours, *others])
 
+    rewards = [own, constant, *controls]
+    which = (
+        "a held-out episode" if context.n_fitted < len(context.demos) else "an episode that it was fitted to"
+    )
     for name, kinds in groups.items():
-        if kinds:
-            add(f"ranks above {name}", f"How often {which} earns more than a {name} one.", kinds)
-    if any((test.lengths[kind] != test.lengths["shown"]).any() for kind in every):
-        ours, *others = add(
+        add(
+            f"ranks above {name}",
+            f"How often {which} earns more than a {name} one.",
+            [each.wins(kinds) for each in rewards],
+        )
+    at_equal_length = [each.wins(every, equal_length=True) for each in rewards]
+    if test.episodes_end:
+        add(
             "ranks at equal length",
-            "The same for both kinds, with each pair cut to its shorter episode.",
-            every,
-            True,
+            "The same for all kinds, with each pair cut to its shorter episode.",
+            at_equal_length,
         )
-        if ours >= 0.75 and ours > np.quantile(others, 0.9):
-            results.findings.append(
-                "It prefers the expert's steps even where the episodes are cut to one length."
-            )
+    by_step, by_episode = np.array([[each.step_wins(every), each.wins(every)] for each in rewards]).T
+    add(
+        "ranks step by step",
+        "The same for single steps, each against the rival's step at that time.",
+        list(by_step),
+    )
+
+    wins = by_episode[0]
+    evidence = f"By it, {which} earns more than worse behaviour in {wins:.0%} of pairs."
     # Many an untrained reward wins every pair of episodes by a rough trend. Single steps tell them apart.
-    all_ = [scored.ours, *scored.untrained]
-    by_step, by_episode = np.array([[each.step_wins(every), each.wins(every)] for each in all_]).T
-    meaning = "The same for single steps, each against the rival's step at that time."
-    results.add(
-        "ranks step by step", meaning, by_step[0], constant=0.5, untrained=np.median(by_step[1:]), chance=0.5
+    merit, _, *untrained_merits = by_step + by_episode - 1
+    bar = np.quantile(untrained_merits, 0.9)
+    is_more_than_length = at_equal_length[0] >= 0.75 and at_equal_length[0] > np.quantile(
+        at_equal_length[2:], 0.9
     )
-    score, merits = 2 * by_episode[0] - 1, by_step + by_episode - 1
-    noise = 2 / np.sqrt(len(every) * len(test.lengths["shown"]))
-    feat = "ranks the demonstrations above worse behaviour"
-    return CheckScore(
-        feat, score, -score, 2 * constant.wins(every) - 1, merits[1:], noise, finer=(merits[0], -merits[0])
-    )
+    if (
+        test.episodes_end
+        and wins > _RANKS_BETTER
+        and by_episode[1] >= max(_RANKS_BETTER, wins - 0.1)
+        and not is_more_than_length
+    ):
+        evidence += " A constant reward does as well, and at equal lengths this one does no better than untrained ones."
+        return Answer("partly", evidence, "length")
+    if own.is_constant:
+        return Answer("no", "It is constant, so it prefers nothing.")
+    if wins <= 1 - _RANKS_WELL and -merit > bar:
+        return Answer("no", f"{evidence} Its negative ranks them rightly.", "backwards")
+    if TRIVIAL in groups and (over_trivial := own.wins([TRIVIAL])) < 0.5:
+        return Answer(
+            "no", f"{evidence} But it prefers a trivial policy to the expert in {1 - over_trivial:.0%}."
+        )
+    equals = np.count_nonzero(np.array(untrained_merits) >= merit)
+    evidence += f" It beats {count - equals} of {count} untrained rewards at that."
+    if wins >= _RANKS_WELL and merit > np.median(untrained_merits):
+        return Answer("yes" if merit > bar else "partly", evidence)
+    return Answer("partly" if wins > _RANKS_BETTER and not equals else "no", evidence)
 
 
-def check_correlation(truth: np.ndarray, scored: ScoredRewards, results: CheckResults) -> CheckScore:
-    def correlation(totals: EpisodeReturns) -> float:
-        returns = totals.played
+def _check_correlation(
+    results: CheckResults,
+    test: RankingTest,
+    truth: np.ndarray,
+    own: Returns,
+    fixed: list[Returns],
+    controls: list[Returns],
+) -> None:
+    def correlation(returns: Returns) -> float:
+        totals = np.concatenate([returns.total(kind) for kind in test.rivals])
         return (
-            float(np.corrcoef(returns, truth)[0, 1])
-            if np.ptp(returns) > 1e-9 * np.abs(returns).max()
-            else 0.0
+            float(np.corrcoef(totals, truth)[0, 1]) if np.ptp(totals) > 1e-9 * np.abs(totals).max() else 0.0
         )
 
-    ours, constant = correlation(scored.ours), max(map(correlation, scored.constants))
-    others = np.array([correlation(each) for each in scored.untrained])
     meaning = (
         f"With the true returns, over {len(truth)} episodes of mixed quality. "
         "An untrained reward's sign is luck, so its size is shown."
     )
-    results.add(
-        "return correlation", meaning, ours, constant=constant, untrained=np.median(np.abs(others)), chance=0
-    )
-    return CheckScore(
-        "ranks episodes as the true reward does", ours, -ours, constant, others, 2 / np.sqrt(len(truth))
-    )
+    beside = {
+        "constant": max(map(correlation, fixed)),
+        "untrained": np.median([abs(correlation(each)) for each in controls]),
+    }
+    results.add("return correlation", meaning, correlation(own), **beside, chance=0)

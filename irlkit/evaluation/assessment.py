@@ -1,0 +1,333 @@
+"""Assessment: which checks answer each question, given what there is to judge by."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from irlkit.data.demos import Demos
+from irlkit.envs.task import Task
+from irlkit.errors import IrlkitError
+from irlkit.evaluation.baselines import HOLD_STILL, ZERO, trivial_policies
+from irlkit.evaluation.candidates import EnvTable, env_table
+from irlkit.evaluation.checks import Answer, CheckResults, Question
+from irlkit.evaluation.checks.actions import check_actions, clone_of
+from irlkit.evaluation.checks.behaviour import check_counts, check_coverage, check_likeness
+from irlkit.evaluation.checks.choices import Fold, TableChoices, check_choices, make_folds
+from irlkit.evaluation.checks.inputs import check_inputs
+from irlkit.evaluation.checks.planning import (
+    check_regret,
+    check_reproduction,
+    completed,
+    expert_score,
+    goal_rewards,
+    start_weights,
+)
+from irlkit.evaluation.checks.ranking import TRIVIAL, RankingTest, check_ranking
+from irlkit.evaluation.checks.retraining import check_against_true_training, check_optimised, check_retraining
+from irlkit.evaluation.checks.returns import check_return, check_success
+from irlkit.evaluation.checks.stability import can_refit, check_stability, default_refits
+from irlkit.evaluation.checks.transfer import FAILS, check_transfer
+from irlkit.evaluation.checks.truth import check_truth
+from irlkit.evaluation.context import EvalContext
+from irlkit.evaluation.regret import RETRAINING_STEPS
+from irlkit.evaluation.returns import Evaluation, Measure
+from irlkit.evaluation.rollouts import STEPS, ModelRollouts, Rollouts, SimulatorRollouts
+from irlkit.models.policy import Policy
+from irlkit.models.reward import relabel
+from irlkit.tabular.index import has_destination
+from irlkit.tabular.planning import policy_iteration
+from irlkit.tabular.policy import TabularPolicy, always_best
+
+_NO_DEMOS = Answer.unchecked("There are no demonstrations to compare it with. Give some with --demos.")
+_NO_TRUTH = Answer.unchecked("The environment's reward was left out.")
+_NO_ENV = Answer.unchecked("There is no environment. Name one with --env.")
+_RETRAIN = f"That takes training afresh on the reward. Allow steps for it: --retrain {RETRAINING_STEPS}."
+_MAX_COUNTED_STEPS = 20_000
+
+
+class Assessment:
+    def __init__(self, context: EvalContext, truth: bool = True, success: Measure | None = None) -> None:
+        self.context, self.results = context, CheckResults()
+        self._truth, self._success = truth, success
+        if (
+            context.demos is None
+            and context.run
+            and context.run.manifest.demos
+            and "subsample" in context.config
+        ):
+            self.results.gaps.append(
+                "Whatever needs the demonstrations, which were not found. Give their file: --demos."
+            )
+
+    @cached_property
+    def has_reward(self) -> bool:
+        """Whether there is a reward that can be computed. That of a loaded run may lack the user's code."""
+        context = self.context
+        if context.reward and context.run and context.policy and context.demos and not context.model:
+            try:
+                relabel(context.demos.transitions()[:2].batch(), context.reward, 0)
+            except IrlkitError as error:
+                self.results.gaps.append(f"The reward, so only the policy is judged. {error}")
+                self.context = replace(context, reward=None)
+        return self.context.reward is not None
+
+    @cached_property
+    def reproduced(self) -> Demos | None:
+        """The policy's episodes. A tabular policy errs as often as its fit believes the expert does."""
+        policy = self.context.policy or self._planned_policy
+        if self._rollouts is None or policy is None:
+            return None
+        return self._rollouts.play(
+            policy, deterministic=not (policy.is_soft or isinstance(policy, TabularPolicy))
+        )
+
+    def of_policy(
+        self, played: Evaluation | None, refits: int | None, changed: Task | None
+    ) -> dict[Question, Answer]:
+        context, results, answers = self.context, self.results, self.results.answers
+        assert context.policy
+        if played:
+            answers["success"] = check_success(played) if self._truth or self._success else _NO_TRUTH
+            answers["return"] = check_return(played) if self._truth else _NO_TRUTH
+        else:
+            answers["success"] = answers["return"] = _NO_TRUTH if context.task else _NO_ENV
+        if changed:
+            results.findings.append(
+                "Success and return are those in the changed environment, and the rest in its own."
+            )
+
+        def needless(*decided_by: Question) -> Answer | None:
+            is_decided = any(answers[each].is_checked for each in decided_by)
+            return Answer.unchecked("Playing it gave more direct evidence.") if is_decided else None
+
+        with results.attempt("Comparing its episodes with the expert's", "behaviour"):
+            answers["behaviour"] = (
+                needless("success", "return")
+                or (_NO_ENV if not context.task else None)
+                or (check_likeness(context, results, context.policy) if context.demos else _NO_DEMOS)
+            )
+        with results.attempt("Predicting held-out actions", "actions"):
+            if context.demos is None or not context.demos.has_actions:
+                answers["actions"] = Answer.unchecked(
+                    "There are no demonstrated actions. Give some with --demos."
+                )
+            else:
+                skip = (
+                    needless("success", "return", "behaviour")
+                    if context.n_fitted == len(context.demos)
+                    else None
+                )
+                answers["actions"] = skip or check_actions(context, results, may_refit=refits != 0)
+        self._describe_behaviour()
+        return answers
+
+    def of_reward(self, refits: int | None, retrain: int, changed: Task | None) -> dict[Question, Answer]:
+        context, results, answers = self.context, self.results, self.results.answers
+        refits = (default_refits(context) if refits is None else refits) * can_refit(context)
+        folds: list[Fold] = []
+        with results.attempt("Ranking episodes by it", "choices"):
+            answers["choices"] = self._ranking()
+        if context.choices:
+            with results.attempt("Predicting the choices by it", "choices"):
+                folds = make_folds(context, results, context.choices.view.episode, refits)
+                answers["choices"] = check_choices(context, results, TableChoices(context), folds)
+        with results.attempt("Measuring its distance from the true reward", "truth"):
+            answers["truth"] = self._distance_from_truth()
+        with results.attempt("Optimising it", "objective"):
+            answers["objective"] = self._objective(folds, retrain)
+        if self._is_constant and answers["objective"].result == "yes":
+            answers["choices"] = replace(answers["choices"], diagnosis="length")
+        with results.attempt("Optimising it in a changed world", "transfer"):
+            answers["transfer"] = self._transfer(changed, retrain)
+
+        self._describe_behaviour()
+        if refits and (context.model or context.task):
+            with results.attempt("Measuring its stability"):
+                check_stability(context, results, refits)
+        elif context.n_fitted:
+            results.gaps.append(
+                "Stability over seeds and resampled episodes, which takes fitting again: --refits 2."
+            )
+        rivals = {} if context.choices else self._rivals
+        if episodes := Demos.concatenate(list(rivals.values())) if rivals else context.demos:
+            with results.attempt("Finding what it depends on"):
+                check_inputs(context, results, episodes.transitions())
+        return answers
+
+    def _ranking(self) -> Answer:
+        context, rollouts = self.context, self._rival_rollouts
+        assert context.reward
+        if rollouts is None or not self._rivals:
+            return (
+                _NO_DEMOS
+                if context.demos is None
+                else Answer.unchecked("That takes a model or a simulator. Give --env.")
+            )
+        if rollouts.demos and not rollouts.demos.has_actions and "a" in context.reward.reads:
+            return Answer.unchecked("The reward reads actions, and the demonstrations have none.")
+        return check_ranking(context, self.results, RankingTest(context, rollouts, self._rivals), self._truth)
+
+    def _distance_from_truth(self) -> Answer:
+        if self.context.is_routing:
+            return Answer.unchecked("The distances are not defined for routes.")
+        if self.context.task is None:
+            return Answer.unchecked("There is no environment, and so no true reward.")
+        return check_truth(self.context, self.results, self._true_table) if self._truth else _NO_TRUTH
+
+    def _objective(self, folds: list[Fold], retrain: int) -> Answer:
+        context, results, table = self.context, self.results, self._true_table
+        if context.task and not (context.is_routing or self._has_exact_model):
+            if retrain:
+                return check_retraining(context, results, retrain, self._truth, self._success)
+            if self._planned_policy:
+                return check_optimised(context, results, self._planned_policy, self._truth, self._success)
+            return Answer.unchecked(_RETRAIN)
+        choices = results.answers["choices"]
+        if folds:
+            by_likeness = check_reproduction(context, results, folds, choices)
+        else:
+            by_likeness = (
+                _NO_DEMOS
+                if context.model
+                else Answer.unchecked("That takes a model or a simulator. Give --env.")
+            )
+        if table is None or not (by_truth := check_regret(context, results, table)).is_checked:
+            return by_likeness
+        if (
+            by_truth.result != "yes"
+            and by_likeness.result == choices.result == "yes"
+            and expert_score(context, table) < FAILS
+        ):
+            evidence = (
+                f"{by_truth.evidence} The expert does badly too. To leave that reward out, give --no-truth."
+            )
+            results.answers["truth"] = Answer(
+                "no", f"{results.answers['truth'].evidence} {evidence}", "other aim"
+            )
+            return by_likeness
+        return by_truth
+
+    def _transfer(self, changed: Task | None, retrain: int) -> Answer:
+        context, results = self.context, self.results
+        found = []
+        if (objective := results.answers["objective"]).result != "no":
+            if (table := self._true_table) and not objective.is_proxy:
+                mdp = table.model.mdp
+                starts = ~mdp.is_terminal if mdp.initial is None else mdp.initial
+                found.append(
+                    check_transfer(context, results, table.model, table.true_reward, starts, is_true=True)
+                )
+            elif context.model and self._has_exact_model and (goals := goal_rewards(context)):
+                found.append(
+                    check_transfer(
+                        context, results, context.model, goals[0], start_weights(context), is_true=False
+                    )
+                )
+        if changed and self._truth:
+            if table := _usable_table(changed):
+                found.append(check_regret(context, results, table, " in the changed world"))
+            else:
+                found.append(
+                    check_against_true_training(context, results, changed, retrain)
+                    if retrain
+                    else Answer.unchecked(_RETRAIN)
+                )
+        if found:
+            worst = min(found, key=lambda each: ["no", "partly", "yes", "not checked"].index(each.result))
+            return Answer(worst.result, " ".join(each.evidence for each in found))
+        if objective.result == "no":
+            return Answer.unchecked("It fails in its own world already.")
+        if context.task and self._truth:
+            return Answer.unchecked("Give a changed world with --env or --env-kwargs.")
+        return Answer.unchecked("Without a true reward, nothing says what the expert would do there.")
+
+    def _describe_behaviour(self) -> None:
+        context, rollouts = self.context, self._rollouts
+        with self.results.attempt("Describing its behaviour"):
+            if context.demos:
+                check_coverage(context, self.results, self.reproduced)
+            if rollouts and rollouts.demos and self.reproduced:
+                check_counts(context, self.results, rollouts.demos, self.reproduced, rollouts.horizons)
+
+    @cached_property
+    def _true_table(self) -> EnvTable | None:
+        return _usable_table(self.context.task) if self._truth and self.context.task else None
+
+    @property
+    def _has_exact_model(self) -> bool:
+        """A grid over a continuous space only approximates the simulator."""
+        model = self.context.model
+        return self._true_table is not None or (
+            model is not None and (model.index.grid is None or not self.context.task)
+        )
+
+    @property
+    def _is_constant(self) -> bool:
+        context = self.context
+        if context.model is None or context.reward is None:
+            return False
+        table, is_terminal = context.table_of(context.reward), context.model.mdp.is_terminal
+        living = table[~is_terminal]
+        is_level = np.ptp(table) == 0 or (
+            np.ptp(living) <= 1e-12 * np.abs(living).max() and not table[is_terminal].any()
+        )
+        return bool(is_level and is_terminal.any())
+
+    @cached_property
+    def _rollouts(self) -> Rollouts | None:
+        return self._rollouts_of(STEPS)
+
+    @cached_property
+    def _rival_rollouts(self) -> Rollouts | None:
+        """In a model the ranking decides nothing, so fewer episodes do."""
+        return self._rollouts_of(STEPS // 4) if self.context.choices else self._rollouts
+
+    def _rollouts_of(self, steps: int) -> Rollouts | None:
+        context, demos = self.context, self.context.test_demos
+        if context.task and (not context.is_routing or (demos and has_destination(demos.observation_space))):
+            return SimulatorRollouts(context.task, demos, context.seed, steps)
+        if context.model and context.choices and demos and not context.is_routing:
+            is_table = isinstance(context.policy, TabularPolicy | None)
+            if is_table and demos.observation_space == context.model.index.observation_space:
+                return ModelRollouts(context.model, demos, context.seed, steps)
+        return None
+
+    @cached_property
+    def _rivals(self) -> dict[str, Demos]:
+        """Worse behaviour than the expert's: a clone under rising noise, and a policy that does nothing."""
+        context, rollouts = self.context, self._rival_rollouts
+        if rollouts is None or context.is_routing:
+            return {}
+        rivals = rollouts.mixed(self._clone() or context.policy or self._planned_policy)
+        if context.task and context.demos and context.demos.has_actions:
+            idle = trivial_policies(context.demos.transitions()[:_MAX_COUNTED_STEPS])
+            if policy := idle.get(HOLD_STILL) or idle.get(ZERO):
+                rivals[TRIVIAL] = rollouts.play(policy)
+        return rivals
+
+    def _clone(self) -> Policy | None:
+        context = self.context
+        if context.model and context.choices and not (context.model.index.grid and context.task):
+            cloned = completed(
+                context.model.mdp.uniform_policy, context.choices.state, context.choices.action
+            )
+            return TabularPolicy(context.model.index, always_best(cloned))
+        return clone_of(context.demos.transitions(), context.seed) if context.demos else None
+
+    @cached_property
+    def _planned_policy(self) -> Policy | None:
+        context = self.context
+        if context.model is None or context.reward is None:
+            return None
+        plan = policy_iteration(context.model.mdp, context.table_of(context.reward), context.discount)
+        return TabularPolicy(context.model.index, plan.policy)
+
+
+def _usable_table(task: Task) -> EnvTable | None:
+    table = env_table(task)
+    return (
+        table
+        if table and table.model.is_small and np.isfinite(table.rewards).all() and table.rewards.any()
+        else None
+    )
