@@ -7,17 +7,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from irlkit.api.simulated_checks import states_follow_actions, with_simulated_endings
 from irlkit.data.demos import Demos
-from irlkit.data.editing import pair_actions_with_earlier_states
+from irlkit.data.editing import end_early, pair_actions_with_earlier_states, split_episodes
 from irlkit.data.frames import Column
 from irlkit.data.relabelling import recoded
 from irlkit.data.spaces import flatten, leaves
+from irlkit.data.transitions import Transitions
 from irlkit.envs.probe import Probe
 from irlkit.envs.task import Task, check_fits, time_limit_of
 from irlkit.errors import IrlkitError, warn
 
 _MOST_STEPS_TO_SIMULATE = 200_000
+_TRIALS = 200
 _ROUNDING = 1e-3
 
 
@@ -62,14 +63,14 @@ def checked_against(env: gym.Env, demos: Demos, state_after_action: bool | None)
     limit, shifted = time_limit_of(env), bool(state_after_action)
     if demos.has_actions and demos.steps <= _MOST_STEPS_TO_SIMULATE and Probe.works_on(env):
         probe = Probe(env)
-        if state_after_action is None and states_follow_actions(probe, demos):
+        if state_after_action is None and _states_follow_actions(probe, demos):
             warn(
                 "The simulator shows that each row holds the state after its action, so actions were paired with "
                 "the row before, and each episode's first action was left out. To undo this, add "
                 "--no-state-after-action."
             )
             demos, shifted = pair_actions_with_earlier_states(demos), True
-        demos = with_simulated_endings(probe, demos)
+        demos = _with_simulated_endings(probe, demos)
     if limit and demos.lengths.max() > limit + 1:
         warn(
             f"An episode has {demos.lengths.max():,} steps, past the limit of {limit:,}. Is a boundary unmarked?"
@@ -77,6 +78,57 @@ def checked_against(env: gym.Env, demos: Demos, state_after_action: bool | None)
     # Rows that hold the state after their action have lost the first step by now.
     demos = with_time_limit(demos, limit and limit - (shifted and limit not in demos.lengths))
     return _marking_a_late_start(env, demos)
+
+
+def _states_follow_actions(probe: Probe, demos: Demos) -> bool:
+    """Whether the simulator explains the log only if each row holds the state after its action."""
+    steps = demos.transitions()
+    steps = steps[~steps.is_last]
+    if demos.table["has_final_observation"].any() or not len(steps):
+        return False
+    actions, next_actions = steps.acts[""], replace(steps, steps=steps.steps + 1).acts[""]
+    # Only where the action changes can the two pairings differ.
+    telling = np.flatnonzero((actions != next_actions).reshape(len(steps), -1).any(1))
+    telling = telling[:: max(1, len(telling) // _TRIALS)]
+    if not telling.size:
+        return False
+    as_is, shifted = (
+        _simulate(probe, steps[telling], each[telling])[0].mean() for each in (actions, next_actions)
+    )
+    return bool(shifted > 0.8 and as_is < 0.5)
+
+
+def _with_simulated_endings(probe: Probe, demos: Demos) -> Demos:
+    """Part episodes without flags at resets, mark terminations, and drop rows that run on past one."""
+    steps = demos.transitions()
+    steps = steps[~(demos.table["terminated"] | demos.table["truncated"])[steps.episode]]
+    if not steps.has_next.any():
+        return demos
+    follows, ends = _simulate(probe, steps, steps.acts[""])
+    if follows[steps.has_next].mean() < 0.8:  # It is not this simulator's log, or the simulator is random.
+        return demos
+    if (resets := ~follows & ~steps.is_last & (demos.table["name"] == "")[steps.episode]).any():
+        warn(
+            f"Started a new episode at {np.count_nonzero(resets):,} row(s) that the simulator shows to be resets."
+        )
+        demos = split_episodes(demos, steps.steps[resets] + 1)
+
+    endings = demos.transitions()[steps.steps[ends]]
+    ended, first = np.unique(endings.episode, return_index=True)
+    lengths = demos.lengths.copy()
+    lengths[ended] = endings.time[first] + 1
+    if (surplus := demos.lengths - lengths).any():
+        warn(f"Left out {surplus.sum():,} action(s) past the point where the simulator ends the episode.")
+    demos = end_early(demos, lengths)
+    demos.table["terminated"][ended] = True
+    return demos
+
+
+def _simulate(probe: Probe, steps: Transitions, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Say for each step whether the simulator reaches the logged next observation, and whether it terminates."""
+    reached, _, ends = zip(*map(probe.step, steps.obs[""], actions), strict=True)
+    close = np.isclose(reached, steps.next_obs[""], rtol=1e-4, atol=1e-5)
+    return np.asarray(close.reshape(len(steps), -1).all(1)), np.array(ends)
 
 
 def _marking_a_late_start(env: gym.Env, demos: Demos) -> Demos:

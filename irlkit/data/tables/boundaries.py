@@ -94,8 +94,7 @@ def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
     if options.episode_length:
         episodes = _cut_by_length(episodes, options.episode_length)
     if clock and not roles.next_obs and (gaps := clock.gaps(order, episodes.first) & has_action).any():
-        remedy = f" To keep the episodes whole, add --ignore {clock.name}."
-        episodes = _split_at(reader, episodes, gaps, f"before which {clock.name!r} skips some steps", remedy)
+        episodes = _split_at(reader, episodes, gaps, f"after a gap in time (--ignore {clock.name} keeps it)")
         return replace(episodes, at_gap=gaps | np.append(gaps[1:], False))
     return episodes
 
@@ -163,12 +162,10 @@ def _shifted(flags: np.ndarray) -> np.ndarray:
     return np.append(False, flags[:-1])
 
 
-def _split_at(
-    reader: CellReader, episodes: EpisodeRows, rows: np.ndarray, which: str, remedy: str = ""
-) -> EpisodeRows:
+def _split_at(reader: CellReader, episodes: EpisodeRows, rows: np.ndarray, which: str) -> EpisodeRows:
     if rows.any():
         place = reader.table.place(int(episodes.table_rows()[rows.argmax()]))
-        warn(f"Started a new episode at {np.count_nonzero(rows):,} row(s) {which}, first at {place}.{remedy}")
+        warn(f"Started a new episode at {rows.sum():,} row(s) {which}, first at {place}.")
     return replace(episodes, first=episodes.first | rows)
 
 

@@ -78,7 +78,5 @@ def next_names(name: str) -> list[str]:
 
 def natural_order(name: str) -> list[str | int]:
     """Return a key that sorts obs_2 before obs_10."""
-    return [
-        int(part) if position % 2 else part
-        for position, part in enumerate(re.split(r"(\d+)", name.casefold()))
-    ]
+    parts = re.split(r"(\d+)", name.casefold())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]

@@ -82,13 +82,12 @@ def read_parquet(path: Path) -> pa.Table:
 
 
 def _from_parquet(path: Path) -> Table:
-    table = read_parquet(path)
-    columns = list(zip(table.column_names, table.columns, strict=True))
-    read = Table.of(columns, lambda row: f"row {row + 1} of {path.name}")
-    if (stored := (table.schema.metadata or {}).get(SCHEMA_KEY)) is None:
-        return read
+    arrow = read_parquet(path)
+    columns = list(zip(arrow.column_names, arrow.columns, strict=True))
+    stored = (arrow.schema.metadata or {}).get(SCHEMA_KEY)
     with reporting_damage(path):
-        return replace(read, schema=Schema.from_json(json.loads(stored)))
+        schema = Schema.from_json(json.loads(stored)) if stored else None
+    return replace(Table.of(columns, lambda row: f"row {row + 1} of {path.name}"), schema=schema)
 
 
 def _read_delimited(path: Path, data: bytes, options: ImportOptions) -> Table:

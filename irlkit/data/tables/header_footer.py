@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median_high
 
 import numpy as np
 import pyarrow.compute as pc
@@ -69,10 +70,9 @@ def header_position(rows: Rows, options: ImportOptions) -> int | None:
         return options.header_row - 1 if max(options.header_row, 1) <= len(rows) else None
     named = {name.casefold() for name in (*options.episode, *options.obs, *options.action, *options.time)}
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    counts = sorted(count for count in filled if count)
-    if not counts:
+    if not any(filled):
         return None
-    usual = counts[len(counts) // 2]
+    usual = median_high(filter(None, filled))
     # An index column has no name.
     full = [i for i, row in enumerate(rows) if filled[i] and filled[i] + (not row[0].strip()) >= usual]
     numeric = _numeric_columns([rows[i] for i in full[len(full) // 2 :]])

@@ -185,13 +185,12 @@ def _rewards(
     reader: CellReader, roles: Roles, rows: Selection, length: np.ndarray
 ) -> tuple[dict[str, Cells], np.ndarray | bool]:
     """Return the column of rewards, if there is one, and which episodes have them."""
-    if not roles.reward or reader.numbers(*roles.reward).missing.all():
+    column = reader.numbers(*roles.reward).take(rows) if roles.reward else None
+    if column is None or column.missing.all():
         return {}, False
-    column = reader.numbers(*roles.reward).take(rows)
     values = column.values if column.values.dtype.kind == "f" else column.values.astype(float)
     has_rewards = ~np.logical_and.reduceat(column.missing, np.cumsum(length) - length)
-    if not has_rewards.all():
-        values = np.where(np.repeat(has_rewards, length), values, np.nan)
+    values = values if has_rewards.all() else np.where(np.repeat(has_rewards, length), values, np.nan)
     return {"rewards": values}, has_rewards
 
 

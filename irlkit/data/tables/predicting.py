@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,9 +35,6 @@ from irlkit.files import PathLike
 
 _KEYS = ("episode", "time")
 
-Act = Callable[[Leaves, Any, np.ndarray, bool], tuple[Leaves, Any]]
-"""A policy's `act`."""
-
 
 class NewRows:
     """The observations in a table, read as the demonstrations' own were unless the options say otherwise."""
@@ -56,8 +52,8 @@ class NewRows:
     def blocks(self) -> list[Leaves]:
         return in_blocks(self._obs)
 
-    def actions(self, act: Act, has_memory: bool) -> Leaves:
-        """Give each observation to a policy. One that keeps a state is led through each episode in order."""
+    def actions(self, act: Callable[..., tuple[Leaves, object]], has_memory: bool) -> Leaves:
+        """Give each observation to a policy's `act`. One that keeps a state is led through each episode in order."""
         is_stateful = act(take(self._obs, slice(1)), None, np.ones(1, bool), True)[1] is not None
         episodes = _episodes(self._reader) if is_stateful else None
         if has_memory and episodes is None:
@@ -81,9 +77,9 @@ class NewRows:
     def answers(self, columns: Mapping[str, np.ndarray]) -> pd.DataFrame:
         """Put each observation's answer under its row's index or ids. A row that was skipped gets none."""
         frame = pd.DataFrame(columns, index=self._complete)
-        if len(frame) < len(self._index):
-            frame = frame.convert_dtypes(convert_floating=False).reindex(range(len(self._index)))
-        return frame.set_axis(self._index)
+        if len(frame) < len(self._index):  # Integers stay integers beside the gaps.
+            frame = frame.astype(dict.fromkeys(frame.select_dtypes("integer"), "Int64"))
+        return frame.reindex(range(len(self._index))).set_axis(self._index)
 
 
 def batch_by_name(

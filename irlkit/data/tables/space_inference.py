@@ -49,7 +49,7 @@ def infer_space(columns: Sequence[Column], role: str, kind: Space | str | None, 
         if is_action and not any(discrete) and all(map(_is_whole, columns)):
             warn("Took the actions for quantities. If they are choices, add --action-space discrete.")
         elif is_action and not all(integers):
-            discrete = list(map(_is_switch, columns))
+            discrete = [c.is_integer and c.values.ndim == 1 and _is_switch(c.values) for c in columns]
     parts = list(map(_leaf, columns, discrete))
     if all(column.key for column in columns):
         return _nested([(column.key, part) for column, part in zip(columns, parts, strict=True)])
@@ -176,9 +176,8 @@ def _are_choices(integers: np.ndarray, most_choices: float) -> bool:
     return math.isinf(most_choices) or len(_distinct(integers)) <= most
 
 
-def _is_switch(column: Column) -> bool:
-    values = column.values
-    return column.is_integer and values.ndim == 1 and len(values) > 2 and len(_distinct(values)) == 2
+def _is_switch(integers: np.ndarray) -> bool:
+    return len(_distinct(integers)) == 2 < len(integers)
 
 
 def _distinct(integers: np.ndarray) -> np.ndarray:

@@ -25,8 +25,7 @@ class Clock:
     """One or more columns of times, as sortable numbers."""
 
     def __init__(self, reader: CellReader, names: Sequence[str]) -> None:
-        self.name, self._flag = " ".join(names), shlex.join(names)
-        self._stated = bool(reader.options.time)
+        self.name, self._stated = shlex.join(names), bool(reader.options.time)
         self._holds_dates = all(_holds_dates(reader, name) for name in names)
         self._time_of_day = is_time_of_day(reader, names[0])
         self.readings = [self._joined(each) for each in product(*(_readings(reader, name) for name in names))]
@@ -47,14 +46,14 @@ class Clock:
         order, *others = (np.lexsort((times, group)) for times in self.readings)
         if any((other != order).any() for other in others):
             raise IrlkitError(
-                f"The dates in column {self.name!r} could be day-first or month-first, and the order of the rows "
+                f"The dates in {self.name} could be day-first or month-first, and the order of the rows "
                 "depends on it. Say which with --date-format, like '%d/%m/%Y'."
             )
         ticks = np.diff(self.readings[0][order])[np.diff(group[order]) == 0]
         # Months wrap round, clocks pass midnight, and a time may be a duration. Dates and even ticks rule those out.
         doubtful = self._time_of_day or not (self._holds_dates or matches(TIMESTAMP, self.name))
         if not ticks.all() or (doubtful and not self._stated and not np.allclose(ticks, ticks[0])):
-            remedy = f"--time {self._flag}" if ticks.all() else "--episode or a finer --time, as it repeats"
+            remedy = f"--time {self.name}" if ticks.all() else "--episode or a finer --time, as it repeats"
             raise IrlkitError(
                 f"Column {self.name!r} is taken for the time, but the rows are not in its order. To sort by it, "
                 f"add {remedy}. If it is a feature, list the features with --obs; if neither, --ignore it."
@@ -87,8 +86,7 @@ class Clock:
 
 
 def is_time_of_day(reader: CellReader, name: str) -> bool:
-    cells = reader.table.columns[name]
-    return is_arrow(cells) and re.match(r"\s*\d\d?:\d\d", str(cells[0])) is not None
+    return re.match(r"\s*\d\d?:\d\d", str(reader.table.columns[name][0])) is not None
 
 
 def _holds_dates(reader: CellReader, name: str) -> bool:
