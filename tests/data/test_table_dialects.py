@@ -218,10 +218,10 @@ RANDOM = np.random.default_rng(0).random(40)
         ({"state": ["CA", "NY"] * 20}, "--obs state x"),
         ({"obs_count": ROWS % 4}, "--obs obs_count x"),
         ({"seed": RANDOM}, "'seed'"),
-        ({"action": None, "action_time": RANDOM, "decision": 1}, "could be action_time, decision"),
+        ({"action": None, "action_time": RANDOM, "decision": 1}, "among action_time, decision"),
         ({"action": None, "action_delay": RANDOM, "treatment": 1}, "--action"),
         ({"action": None, "action_x": RANDOM, "action_y": RANDOM, "action_time": RANDOM}, "--action"),
-        ({"action": None, "choice": 0, "control": 1}, "could be choice, control"),
+        ({"action": None, "choice": 0, "control": 1}, "among choice, control"),
     ],
     ids=lambda value: ", ".join(value) if isinstance(value, dict) else "",
 )

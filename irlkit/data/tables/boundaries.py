@@ -62,7 +62,7 @@ def find_episodes(reader: CellReader, roles: Roles) -> EpisodeRows:
 
     group, group_names = _groups(reader, roles)
     order: Selection = slice(None) if (group[1:] >= group[:-1]).all() else np.argsort(group, kind="stable")
-    first = np.append(True, np.diff(group[order]) != 0)
+    first = np.append(True, group[order][1:] != group[order][:-1])
     has_ids = not all(matches(VECTOR_ENV, name) for name in roles.episode)
     clock = Clock(reader, roles.time) if roles.time else None
     if clock and not clock.runs_forward(order, first):

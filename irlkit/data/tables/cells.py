@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from operator import methodcaller
+from functools import partial
 from typing import Self
 from unicodedata import normalize
 
@@ -102,7 +100,7 @@ class CellReader:
         """The mark to assume where no column in use shows one. It becomes a comma once one is seen."""
         self.columns: dict[str, Column] = {}
         """Those that were read, and perhaps corrected since."""
-        self._shown_decimal = cache(self._find_decimal)
+        self._shown: set[str | None] = set()
         self._markers = MISSING + [marker.strip().casefold() for marker in options.missing]
 
     def values(self, name: str) -> Column:
@@ -131,8 +129,7 @@ class CellReader:
 
     def texts(self, name: str) -> tuple[np.ndarray, list[str]]:
         """Return each cell's position among the distinct ones, and those as tidy text. 12.0 is 12."""
-        cells = self.table.columns[name]
-        if not is_arrow(cells) or pa.types.is_nested(cells.type):
+        if not is_arrow(cells := self.table.columns[name]) or pa.types.is_nested(cells.type):
             raise IrlkitError(f"Column {name!r} holds vectors, not ids or labels.")
         codes, distinct = _encoded(cells)
         texts = ["" if value is None else " ".join(str(value).split()) for value in distinct.to_pylist()]
@@ -142,12 +139,12 @@ class CellReader:
     def ids(self, name: str) -> tuple[np.ndarray, list[str]]:
         """Return each row's id, numbered in order of appearance, and the ids' own names."""
         codes, texts = self.texts(name)
-        self.refuse(name, np.array([text.casefold() in self._markers for text in texts])[codes], "is missing")
         numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
         first = {text.casefold(): text for text in reversed(texts)}
-        recased = np.array([first[text.casefold()] != text and not self.options.keep_case for text in texts])
-        remedy = "If they are one id, spell them alike; if they are two, add --keep-case."
-        self.refuse(name, recased[codes], "differs from an earlier one only in letter case", remedy)
+        if absent := [code for code, text in enumerate(texts) if text.casefold() in self._markers]:
+            self.refuse(name, np.isin(codes, absent), "is missing", "Fill it in.")
+        if not self.options.keep_case and (odd := [text for text in texts if first[text.casefold()] != text]):
+            raise IrlkitError(f"Spell the id {odd[0]!r} of {name!r} in one letter case, or add --keep-case.")
         return np.array([numbers[text] for text in texts], np.int64)[codes], list(numbers)
 
     def labels(self, name: str) -> Column:
@@ -236,14 +233,12 @@ class CellReader:
         commonest = np.bincount(unit_codes, counts * is_number).argmax()
         unit, has_unit = distinct_units[commonest].as_py() or "", is_number & (unit_codes == commonest)
         all_numbers, is_whole = is_number[present].all(), not found(digits, "[.,]").any()
-        if self.kinds.get(name) == "continuous":
-            are_labels = not all_numbers and 2 * counts[has_unit].sum() < counts[present].sum()
-        else:
-            is_code = is_whole and not unit and found(digits, r"^0\d").any()
-            is_dose = is_whole and unit[:1].isalpha() and present.sum() <= min(_MOST_DOSES, len(codes) / 2)
-            is_choice = name in self.kinds and (unit or (all_numbers and found(units, ".").any()))
-            are_labels = is_code or is_dose or is_choice or 2 * counts[has_unit].sum() < counts[present].sum()
-        if are_labels:
+        is_mixed = 2 * counts[has_unit].sum() < counts[present].sum()
+        is_code = is_whole and not unit and found(digits, r"^0\d").any()
+        is_dose = is_whole and unit[:1].isalpha() and present.sum() <= min(_MOST_DOSES, len(codes) / 2)
+        is_choice = name in self.kinds and (unit or (all_numbers and found(units, ".").any()))
+        is_stated = self.kinds.get(name) == "continuous"
+        if (is_mixed and not all_numbers) if is_stated else (is_mixed or is_code or is_dose or is_choice):
             return None
         mark, present = self._decimal_of(name), present & ~found(text, "^none$")
         self.refuse(name, (present & ~is_number)[codes], "is not a number", _OR_MARK_IT)
@@ -262,7 +257,8 @@ class CellReader:
         """Settle a column's decimal mark: as stated, as its cells show, or as the other columns in use do."""
         mark, example = (self.options.decimal, None) if self.options.decimal else self._shown_decimal(name)
         if example:
-            marks = {self._shown_decimal(other)[0] for other in self._in_use} - {None} or {self.decimal}
+            self._shown = self._shown or {self._shown_decimal(other)[0] for other in self._in_use}
+            marks = self._shown - {None} or {self.decimal}
             # Files with semicolons mostly have decimal commas, and those with commas decimal points.
             if marks == {","} and self.table.separator != ",":
                 mark = ","
@@ -274,9 +270,11 @@ class CellReader:
         self.decimal = "," if mark == "," else self.decimal
         return mark or "."
 
-    def _find_decimal(self, name: str) -> tuple[str | None, str | None]:
+    def _shown_decimal(self, name: str) -> tuple[str | None, str | None]:
         """Return the decimal mark that a column shows, or else any number, like 1,250, that could have either."""
         cells, doubtful = self.table.columns[name], []
+        if self.table.separator and pa.types.is_floating(cells.type):
+            return ".", None
         for size in (1000, len(cells)) if is_text(cells) else ():
             numbers = pc.extract_regex(self._tidy(pc.unique(cells[:size])).drop_null(), _FIRST_DIGITS)
             digits = pc.replace_substring_regex(numbers.flatten()[0], "[ '’]", "")
@@ -322,10 +320,9 @@ def _parts_of_numbers(text: Cells) -> tuple[Cells, Cells, Cells]:
 
 def _cast(text: Cells, *kinds: pa.DataType) -> Cells | None:
     """Convert text to the first of the types that all of it fits, if any."""
-    chunks = pa.chunked_array(text).chunks
     for kind in kinds:
-        with suppress(pa.ArrowInvalid), ThreadPoolExecutor(pa.cpu_count()) as threads:
-            return pa.chunked_array(threads.map(methodcaller("cast", kind), chunks), kind)
+        with suppress(pa.ArrowInvalid):
+            return text.cast(kind)
     return None
 
 

@@ -1,6 +1,7 @@
 """The column names that are understood without flags."""
 
 import re
+from functools import lru_cache
 
 _NUMBERED = r"(_?(ids?|idx|index|no|num|number))?"
 ANY_ENDING = r"(is_)?done|dones|is_last|next\.done"
@@ -53,6 +54,7 @@ def normalised(name: str) -> str:
     return re.sub(r"[\s\-\[]+", "_", name.strip().casefold()).rstrip("]")
 
 
+@lru_cache(2**16)
 def matches(pattern: str, name: str) -> bool:
     return re.fullmatch(pattern, normalised(name)) is not None
 

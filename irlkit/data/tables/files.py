@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +26,10 @@ from irlkit.data.limits import MAX_SHEET_CELLS, check_expansion, check_zip
 from irlkit.data.schema import Schema
 from irlkit.data.tables.header_footer import SAMPLE_ROWS, Rows, Sheet, header_position
 from irlkit.data.tables.options import ImportOptions
-from irlkit.data.tables.table import SCHEMA_KEY, Cells, Table, cell_text, found
+from irlkit.data.tables.table import SCHEMA_KEY, Cells, Table, cell_text, found, is_text
 from irlkit.errors import IrlkitError, listing, unknown, warn
 
+Bytes = bytes | mmap
 # Between equals the first wins, so that decimal commas are not taken for separators. " " is any run of blanks.
 _SEPARATORS = "\t;,| "
 _SAMPLE_BYTES = 2**22
@@ -43,6 +45,7 @@ def load_table(path: Path, options: ImportOptions) -> Table:
     """Read a CSV or its like, JSON, Parquet or a workbook."""
     with path.open("rb") as file:
         start = file.read(8)
+        data: Bytes = mmap(file.fileno(), 0, access=ACCESS_READ) if start else b""
     if start.startswith(b"PAR1"):
         return _from_parquet(path)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -51,12 +54,12 @@ def load_table(path: Path, options: ImportOptions) -> Table:
         if re.match(signature, start):
             raise IrlkitError(f"{path} {problem}")
     try:
-        data = gzip.decompress(path.read_bytes()) if start.startswith(b"\x1f\x8b") else path.read_bytes()
+        data = gzip.decompress(data) if start.startswith(b"\x1f\x8b") else data
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise IrlkitError(f"{path} is not a whole gzip file; was it cut short? ({error})") from None
-    if options.encoding or not data.isascii():
+    if options.encoding or np.frombuffer(data, np.uint8).max(initial=0) > 127:
         stated = [options.encoding] if options.encoding else []
-        text = UnicodeDammit(data, stated, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+        text = UnicodeDammit(data[:], stated, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
         data = text.encode(errors="replace")
     if (nul := data.find(b"\0")) >= 0:
         line = len(data[: nul + 1].splitlines())
@@ -64,7 +67,7 @@ def load_table(path: Path, options: ImportOptions) -> Table:
     if not re.search(rb"\S", data):
         raise IrlkitError(f"{path} is empty.")
     if re.match(rb"\s*(\[\s*)?\{", data) or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return _read_json(path, data.decode())
+        return _read_json(path, data[:].decode())
     return _read_delimited(path, data, options)
 
 
@@ -90,7 +93,7 @@ def _from_parquet(path: Path) -> Table:
     return replace(Table.of(columns, lambda row: f"row {row + 1} of {path.name}"), schema=schema)
 
 
-def _read_delimited(path: Path, data: bytes, options: ImportOptions) -> Table:
+def _read_delimited(path: Path, data: Bytes, options: ImportOptions) -> Table:
     separators = (options.separator or "").replace("\\t", "\t")
     if len(separators) > 1 or not separators.isascii() or separators in ("\r", "\n", '"'):
         raise IrlkitError(f"The separator must be one ASCII character, like ; or \\t, not {separators!r}.")
@@ -108,12 +111,12 @@ def _read_delimited(path: Path, data: bytes, options: ImportOptions) -> Table:
     table = sheet.table(columns, separator)
     # A blank line is no row. Bare separators are a row of missing values, which `predict` must answer for.
     bare_row = rb'[\r\n] *["%b]["%b ]*[\r\n]' % ((re.escape(separator.encode()),) * 2)
-    if not (empty := table.empty_rows()).size or len(columns) == 1:
-        return table
-    return table if re.search(bare_row, data.rstrip(b'\r\n\t ",;|')) else table.without(empty)
+    empty = table.empty_rows()
+    only_blank = empty.size and columns[1:] and not re.search(bare_row, data[:].rstrip(b'\r\n\t ",;|'))
+    return table.without(empty) if only_blank else table
 
 
-def _unpadded(data: bytes, separator: str) -> bytes:
+def _unpadded(data: Bytes, separator: str) -> Bytes:
     """Remove the blanks that line cells up, and the # before a header that numpy.savetxt wrote."""
     if separator == " ":
         return re.sub(rb"(\A|(?<=[\r\n]))#? | (?=[\r\n]|\Z)", b"", re.sub(rb"[ \t]+", b" ", data))
@@ -121,9 +124,9 @@ def _unpadded(data: bytes, separator: str) -> bytes:
     return padding.sub(rb"\1", data) if padding.search(data, 0, _SAMPLE_BYTES) else data
 
 
-def _split(head: bytes, separator: str, count: int = SAMPLE_ROWS) -> tuple[Rows, int]:
+def _split(head: Bytes, separator: str, count: int = SAMPLE_ROWS) -> tuple[Rows, int]:
     """Split the first rows into cells, and count the lines that they take up."""
-    reader = csv.reader(io.StringIO(head.decode(errors="replace"), newline=""), delimiter=separator)
+    reader = csv.reader(io.StringIO(head[:].decode(errors="replace"), newline=""), delimiter=separator)
     rows: list[list[str]] = []
     with suppress(csv.Error):  # A very long cell ends the sample.
         rows += islice(reader, count)
@@ -140,10 +143,10 @@ def _agreement(rows: Rows, separator: str, options: ImportOptions) -> tuple[bool
 
 
 def _parse(body: pa.Buffer, separator: str, quoted: bool, sheet: Sheet) -> list[Cells]:
-    """Split all rows into columns of text. Short rows are padded, and empty cells past the last are dropped."""
+    """Split all rows into columns. Short rows are padded, and empty cells past the last are dropped."""
     width, uneven = len(sheet.names), {}
-    if width > 100:
-        lines = np.count_nonzero(np.isin(np.frombuffer(body, np.uint8), list(b"\r\n")))
+    if width > 100:  # Short rows are padded to the full width.
+        lines = np.isin(np.frombuffer(body, np.uint8), list(b"\r\n")).sum()
         check_expansion(sheet.file, 32 * width * int(lines), body.size)
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
@@ -151,18 +154,20 @@ def _parse(body: pa.Buffer, separator: str, quoted: bool, sheet: Sheet) -> list[
         return "skip"
 
     types = dict.fromkeys(map(str, range(width)), pa.string())
-    reading = arrow_csv.ReadOptions(column_names=list(types), block_size=2**22)
+    reading = arrow_csv.ReadOptions(column_names=list(types))
     parsing = arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=quoted, ignore_empty_lines=False)
-    converting = arrow_csv.ConvertOptions(column_types=types, check_utf8=False)
+    floats = dict.fromkeys(map(str, sheet.plain_floats()), pa.float64())  # Twice as fast as by way of text.
+    converting = arrow_csv.ConvertOptions(column_types=types | floats, check_utf8=False)
     with suppress(pa.ArrowInvalid):
         return arrow_csv.read_csv(pa.BufferReader(body or b"\n"), reading, parsing, converting).columns
-    # Some rows are uneven, and only a single thread can number them.
+    # Some cell is not a float, or some rows are uneven. Only a single thread can number those.
     reading.use_threads, reading.block_size, parsing.invalid_row_handler = False, 2**30, set_aside
+    converting.column_types = types
     table = arrow_csv.read_csv(pa.BufferReader(body), reading, parsing, converting)
     rows = [_padded(text, separator, width, sheet.place(row)) for row, text in uneven.items()]
     padded = pa.table(dict(zip(types, zip(*rows, strict=True), strict=False)) or table[:0], table.schema)
-    order = np.argsort(np.append(np.delete(np.arange(len(table) + len(rows)), list(uneven)), list(uneven)))
-    return pa.concat_tables([table, padded]).take(order).columns
+    even = np.setdiff1d(np.arange(len(table) + len(rows)), list(uneven), assume_unique=True)
+    return pa.concat_tables([table, padded]).take(np.argsort(np.append(even, list(uneven)))).columns
 
 
 def _padded(text: str, separator: str, width: int, place: str) -> list[str]:
@@ -182,7 +187,7 @@ def _padded(text: str, separator: str, width: int, place: str) -> list[str]:
 def _check_quotes(columns: list[Cells], separator: str, place: Callable[[int], str]) -> None:
     """Refuse a quoted cell that has swallowed rows: it runs on into a line that has cells of its own."""
     for position, cells in enumerate(columns):
-        rows = np.flatnonzero(found(cells, r"[\r\n][^\r\n]"))
+        rows = np.flatnonzero(is_text(cells) and found(cells, r"[\r\n][^\r\n]"))
         for row, text in zip(rows.tolist(), cells.take(rows).to_pylist(), strict=True):
             further = max(line.count(separator) for line in text.splitlines()[1:])
             if further >= position and text.count(separator) >= len(columns) - 1:
@@ -207,9 +212,8 @@ def _read_json(path: Path, text: str) -> Table:
     def place(row: int) -> str:
         return f"record {row + 1} of {path.name}" if is_array else f"line {lines[row][0]} of {path.name}"
 
-    for row, record in enumerate(records):
-        if not isinstance(record, dict):
-            raise IrlkitError(f"Expected an object with a key for each column at {place(row)}.")
+    if odd := [row for row, record in enumerate(records) if not isinstance(record, dict)]:
+        raise IrlkitError(f"Expected an object with a key for each column at {place(odd[0])}.")
     names = dict.fromkeys(name for record in records for name in record)
     check_expansion(str(path), 8 * len(names) * len(records), len(text))
     return Table.of([(name, [record.get(name) for record in records]) for name in names], place)
@@ -251,10 +255,9 @@ def _sheet_value(cell: object) -> int | float | str | None:
 
 def _sheet_column(cells: list[int | float | str | None], decimal: str | None) -> Cells:
     """Keep a column of numbers as it is. Write one that also holds text as a CSV file would."""
-    if any(cell is not None for cell in cells) and not any(isinstance(cell, str) for cell in cells):
-        return pa.array(cells)
-    texts = [cell_text(c).replace(".", decimal or ".") if isinstance(c, float) else c for c in cells]
-    return pa.array(["" if text is None else str(text) for text in texts], pa.string())
+    texts = (cell_text(c).replace(".", decimal or ".") if isinstance(c, float) else c for c in cells)
+    has_text = any(isinstance(cell, str) for cell in cells) or set(cells) <= {None}
+    return pa.array(["" if text is None else str(text) for text in texts] if has_text else cells)
 
 
 def _check_sheet_sizes(path: Path) -> None:

@@ -20,6 +20,7 @@ SAMPLE_ROWS = 200
 Rows = Sequence[Sequence[str]]
 
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d.,\u00a0\u202f]*([eE][-+]?\d+)?([-)]| ?[^\d\s_]{1,4})?")
+_PLAIN_FLOATS = r"(?=.*(\b0\.|\.(\d\d?|\d{4,})\b))( *-?\d+(\.\d+)?([eE][-+]?\d+)?(?= |$))+ *"
 _TOTAL = r"(?i)^ *(.+ total|(sub-?|grand )?totals?\b.*|sum|summe|gesamt|average|mean):? *$"
 
 
@@ -43,6 +44,15 @@ class Sheet:
     def place(self, row: int) -> str:
         return f"row {row + self.header + 2} of {self.file}"
 
+    def plain_floats(self) -> list[int]:
+        """Find the columns that begin with bare numbers whose point is plainly a decimal one. Ids are not."""
+        columns = (" ".join(row[j] for row in self._rows if row[j : j + 1]) for j in range(len(self.names)))
+        plain = [j for j, text in enumerate(columns) if re.fullmatch(_PLAIN_FLOATS, text)]
+        return [j for j in plain if self._options.decimal != "," and not self._is_id(self.names[j].strip())]
+
+    def _is_id(self, name: str) -> bool:
+        return name.casefold() in map(str.casefold, self._options.episode) or role_of(name) == "episode"
+
     def table(self, columns: list[Cells], separator: str | None = None) -> Table:
         """Make a table of the columns below the header, without the units, repeats of the header, and totals."""
         names = [unescape(name.lstrip("# ") or name) for name in self.names]
@@ -55,8 +65,7 @@ class Sheet:
         totals = np.zeros(0, int)
         for j, (name, cells) in enumerate(table.columns.items()):
             if is_text(cells) and (j == 0 or j not in numeric):
-                no_labels = j in numeric or name in self._options.episode or role_of(name) == "episode"
-                totals = np.union1d(totals, _totals(table, cells, no_labels))
+                totals = np.union1d(totals, _totals(table, cells, j in numeric or self._is_id(name)))
         extra = {"units": np.arange(units), "column names": _repeats(columns, self.names), "totals": totals}
         for kind, rows in extra.items():
             if rows.size:

@@ -105,11 +105,7 @@ class Reading:
     """How a table was read. Demonstrations and their runs keep it as JSON, in `Schema.reading`."""
 
     rows: int = 0
-    columns: dict[str, list[str]] = field(default_factory=dict)
-    """The columns of each role, and those that were "unused"."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """The options that hold for new rows too."""
-    decimal: str | None = None
-    """The decimal mark, for new numbers that do not show theirs."""
-    units: dict[str, str] = field(default_factory=dict)
-    """The unit that each column's numbers were written with."""
+    columns: dict[str, list[str]] = field(default_factory=dict)  # Of each role, and those "unused".
+    options: dict[str, Any] = field(default_factory=dict)  # Those that hold for new rows too.
+    decimal: str | None = None  # For new numbers that do not show their mark.
+    units: dict[str, str] = field(default_factory=dict)  # Of each column that had one.

@@ -116,11 +116,10 @@ def batch_by_name(
 
 def _load(path: Path, reading: Reading, options: ImportOptions) -> Table:
     """Read a file in the layout of the imported one if it has the columns that way, and otherwise as it comes."""
-    table = None
-    if layout := {name: reading.options[name] for name in FILE_OPTIONS if name in reading.options}:
-        with suppress(IrlkitError):
-            laid_out = load_table(path, replace(options, **layout | options.stated(*FILE_OPTIONS)))
-            table = laid_out if _columns(laid_out, options.obs) else None
+    layout, table = {name: value for name, value in reading.options.items() if name in FILE_OPTIONS}, None
+    with suppress(IrlkitError):
+        laid_out = load_table(path, replace(options, **layout | options.stated(*FILE_OPTIONS)))
+        table = laid_out if _columns(laid_out, options.obs) else None
     table = table or load_table(path, options)
     empty = table.empty_rows()
     return table.without(empty[empty == np.arange(len(table) - len(empty), len(table))])  # Those at the end.

@@ -200,12 +200,9 @@ def _check_action(found: list[str], candidates: list[str], names: Sequence[str])
     else:
         describes = any(matches(conventions.ABOUT_ACTION, name) for name in found)
         is_clear = len(found) > 1 and not (rivals or describes)
-    if is_clear:
-        return
-    raise IrlkitError(
-        f"Cannot tell which column is the action; it could be {listing(dict.fromkeys(found + rivals) or names, 30)}. "
-        "Name it with --action, or add --no-actions if there is none."
-    )
+    if not is_clear:
+        could_be = listing(dict.fromkeys(found + rivals) or names, 30)
+        raise IrlkitError(f"Cannot tell the action among {could_be}. Add --action or --no-actions.")
 
 
 def _may_be_feature(name: str) -> bool:

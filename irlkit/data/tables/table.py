@@ -96,11 +96,10 @@ class Table:
 
     def empty_rows(self) -> np.ndarray:
         """Find the rows in which every cell is blank."""
-        empty = np.arange(len(self))
-        for cells in self.columns.values():
-            if not (empty.size and is_arrow(cells)):
-                return empty[:0]
-            empty = empty[is_blank(cells if len(empty) == len(self) else cells.take(empty))]
+        columns = sorted(self.columns.values(), key=is_text)  # Numbers are the quicker to look at.
+        empty = np.flatnonzero(columns and all(map(is_arrow, columns)) and is_blank(columns[0]))
+        for cells in columns[1:]:
+            empty = empty[is_blank(cells.take(empty))] if empty.size else empty
         return empty
 
     def with_data(self) -> Self:
