@@ -144,17 +144,8 @@ def _remove_quietly(path: Path) -> None:
         path.rmdir() if path.is_dir() else path.unlink()
 
 
-def refuse_overwrite(path: Path, force: bool) -> None:
-    """Check, before any work, that a file can be written at `path`."""
-    check_output(path, OutputKind("a file", b""), force=force)
-
-
 def refuse_replacing_folder(path: Path, force: bool, *, marker: str, kind: str) -> None:
     check_output(path, RUN if marker == RUN.names[0] else MINARI, force=force)
-
-
-def refuse_unwritable(path: Path) -> None:
-    refuse_overwrite(path, force=True)
 
 
 def inside(folder: Path, name: str) -> Path:

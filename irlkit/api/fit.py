@@ -59,7 +59,7 @@ def fit(
         manifest = Manifest.begin(
             method.name, checked.model_dump(mode="json"), demos.schema.to_json(), DemosRecord.of(demos)
         )
-        if unchanged := destination.check_same(manifest):
+        if unchanged := destination.check_same(manifest, algorithm):
             return unchanged
         rng = np.random.default_rng(checked.seed)
         session = (

@@ -70,7 +70,9 @@ def _policy_for(env: gym.Env, expert: ExpertLike, name: str | None, ignore_bound
             )
         return PrivilegedExpert(as_policy(builtin_expert(tap.env), tap.env), env, tap)
     source = expert if name is None else _named(name, env)
-    source = source.policy if isinstance(source, Run) else source
+    if isinstance(source, Run):
+        source.manifest.warn_if_unfinished()
+        source = source.policy
     policy = as_policy(source, env)
     space, observed = policy.observation_space, env
     if tap and mismatch(space, env.observation_space) and not mismatch(space, tap.env.observation_space):

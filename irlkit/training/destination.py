@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from irlkit.errors import IrlkitError
 from irlkit.files import RUN, PathLike, check_output, claim_output
-from irlkit.options import RunOptions, input_path, is_input
+from irlkit.options import RunOptions, describe_input, digest_of, input_path, is_input
 from irlkit.runs import checkpoint
 from irlkit.runs.manifest import FILE, Manifest
 from irlkit.runs.run import Run, load_run
@@ -38,6 +38,7 @@ class Destination:
         self.earlier: Run | None = None
         """The run that is being resumed. Where there is none yet, `resume` starts one."""
         self.holds_checkpoint = False
+        self._inputs: dict[str, object] = {}
 
     @contextmanager
     def claimed(self) -> Iterator[Self]:
@@ -66,10 +67,20 @@ class Destination:
         options = kind.checked(stored | dict(given))
         if self.folder:
             check_output(self.folder, RUN, force=True, reads=[input_path(demos), *options.input_paths()])
+        self._inputs = options.inputs()
         return options
 
-    def check_same(self, manifest: Manifest) -> Run | None:
-        """Refuse to resume as something else. Returns the earlier run if there is nothing to go on with."""
+    def check_same(self, manifest: Manifest, algorithm: object = None) -> Run | None:
+        """Note the inputs' digests in the manifest, and refuse to resume as something else.
+
+        `algorithm` may name the user's file. Returns the earlier run if there is nothing to go on with.
+        """
+        env = (manifest.data["task"] or {}).get("id", "")
+        code = {"env": env, "algorithm": algorithm}
+        inputs = self._inputs | {
+            name: each for name, each in code.items() if isinstance(each, str) and ":" in each
+        }
+        manifest.inputs = {name: digest_of(value) for name, value in inputs.items()}
         if self.earlier is None:
             return None
         before = self.earlier.manifest
@@ -78,6 +89,13 @@ class Destination:
                 f"{self.folder} was begun on other demonstrations, so it cannot be resumed on these."
             )
         old, new = ({"environment": each.data["task"], **each.options} for each in (before, manifest))
+        for name in before.inputs.keys() & manifest.inputs.keys():
+            if before.inputs[name] != manifest.inputs[name]:
+                raise IrlkitError(
+                    f"{self.folder} was begun with other contents for {name} than {describe_input(inputs[name])} has. "
+                    "Resume it with the same, or start again with --force."
+                )
+            old[name] = new[name] = None  # Under whatever name.
         for name, value in new.items():
             if name not in _MAY_CHANGE and value != old.get(name, value):
                 raise IrlkitError(

@@ -37,6 +37,7 @@ def export_policy(run: Run | PathLike, out: PathLike, *, to: str | None = None, 
     to = to or _BY_ENDING.get(out.suffix.lower())
     if to not in _BY_ENDING.values():
         raise IrlkitError("A policy is exported to Stable-Baselines3 or ONNX. End the name in .zip or .onnx.")
+    run.manifest.warn_if_unfinished()
     with claim_output(out, POLICY, force=force), replacing(out) as draft:
         if to == "onnx":
             from irlkit.runs.exports.onnx import write_onnx
