@@ -47,7 +47,10 @@ ALGORITHMS = {
             (needs.actions,),
         ),
         AlgorithmSpec(
-            "maxent", "fit", "Maximum entropy: the likeliest reward, with standard errors.", (needs.a_model,)
+            "maxent",
+            "fit",
+            "Maximum entropy: the likeliest reward, with standard errors.",
+            (needs.a_model_or_rows,),
         ),
         AlgorithmSpec(
             "lp",

@@ -6,48 +6,78 @@ The papers match feature counts over a fixed horizon. That is the same thing for
 length in a deterministic world, and is biased otherwise; the likelihood is right however episodes end.
 It is also Rust's (1987) estimator, which is where the standard errors come from.
 
-likelihood/causal.py has the log-likelihood and its derivatives, and likelihood/estimation.py the optimiser.
+In a table, likelihood/causal.py has the log-likelihood and its derivatives, and likelihood/estimation.py the
+optimiser. On the rows of a log, likelihood/ccp.py replaces the table by regressions.
 """
 
-from typing import Literal
+from dataclasses import replace
+from typing import ClassVar, Literal
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from irlkit.algorithms.likelihood.causal import ChoiceModel, Choices, Discounted, FiniteHorizon
-from irlkit.algorithms.likelihood.estimation import Estimator, Linear, Neural
-from irlkit.algorithms.likelihood.paths import Paths
-from irlkit.algorithms.tabular_problem import (
-    PAIRS_NEED_PATHS,
-    ModelOptions,
-    TabularProblem,
-    require_discounting,
-    tabular_problem,
-)
+from irlkit.algorithms.likelihood.on_rows import fit_on_rows
+from irlkit.algorithms.likelihood.on_table import fit_on_table
+from irlkit.algorithms.needs import MAX_COLUMNS
+from irlkit.algorithms.tabular_problem import PAIRS_NEED_PATHS, POLYNOMIAL_NOTE, ModelOptions, tabular_problem
 from irlkit.data.demos import Demos
+from irlkit.data.spaces import scalar_count
+from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table
+from irlkit.envs.mdp import MAX_GRID_AXES, has_few_states
 from irlkit.envs.task import Task
-from irlkit.errors import IrlkitError
+from irlkit.errors import IrlkitError, unknown
+from irlkit.options import Input
 from irlkit.progress import progress_bar
+from irlkit.rows.features import RowFeatures, action_labels, works_on_rows
+from irlkit.tabular.discretise import can_discretise
+from irlkit.tabular.estimate import grid_for
 from irlkit.tabular.index import has_destination
-from irlkit.tabular.indexed import destinations
-from irlkit.tabular.reward import TabularReward
 from irlkit.training.algorithm import Problem, Result
+
+_STEPS_A_CELL = 10
 
 
 class Options(ModelOptions):
+    sources: ClassVar[tuple[str, ...]] = ("logs", "rows")
+
+    mdp: Input = None
+    """The model: a table of transitions or of a graph's edges, or an .npz of arrays. "logs" estimates a table,
+    and "rows" does without one. By default the environment's, else whichever of those two suits the data."""
+    features: Input = None
+    """Columns by name, columns, one-hot, step, action, grid:N, rbf:N or polynomial:N, joined by +, where
+    NAME:action varies by action; a table; or file.py:function. By default the model's own, else a selection."""
+    select: bool | None = None
+    """Keep only the features that the choices call for. By default, if neither features nor l2 are given."""
+    available: Literal["all", "seen"] = "all"
+    """In a table from the logs, which actions a state offers. "seen" suits actions that are a graph's edges."""
     model: Literal["causal", "paths"] = "causal"
     """causal suits any dynamics. paths is for trips through a graph, each with its own destination."""
     horizon: PositiveInt | None = None
     """For an expert who knows that episodes stop after this many steps. The discount is then 1 by default."""
     hidden: tuple[PositiveInt, ...] = ()
     """Widths of hidden layers, for a neural reward, like 32 32. By default the reward is linear."""
+    anchor: tuple[str | int, ...] = ()
+    """For a neural reward on rows, the actions whose mean reward is known. By default the commonest one."""
+    anchor_reward: float = 0.0
+    """The mean reward of the anchor actions, in every state."""
     l2: NonNegativeFloat | None = None
     """The penalty on weights, each times its feature's range. By default 0 for a few features that the
     data pin down, and otherwise chosen from the data."""
     holdout: float = Field(default=0.2, ge=0, lt=1)
     """The share of episodes held out to judge the fit. The final weights use them all."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on each optimisation: by default 100 Newton steps, or 1,000 of L-BFGS for many parameters."""
+    """A ceiling on each optimisation: by default 100 Newton steps, 1,000 of L-BFGS for many parameters, or
+    2,000 or more of Adam for a network on rows."""
+
+    @property
+    def selects(self) -> bool:
+        is_open = self.features is None and self.l2 is None and not self.hidden and self.model == "causal"
+        return is_open if self.select is None else self.select
+
+    @property
+    def is_anchored(self) -> bool:
+        return bool(self.anchor or self.anchor_reward)
 
     def check(self, demos: Demos, task: Task | None) -> None:
         if self.model == "paths" and (self.horizon or self.hidden or self.discount not in (None, 1)):
@@ -56,53 +86,112 @@ class Options(ModelOptions):
             raise IrlkitError(PAIRS_NEED_PATHS)
         if self.model == "causal" and self.discount == 1 and not self.horizon:
             raise IrlkitError("Without --horizon, maxent needs a discount below 1.")
+        if self.select and (self.hidden or self.model == "paths"):
+            raise IrlkitError("--select goes with a linear reward and the causal model.")
+        if self.is_anchored and not self.hidden:
+            raise IrlkitError("--anchor and --anchor-reward go with a neural reward. Add --hidden 32 32.")
         super().check(demos, task)
+        if choose_rows(self, demos, task)[0]:
+            labels = [str(label) for label in action_labels(demos.schema)]
+            for action in set(map(str, self.anchor)) - set(labels):
+                raise unknown("action", action, labels)
+            if len(labels) == 1:
+                raise IrlkitError(
+                    "The expert never had a choice: there is one action. No reward follows from that."
+                )
+            if self.horizon and demos.lengths.max() > self.horizon:
+                raise IrlkitError(
+                    f"An episode has {demos.lengths.max():,} steps, more than the horizon of {self.horizon:,}."
+                )
 
 
 def fit(problem: Problem, options: Options) -> Result:
     if options.discount is None and (options.horizon or options.model == "paths"):
         options = options.model_copy(update={"discount": 1.0})
-    tabular = tabular_problem(problem, options, trips=options.model == "paths")
-    model, context = _choice_model(tabular, options)
-    steps = tabular.steps
-    choices = Choices.tally(context, steps.state, steps.action, steps.view.episode)
-    chance = float(-np.log(tabular.mdp.available.sum(1)[steps.state]).mean())
-    if chance == 0:
-        raise IrlkitError(
-            "The expert never had a choice: each visited state has one action. No reward follows from that."
-        )
-
-    features = tabular.features
-    family = Neural(features, options.hidden, problem.rng) if options.hidden else Linear(features)
+    on_rows, reason = choose_rows(options, problem.demos, problem.task)
     with progress_bar("Maximising the likelihood", None) as advance:
-        estimator = Estimator(model, family, options.max_iterations, advance)
-        form, optimum, diagnostics = estimator.estimate(choices, options.l2, options.holdout, problem.rng)
-    reward = TabularReward.over(tabular.features, tabular.index, form)
-    diagnostics["log_likelihood_of_chance"] = chance
-    if diagnostics["log_likelihood_per_step"] < chance - 0.01:
+        if on_rows:
+            result = fit_on_rows(problem, options, _discount(options, problem.task), advance)
+        else:
+            trips = options.model == "paths"
+            tabular = tabular_problem(
+                problem, options, trips=trips, seen_only=trips or options.available == "seen"
+            )
+            result = fit_on_table(tabular, options, problem.rng, advance)
+    diagnostics = {"model": result.diagnostics["model"], "why": reason} | result.diagnostics
+    if isinstance(options.features, str) and "polynomial" in options.features and on_rows:
+        diagnostics["notes"].append(POLYNOMIAL_NOTE)
+    if diagnostics["log_likelihood_per_step"] < diagnostics["log_likelihood_of_chance"] - 0.01:
         diagnostics["notes"].append(
             "This reward explains the choices worse than guessing does, so do not rely on it. Where episodes can "
             "end, the features need one for being alive (add +step); otherwise try other features."
         )
-    return tabular.result(optimum.solution.policy(tabular.index), reward, estimator.metrics, diagnostics)
+    return replace(result, diagnostics=diagnostics)
 
 
-def _choice_model(tabular: TabularProblem, options: Options) -> tuple[ChoiceModel, np.ndarray]:
-    """Return the model of choice, and each step's context in it: its destination, its time, or 0."""
-    mdp, steps = tabular.mdp, tabular.steps
-    if options.model == "paths":
-        targets = destinations(steps, mdp, tabular.index)
-        if (early := np.flatnonzero(steps.state == targets)).size:
+def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool, str]:
+    """Decide whether to fit on the rows themselves or in a table, and say why."""
+    source, space = options.mdp if isinstance(options.mdp, str) else None, demos.observation_space
+    wants_table = _need_of_a_table(options, demos)
+    if source == "rows" or options.is_anchored:
+        if not isinstance(demos.action_space, Discrete) or scalar_count(space) > MAX_COLUMNS:
             raise IrlkitError(
-                f"Trip {steps.view.episode[early[0]]} is at its destination, {mdp.state_name(targets[early[0]])}, "
-                "before it ends, which the path model rules out. Split it in two, or drop it with `irlkit filter`."
+                f"A fit on rows needs one discrete action, and at most {MAX_COLUMNS:,} columns."
             )
-        return Paths(mdp, steps.state, targets), targets
-    if options.horizon:
-        # Only the model tells which steps are choices, so `check` cannot count them.
-        if (longest := steps.view.time.max() + 1) > options.horizon:
+        if wants_table or (options.mdp is not None and source != "rows"):
+            asked = "--mdp rows" if source == "rows" else "--anchor"
+            raise IrlkitError(f"{asked} fits with no table, but {wants_table or 'a model is given'}.")
+        return True, "it was asked for"
+    if options.mdp is not None:
+        return False, "it was asked for" if source == "logs" else "a model was given"
+    if isinstance(options.features, RowFeatures):
+        return True, "the features are those of a fit on rows"
+    if task:
+        with task.make() as env:
+            is_tabular, is_small = has_table(env), can_discretise(env)
+        if is_tabular or is_small:
+            return (
+                False,
+                "the environment has a table" if is_tabular else "the simulator can be set to any state",
+            )
+    if wants_table:
+        if not has_few_states(space):
             raise IrlkitError(
-                f"An episode has {longest:,} steps, more than the horizon of {options.horizon:,}."
+                f"A table takes discrete states or at most {MAX_GRID_AXES} numbers, not {space}, but {wants_table}."
             )
-        return FiniteHorizon(mdp, tabular.discount, options.horizon), steps.view.time
-    return Discounted(mdp, require_discounting(tabular).discount), np.zeros_like(steps.state)
+        return False, wants_table
+    if isinstance(space, Discrete):
+        return False, "the states are discrete, so a table is exact"
+    if not has_few_states(space):
+        return True, "the columns are too many or too mixed for a table"
+    if isinstance(options.features, str) and "one-hot" in options.features:
+        return False, "one-hot features are one for each cell"
+    steps = demos.transitions()
+    points = steps.obs[""].reshape(len(steps), -1)
+    grid = None if (points % 1).any() else grid_for(steps, None)
+    if grid is None or not np.allclose(grid.widths, 1):
+        return True, "the columns are continuous, and bins would blur them"
+    if grid.size * _STEPS_A_CELL > len(steps):
+        return True, f"the columns have {grid.size:,} combinations, too many for {len(steps):,} steps"
+    return False, "the columns are whole numbers with few combinations, so a table is exact"
+
+
+def _need_of_a_table(options: Options, demos: Demos) -> str | None:
+    """Say what rules out a fit on rows, if anything does."""
+    reasons = {
+        "the actions must be inferred from a model": not demos.has_actions,
+        "the path model needs a graph": options.model == "paths",
+        "--bins asks for cells": options.bins,
+        "--available seen needs states": options.available == "seen",
+        "a neural reward with a horizon needs a table": options.hidden and options.horizon,
+        "the features are given state by state": not works_on_rows(options.features, demos.schema),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _discount(options: Options, task: Task | None) -> float:
+    discount = DEFAULT_DISCOUNT if options.discount is None else options.discount
+    if task and options.discount is None:
+        with task.make() as env:
+            discount = discount_of(env)
+    return discount

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from gymnasium.spaces import Discrete
 
 from irlkit.data.demos import Demos
+from irlkit.data.spaces import scalar_count
 from irlkit.envs.mdp import MAX_GRID_AXES, has_few_states
 from irlkit.tabular.index import has_destination
+
+MAX_COLUMNS = 1000
 
 Need = Callable[[Demos, set[str]], str | None]
 
@@ -28,6 +31,15 @@ def a_model(demos: Demos, given: set[str]) -> str | None:
     ):
         return None
     return f"discrete states, or observations of at most {MAX_GRID_AXES} numbers"
+
+
+def a_model_or_rows(demos: Demos, given: set[str]) -> str | None:
+    """Need what a model does, except that a fit on rows takes many columns."""
+    if "mdp" in given or not (demos.has_actions and isinstance(demos.action_space, Discrete)):
+        return a_model(demos, given)
+    return (
+        None if scalar_count(demos.observation_space) <= MAX_COLUMNS else f"at most {MAX_COLUMNS:,} columns"
+    )
 
 
 def a_model_or_a_simulator(demos: Demos, given: set[str]) -> str | None:

@@ -2,10 +2,10 @@
 
 import copy
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -27,7 +27,7 @@ from irlkit.models.reward import Reward
 from irlkit.models.reward_forms import LinearForm
 from irlkit.options import Input
 from irlkit.tabular.discretise import can_discretise, discretise_within
-from irlkit.tabular.estimate import estimate_mdp
+from irlkit.tabular.estimate import Estimate, estimate_mdp
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.index import TabularIndex, has_destination, state_space_of
 from irlkit.tabular.indexed import IndexedTransitions, check_dynamics, last_choices
@@ -41,7 +41,16 @@ PAIRS_NEED_PATHS = (
 )
 
 
+POLYNOMIAL_NOTE = (
+    "Polynomials are of coordinates scaled to 0–1, so a weight is for a column's whole range. For weights in your "
+    "own units, name the columns in --features."
+)
+
+
 class ModelOptions(FitOptions):
+    sources: ClassVar[tuple[str, ...]] = ("logs",)
+    """The words that `mdp` takes in place of a file."""
+
     mdp: Input = None
     """The model: a table of transitions or of a graph's edges, an .npz of arrays, or "logs" to estimate it.
     By default the environment's table, else a discretised simulator, else the logs."""
@@ -58,12 +67,13 @@ class ModelOptions(FitOptions):
     """By default the environment's `discount` attribute if it has one, else 0.99."""
 
     def check(self, demos: Demos, task: Task | None) -> None:
-        if isinstance(self.mdp, str | os.PathLike) and self.mdp != "logs" and not Path(self.mdp).is_file():
+        is_word = isinstance(self.mdp, str) and self.mdp in self.sources
+        if isinstance(self.mdp, str | os.PathLike) and not is_word and not Path(self.mdp).is_file():
             raise IrlkitError(f"The model's file {self.mdp} does not exist.")
-        if self.terminal and (self.mdp is None or (isinstance(self.mdp, str) and self.mdp == "logs")):
+        if self.terminal and (self.mdp is None or is_word):
             raise IrlkitError("--terminal goes with a model that is given as a file.")
         if isinstance(self.features, str | os.PathLike):
-            check_source(os.fspath(self.features))
+            check_source(os.fspath(self.features), demos.schema.observation_columns)
 
 
 @dataclass(frozen=True)
@@ -72,10 +82,10 @@ class FoundModel:
     source: str
     discount: float = DEFAULT_DISCOUNT
     env_steps: int = 0
-    coverage: dict[str, Any] = field(default_factory=dict)
+    estimate: Estimate | None = None
 
 
-def find_model(problem: Problem, options: ModelOptions, *, only_shape: bool = False) -> FoundModel:
+def find_model(problem: Problem, options: ModelOptions, only_shape: bool, seen_only: bool) -> FoundModel:
     """Find the model: the user's, the environment's table, a discretised simulator, or one from the logs.
 
     `only_shape` is for solvers that step the simulator, and need the states but not the dynamics.
@@ -87,7 +97,7 @@ def find_model(problem: Problem, options: ModelOptions, *, only_shape: bool = Fa
     elif problem.task and not from_logs:
         with problem.task.make() as env:
             model = _of_environment(env, options, only_shape)
-    model = model or _from_logs(problem, options)
+    model = model or _from_logs(problem, options, seen_only)
     return model if options.discount is None else replace(model, discount=options.discount)
 
 
@@ -134,15 +144,15 @@ def _of_environment(env: gym.Env, options: ModelOptions, only_shape: bool) -> Fo
     return FoundModel(mdp, "discretised", discount, steps)
 
 
-def _from_logs(problem: Problem, options: ModelOptions) -> FoundModel:
+def _from_logs(problem: Problem, options: ModelOptions, seen_only: bool) -> FoundModel:
     demos = problem.demos
     if not (has_few_states(demos.observation_space) and isinstance(demos.action_space, Discrete)):
         raise IrlkitError(
             f"A model can be estimated only for one discrete action, and discrete states or at most {MAX_GRID_AXES} "
             f"numbers. These demonstrations have {demos.observation_space} and {demos.action_space}. Give --mdp."
         )
-    estimate = estimate_mdp(problem.transitions, options.bins)
-    return FoundModel(estimate.mdp, "logs", coverage=estimate.coverage)
+    estimate = estimate_mdp(problem.transitions, options.bins, seen_only=seen_only)
+    return FoundModel(estimate.mdp, "logs", estimate=estimate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +203,8 @@ class TabularProblem:
             np.repeat(~self.mdp.is_terminal, self.mdp.n_actions if self.features.per_action else 1)
         )
         collected_once = dense(abs(self.features.matrix[living]).sum(0)) == 0
-        duration = np.mean((1 - self.discount**self.steps.view.demos.lengths) / (1 - self.discount))
+        lengths, discount = self.steps.view.demos.lengths, self.discount
+        duration = np.mean(lengths if discount == 1 else (1 - discount**lengths) / (1 - discount))
         return self.features.scale / np.where(collected_once, duration, 1)
 
     @cached_property
@@ -229,7 +240,7 @@ class TabularProblem:
     ) -> Result:
         model, notes = self.model, self.notes + diagnostics.pop("notes", [])
         about = {"model": model.source, "states": self.mdp.n_states, "features": len(self.features)}
-        coverage = {"coverage": model.coverage} if model.coverage else {}
+        coverage = {"coverage": model.estimate.coverage} if model.estimate else {}
         diagnostics = about | coverage | diagnostics | {"notes": notes}
         resolved = {"discount": model.discount} | {
             name: diagnostics[name] for name in ("l2",) if name in diagnostics
@@ -242,13 +253,21 @@ class TabularProblem:
 
 
 def tabular_problem(
-    problem: Problem, options: ModelOptions, *, trips: bool = False, only_shape: bool = False
+    problem: Problem,
+    options: ModelOptions,
+    *,
+    trips: bool = False,
+    only_shape: bool = False,
+    seen_only: bool = True,
 ) -> TabularProblem:
-    """Find the model and index the demonstrations in it. `trips` allows observations with a destination."""
+    """Find the model and index the demonstrations in it.
+
+    `trips` allows observations with a destination. `seen_only` keeps a model from the logs to what they show.
+    """
     demos = problem.demos
     if has_destination(demos.observation_space) and not trips:
         raise IrlkitError(PAIRS_NEED_PATHS)
-    model = find_model(problem, options, only_shape=only_shape)
+    model = find_model(problem, options, only_shape, seen_only)
     mdp = model.mdp
     index = TabularIndex.of(mdp, state_space_of(demos.observation_space))
     index = index.with_destinations() if trips else index
@@ -259,7 +278,7 @@ def tabular_problem(
             f"{np.count_nonzero(after_end):,} step(s) are taken in terminal states, and were not used."
         )
     if unavailable.any():
-        if model.source != "logs":
+        if not mdp.is_estimated:
             pair = mdp.pair_name(steps.state[unavailable][0], steps.action[unavailable][0])
             raise IrlkitError(f"{pair} is demonstrated, but is not available.")
         notes.append(
@@ -270,22 +289,25 @@ def tabular_problem(
         raise IrlkitError(
             "None of the demonstrated steps is a choice in the model. Are its terminal states right?"
         )
-    if model.source in ("given", "environment") and mdp.grid is None:
+    if model.source in ("given", "environment") and mdp.grid is None and not mdp.is_estimated:
         notes += check_dynamics(mdp, steps)
-    if model.coverage and not only_shape:
+    if model.estimate and seen_only and not only_shape:
+        coverage = model.estimate.coverage
         notes.append(
-            f"The dynamics are estimated from the logs, which show {model.coverage['share_of_their_actions_seen']:.0%} "
+            f"The dynamics are estimated from the logs, which show {coverage['share_of_their_actions_seen']:.0%} "
             "of the actions in the states that they visit. Unseen actions count as unavailable, so only the "
-            f"{model.coverage['states_with_a_choice']:,} state(s) where several were seen tell what the expert prefers."
+            f"{coverage['states_with_a_choice']:,} state(s) where several were seen tell what the expert prefers."
+        )
+    if model.estimate and mdp.grid is not None and not np.allclose(mdp.grid.widths, 1) and not seen_only:
+        notes.append(
+            "Features are taken at the centres of cells, which can bias the weights. --mdp rows does not."
         )
     features = build_features(
         options.features, mdp, tuple(demos.schema.observation_columns), options.per_action
     )
     source = options.features
     if isinstance(source, str) and is_named(source) and "polynomial" in source:
-        notes.append(
-            "Polynomials are of coordinates scaled to 0–1, so a weight is for a column's whole range."
-        )
+        notes.append(POLYNOMIAL_NOTE)
     named = mdp.features is None if source is None else isinstance(source, str) and is_named(source)
     return TabularProblem(model, index, features, steps, notes, named)
 
@@ -294,6 +316,3 @@ def require_discounting(tabular: TabularProblem) -> TabularProblem:
     if tabular.discount == 1:
         raise IrlkitError("This method needs a discount below 1.")
     return tabular
-
-
-place = tabular_problem  # TEMPORARY

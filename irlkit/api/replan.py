@@ -2,24 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from gymnasium.spaces import Discrete
 
 from irlkit.algorithms.tabular_problem import as_mdp, with_labels
+from irlkit.data.demos import Demos
+from irlkit.data.relabelling import recoded
+from irlkit.data.spaces import Leaves, mismatch
+from irlkit.data.store import as_demos
 from irlkit.envs.env_table import has_table, read_table
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.task import EnvLike, Task, choose_task
-from irlkit.errors import IrlkitError, listing
+from irlkit.errors import IrlkitError, listing, warn
+from irlkit.files import PathLike
 from irlkit.models.feature_sources import build_features
 from irlkit.models.policy import Policy
+from irlkit.models.reward import Reward
+from irlkit.rows.dynamics import LoggedDynamics
+from irlkit.rows.features import RowFeatures
+from irlkit.rows.reward import LinearRowReward, RowPolicy, RowReward
 from irlkit.runs.run import Run, features_of
 from irlkit.tabular.discretise import discretise
 from irlkit.tabular.index import TabularIndex, state_space_of
 from irlkit.tabular.planning import backward_induction, policy_iteration
 from irlkit.tabular.policy import TabularPolicy
-from irlkit.tabular.reward import TabularReward
+from irlkit.tabular.reward import TabularReward, obs_for, reward_table
 from irlkit.tabular.routes import RoutePolicy, network_of, successors
 
 
@@ -28,57 +39,135 @@ def replan(
     mdp: Any = None,
     *,
     env: EnvLike | None = None,
+    demos: Demos | PathLike | None = None,
     features: Any = None,
     terminal: Sequence[Any] | None = None,
     discount: float | None = None,
 ) -> Run:
-    """Return a run with the same reward, and the policy that it gives under other dynamics.
+    """Return a run with the same weights, and the policy that they give in a changed world.
 
     Args:
         run: A run of lp, apprenticeship or maxent.
-        mdp: The changed model, in any form that `fit` takes.
+        mdp: The changed model, in any form that `fit` takes. By default the dynamics stay as they were.
         env: Or a changed environment to take the model from.
+        demos: Or, for a reward that was fitted on rows, logs of the changed world.
         features: The changed world's features, if they differ. A model's own are used by default.
         terminal: The changed model's terminal states, for a table or a file; by default the run's.
         discount: By default the run's.
     """
     old, config = run.reward, run.config
-    if not isinstance(old, TabularReward):
+    if not isinstance(old, TabularReward | RowReward):
         raise IrlkitError(
             f"A run of {run.algorithm} has no reward over a model's states, so it cannot be replanned. "
             "For a reward without a table, use `irlkit train SOLVER ENV --reward RUN`."
         )
-    if (mdp is None) == (env is None):
-        raise IrlkitError("Give the changed world either as a model (--mdp) or as an environment (--env).")
-    task = None if env is None else choose_task(env, run.schema)
-    if task is None:
-        stored = () if isinstance(mdp, TabularMDP) else config["terminal"]
-        model = with_labels(as_mdp(mdp, tuple(stored if terminal is None else terminal)), run.schema)
-    else:
-        model = _model_of(task, old)
-    index = TabularIndex.of(model, state_space_of(run.schema.observation_space))
-    reward = _carried_over(run, old, model, index, features)
-
+    if sum(each is not None for each in (mdp, env, demos)) > 1:
+        raise IrlkitError(
+            "Give the changed world once: as a model (--mdp), an environment (--env) or logs (--demos)."
+        )
+    if all(each is None for each in (mdp, env, demos, features, discount)):
+        raise IrlkitError("Say what has changed, with --mdp, --env, --demos, --features or --discount.")
     discount = config["discount"] if discount is None else discount
-    soft, converged = getattr(run.policy, "is_soft", False), True
-    if isinstance(run.policy, RoutePolicy):
-        policy: Policy = RoutePolicy(index, network_of(successors(model), reward.table))
+    task = None if env is None else choose_task(env, run.schema)
+    reward: Reward
+    if isinstance(old, RowReward) and mdp is None and task is None:
+        policy, reward, converged = _on_rows(run, old, demos, features, discount)
     else:
-        if config.get("horizon"):
-            plan = backward_induction(model, reward.table, config["horizon"], discount, soft=soft)
-        else:
-            plan = policy_iteration(model, reward.table, discount, soft=soft)
-        policy, converged = TabularPolicy(index, plan.policy, is_soft=soft), plan.converged
+        model = _model_of(task, old) if task else _given_or_stored(run, mdp, terminal, demos)
+        policy, reward, converged = _in_model(run, old, model, features, discount)
+
     schema = run.schema.with_spaces(policy.observation_space, policy.action_space)
-    schema = replace(schema, task=task.to_json() if task else None)
+    if mdp is not None or env is not None or demos is not None:
+        schema = replace(schema, task=task.to_json() if task else None)
     # What the expert earned in the old world is no yardstick in the new one.
-    demos = run.manifest.demos and run.manifest.demos.model_copy(update={"mean_return": None})
+    record = run.manifest.demos and run.manifest.demos.model_copy(update={"mean_return": None})
+    notes = (
+        []
+        if converged
+        else ["Planning did not converge, so the policy is only a step towards the optimal one."]
+    )
     changes = {
         "options": config | {"discount": discount},
-        "diagnostics": {"replanned": True, "converged": converged},
+        "diagnostics": {"replanned": True, "converged": converged, "notes": notes},
     }
-    manifest = run.manifest.model_copy(update=changes | {"data": schema.to_json(), "demos": demos})
+    for note in notes:
+        warn(note)
+    manifest = run.manifest.model_copy(update=changes | {"data": schema.to_json(), "demos": record})
     return Run(manifest, schema, policy, reward, run.metrics)
+
+
+def _in_model(
+    run: Run, old: TabularReward | RowReward, model: TabularMDP, features: Any, discount: float
+) -> tuple[Policy, Reward, bool]:
+    space = state_space_of(run.schema.observation_space)
+    index = TabularIndex.of(model, space)
+    reward: Reward
+    if isinstance(old, TabularReward):
+        reward = _carried_over(run, old, model, index, features)
+    elif model.grid is None and not isinstance(space, Discrete):
+        raise IrlkitError(
+            "This reward reads columns, which the model's states lack. Give logs with --demos instead."
+        )
+    else:
+        reward = _with_features(run, old, features, obs_for(old, index, np.arange(index.n_states)))
+    table, soft = reward_table(reward, model, index, discount), run.policy.is_soft
+    if isinstance(run.policy, RoutePolicy):
+        return RoutePolicy(index, network_of(successors(model), table)), reward, True
+    if horizon := run.config.get("horizon"):
+        plan = backward_induction(model, table, horizon, discount, soft=soft)
+    else:
+        plan = policy_iteration(model, table, discount, soft=soft)
+    return TabularPolicy(index, plan.policy, is_soft=soft), reward, plan.converged
+
+
+def _on_rows(
+    run: Run, old: RowReward, demos: Demos | PathLike | None, features: Any, discount: float
+) -> tuple[Policy, Reward, bool]:
+    source, horizon = run.demos if demos is None else demos, run.config["horizon"]
+    if source is None or (demos is None and isinstance(source, Path) and not source.exists()):
+        raise IrlkitError(
+            "This reward is planned for on logs, and the run's own are not at hand. Give --demos."
+        )
+    if not (0 <= discount < 1 or (discount == 1 and horizon)):
+        raise IrlkitError(f"The discount must be at least 0 and below 1, not {discount}.")
+    logs = as_demos(source)
+    if problem := mismatch(logs.observation_space, old.observation_space) or mismatch(
+        logs.action_space, old.action_space
+    ):
+        raise IrlkitError(f"The logs do not fit the reward: {problem}.")
+    if logs.schema.observation_columns != run.schema.observation_columns:
+        raise IrlkitError(
+            f"The logs need the columns {listing(run.schema.observation_columns)}, in that order."
+        )
+    dynamics = LoggedDynamics(
+        recoded(logs, old.observation_space, old.action_space).transitions(), discount, horizon
+    )
+    reward = _with_features(run, old, features, dynamics.rows.obs)
+    continuation, converged = dynamics.plan(reward)
+    return RowPolicy(reward, continuation), reward, converged
+
+
+def _with_features(run: Run, old: RowReward, source: Any, obs: Leaves) -> RowReward:
+    """Apply the old weights to changed features."""
+    if source is None:
+        return old
+    if not isinstance(old, LinearRowReward):
+        raise IrlkitError("A neural reward on rows has no weights to carry over to other features.")
+    features = RowFeatures.fit(source, run.schema, obs, run.config["per_action"])[0]
+    if not set(old.weights.index[old.weights != 0]) <= set(features.names):
+        raise IrlkitError(
+            f"The reward is over the features {listing(old.form.names)}, not {listing(features.names)}."
+        )
+    return LinearRowReward(features, old.form.among(features.names))
+
+
+def _given_or_stored(run: Run, mdp: Any, terminal: Sequence[Any] | None, demos: object) -> TabularMDP:
+    if mdp is None:
+        if run.model is None or demos is not None:
+            raise IrlkitError("Give the changed world as a model (--mdp) or as an environment (--env).")
+        return run.model.mdp
+    stored = () if isinstance(mdp, TabularMDP) else run.config["terminal"]
+    return with_labels(as_mdp(mdp, tuple(stored if terminal is None else terminal)), run.schema)
 
 
 def _carried_over(
@@ -110,8 +199,8 @@ def _carried_over(
     return TabularReward(index, old.form, old.table)
 
 
-def _model_of(task: Task, reward: TabularReward) -> TabularMDP:
+def _model_of(task: Task, reward: TabularReward | RowReward) -> TabularMDP:
     with task.make() as env:
-        grid = reward.index.grid
+        grid = reward.index.grid if isinstance(reward, TabularReward) else None
         model, _ = read_table(env) if has_table(env) or grid is None else discretise(env, grid.bins[0])
     return model

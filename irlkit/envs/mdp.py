@@ -103,6 +103,8 @@ class TabularMDP:
             raise IrlkitError(
                 f"State {self.state_name(stuck[0])} has no action. Give it one, or make it terminal."
             )
+        self.is_estimated = False
+        """Whether it comes from logs, so that other logs may hold steps that it does not allow."""
         self.transitions = self._normalised(matrix)
         """The (S·A, S) transition matrix. The rows of terminal states and unavailable actions are empty."""
 
@@ -130,7 +132,7 @@ class TabularMDP:
 
     def inflow(self, weights: np.ndarray) -> np.ndarray:
         """Σ weights(s, a) P(s′ | s, a): where the mass on state-action pairs goes next."""
-        return self.transitions.T @ weights.ravel()
+        return self.transitions.T @ weights.reshape(-1, *weights.shape[2:])
 
     def under(self, policy: np.ndarray) -> sparse.csr_array:
         """The (S, S) transition matrix of a policy given as (S, A) probabilities."""

@@ -3,23 +3,28 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from gymnasium.spaces import Dict, Space, Tuple
 from scipy import sparse
 
 from irlkit.data.hdf5 import reporting_damage
 from irlkit.data.labels import respelled
+from irlkit.data.spaces import Leaves, row_count, take, unflatten
 from irlkit.data.tables.plain import PlainTable
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, unknown, user_code_errors
 from irlkit.models.features import KINDS, FeatureMap, Features, dense
 
-_NAMED = ("one-hot", "step", "action", *KINDS)
+_NAMED = ("one-hot", "step", "action", "columns", *KINDS)
+BY_ACTION = ":action"
+"""A suffix that gives each action but the first its own copy of some features."""
 
 
 def build_features(
@@ -36,19 +41,56 @@ def build_features(
     return _without_actions_at_the_end(_for_each_action(features, mdp) if per_action else features, mdp)
 
 
-def is_named(source: str) -> bool:
-    """Whether the text names only built-in features, and so no file and no code."""
-    return all(re.fullmatch(rf"({'|'.join(_NAMED)})(:[\dx]+)?", part.strip()) for part in source.split("+"))
+def is_named(source: str, columns: Sequence[str] = ()) -> bool:
+    """Whether the text names only built-in features and these columns, and so no file and no code."""
+    parts = [part.strip().removesuffix(BY_ACTION) for part in source.split("+")]
+    return all(part in columns or re.fullmatch(rf"({'|'.join(_NAMED)})(:[\dx]+)?", part) for part in parts)
 
 
-def check_source(text: str) -> None:
-    """Refuse text that names no features, file or code, without building any."""
+def check_source(text: str, columns: Sequence[str]) -> None:
+    """Refuse text that names no features, column, file or code, without building any."""
     for part in [] if Path(text).is_file() else map(str.strip, text.split("+")):
-        if Path(part).is_file() or part.partition(":")[0] in _NAMED:
+        name = part.removesuffix(BY_ACTION)
+        if Path(part).is_file() or name in columns or name.partition(":")[0] in _NAMED:
             continue
-        if ":" not in part:
-            raise unknown("file, or kind of features,", part, _NAMED)
+        if ":" not in name:
+            raise unknown("file, column or kind of features,", name, [*_NAMED, *columns])
         import_object(part)
+
+
+def each_value(space: Space, batch: Leaves) -> list[Any]:
+    """Split a batch into single values, as a user's function receives them."""
+    if isinstance(space, Dict | Tuple):
+        return [unflatten(space, take(batch, row)) for row in range(row_count(batch))]
+    values = unflatten(space, batch)
+    return values.tolist() if values.ndim == 1 else list(values)
+
+
+def call_features(
+    function: Callable[..., Any], arguments: Sequence[Sequence[Any]], names: list[str] | None = None
+) -> tuple[list[str], np.ndarray]:
+    """Call a feature function on lists of arguments, and return the names and the (N, K) values.
+
+    It gives a dict of numbers, in which a name that is left out counts as 0, or else a vector.
+    """
+    with user_code_errors("the feature function"):
+        rows = list(map(function, *arguments))
+        if not isinstance(rows[0], Mapping):
+            rows = [{f"feature {k}": value for k, value in enumerate(np.ravel(row))} for row in rows]
+        keys = {str(key): key for key in dict.fromkeys(chain.from_iterable(rows))}
+        names = list(keys) if names is None else names
+        values = np.zeros((len(rows), len(names)))
+        for k, name in enumerate(names):
+            if (key := keys.get(name)) is not None:
+                values[:, k] = np.reshape([row.get(key, 0.0) for row in rows], len(rows))
+    if unknown_names := keys.keys() - set(names):
+        raise IrlkitError(
+            f"The feature function gave {min(unknown_names)!r}, which it had not given before. "
+            "Have it always give every name."
+        )
+    if not np.isfinite(values).all():
+        raise IrlkitError("The features hold a value that is not a finite number.")
+    return names, values
 
 
 def takes_an_action(function: Callable[..., Any]) -> bool:
@@ -87,13 +129,19 @@ def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
         )
     if text == "step":
         return _from_array(1.0 * living[:, None], mdp, ["step"])
-    if text == "action":  # The first action is the baseline.
-        indicators = _for_each_action(_from_array(np.ones((states, 1)), mdp, ["action"]), mdp)
-        return Features(indicators.matrix[:, 1:], indicators.names[1:], mdp.n_actions, True)
-    if kind in KINDS:
+    if text == "action":
+        return _for_each_action(_from_array(np.ones((states, 1)), mdp, ["action"]), mdp, first=1)
+    if text.endswith(BY_ACTION) and is_named(text, axes):
+        return _for_each_action(_from_text(text.removesuffix(BY_ACTION), mdp, axes), mdp, first=1)
+    if text in axes and len(axes) == 1 and mdp.grid is None:
+        return _from_array(_numbers(mdp), mdp, [text])
+    if kind in KINDS or text in ("columns", *axes):
         points = _coordinates(mdp)
         low, high = (mdp.grid.low, mdp.grid.high) if mdp.grid else (points.min(0), points.max(0))
         axes = axes if len(axes) == len(low) else tuple(f"x{axis}" for axis in range(len(low)))
+        if kind not in KINDS:
+            chosen = [j for j, axis in enumerate(axes) if text in ("columns", axis)]
+            return _from_array(points[:, chosen], mdp, [axes[j] for j in chosen])
         feature_map = FeatureMap.parse(text, low, high, axes)
         return _from_array(feature_map(points), mdp, feature_map.names)
     if ":" in text:
@@ -107,6 +155,10 @@ def _coordinates(mdp: TabularMDP) -> np.ndarray:
         return mdp.grid.centres
     if mdp.coordinates is not None:
         return mdp.coordinates[: len(_state_values(mdp))]
+    return _numbers(mdp)
+
+
+def _numbers(mdp: TabularMDP) -> np.ndarray:
     if _state_values(mdp).dtype.kind not in "iu":
         raise IrlkitError(
             "These features need positions, and the states are text. Use one-hot, or a table of features."
@@ -152,27 +204,18 @@ def _padded(matrix: Any, rows: int) -> Any:
 
 def _from_function(function: Callable[..., Any], mdp: TabularMDP) -> Features:
     """Call `function(state)` or `function(state, action)`, which gives a dict of named numbers or a vector."""
-    per_action = takes_an_action(function)
     states = _state_values(mdp)
     named = list(states) if states.ndim > 1 else states.tolist()
-    with user_code_errors("the feature function"):
-        if not per_action:
-            rows = [function(state) for state in named]
-        else:
-            labels, available = _action_labels(mdp).tolist(), mdp.available
-            rows = [
-                function(state, a) if available[s, i] else None
-                for s, state in enumerate(named)
-                for i, a in enumerate(labels[s])
-            ]
-    present = [row if isinstance(row, Mapping) else np.atleast_1d(row) for row in rows if row is not None]
-    frame = pd.DataFrame(present)
-    if isinstance(present[0], Mapping):  # A name that is left out counts as 0.
-        frame = pd.DataFrame([dict.fromkeys(frame.columns, 0.0) | dict(row) for row in present])
-    values = np.zeros((len(rows), frame.shape[1]))
-    values[[row is not None for row in rows]] = frame.to_numpy(float)
-    names = [str(name) for name in frame.columns] if isinstance(present[0], Mapping) else None
-    return _from_array(values.reshape(len(named), mdp.n_actions, -1) if per_action else values, mdp, names)
+    if not takes_an_action(function):
+        names, values = call_features(function, [named])
+        return _from_array(values, mdp, names)
+    state, action = np.nonzero(mdp.available[: len(named)])
+    names, values = call_features(
+        function, [[named[s] for s in state], _action_labels(mdp)[state, action].tolist()]
+    )
+    table = np.zeros((len(named), mdp.n_actions, len(names)))
+    table[state, action] = values
+    return _from_array(table, mdp, names)
 
 
 def _from_table(source: Any, mdp: TabularMDP) -> Features:
@@ -208,16 +251,16 @@ def _from_table(source: Any, mdp: TabularMDP) -> Features:
     )
 
 
-def _for_each_action(features: Features, mdp: TabularMDP) -> Features:
+def _for_each_action(features: Features, mdp: TabularMDP, first: int = 0) -> Features:
+    """Give each action from the `first` on its own copy of each feature."""
     labels, action = np.unique(_action_labels(mdp), return_inverse=True)
     entries = sparse.coo_array(features.by_pair())
     columns = entries.col * len(labels) + action.ravel()[entries.row]
     matrix = sparse.csr_array(
         (entries.data, (entries.row, columns)), (entries.shape[0], len(features) * len(labels))
     )
-    return Features(
-        matrix, [f"{name}: {label}" for name in features.names for label in labels], mdp.n_actions, True
-    )
+    names = [f"{name}: {label}" for name in features.names for label in labels[first:]]
+    return Features(matrix[:, np.arange(matrix.shape[1]) % len(labels) >= first], names, mdp.n_actions, True)
 
 
 def _without_actions_at_the_end(features: Features, mdp: TabularMDP) -> Features:

@@ -25,6 +25,8 @@ class Features:
     names: list[str]
     n_actions: int
     per_action: bool
+    units: np.ndarray | None = None
+    """The size of each feature, where that is not its range."""
 
     @classmethod
     def concatenate(cls, parts: Sequence["Features"]) -> "Features":
@@ -39,6 +41,8 @@ class Features:
     @cached_property
     def scale(self) -> np.ndarray:
         """Each feature's range or, for one that is constant but for rounding, its size."""
+        if self.units is not None:
+            return self.units
         high, low = (dense(extreme).ravel() for extreme in (self.matrix.max(0), self.matrix.min(0)))
         return np.where(high - low > 1e-12 * np.abs(high), high - low, np.where(high != 0, np.abs(high), 1.0))
 
@@ -50,6 +54,15 @@ class Features:
             else self.matrix * inverse
         )
         return Features(matrix, self.names, self.n_actions, self.per_action)
+
+    def subset(self, indices: np.ndarray) -> "Features":
+        names = [self.names[k] for k in indices]
+        return Features(self.matrix[:, indices], names, self.n_actions, self.per_action, self.scale[indices])
+
+    @property
+    def suits_newton(self) -> bool:
+        """Whether a Hessian over these features is affordable."""
+        return len(self) <= 1_000 and self.matrix.shape[0] * len(self) ** 2 <= 3e9
 
     def table(self, values: np.ndarray) -> np.ndarray:
         """Reshape one value for each row to (S,) or (S, A)."""

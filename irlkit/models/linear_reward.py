@@ -1,6 +1,6 @@
 """A reward that is linear in features of the observation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -10,12 +10,12 @@ import pandas as pd
 from gymnasium.spaces import Box, Space
 
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves, category_ranges, leaves, row_count, scalar_count, take, unflatten
+from irlkit.data.spaces import Leaves, category_ranges, leaves, row_count, scalar_count
 from irlkit.data.transitions import Transitions
 from irlkit.envs.mdp import MAX_GRID_AXES
 from irlkit.envs.user_code import import_object
-from irlkit.errors import IrlkitError, user_code_errors
-from irlkit.models.feature_sources import is_named, takes_an_action
+from irlkit.errors import IrlkitError
+from irlkit.models.feature_sources import call_features, each_value, is_named, takes_an_action
 from irlkit.models.features import KINDS, MAX_FEATURES, FeatureMap, dense
 from irlkit.models.reward import Reward
 from irlkit.models.reward_forms import LinearForm
@@ -62,9 +62,7 @@ class ObservationFeatures:
             raise IrlkitError(
                 "The feature function reads the action, and these demonstrations hold states only."
             )
-        rows = features._called(sample.obs, sample.clipped_acts)
-        names = list(dict.fromkeys(name for row in rows for name in row))
-        values = replace(features, names=names)._tabulated(rows)
+        names, values = features._called(sample.obs, sample.clipped_acts)
         scale = np.where(np.ptp(values, axis=0) > 0, np.ptp(values, axis=0), np.abs(values).max(0))
         return replace(features, names=names, units=np.where(scale > 0, scale, 1.0))
 
@@ -80,7 +78,7 @@ class ObservationFeatures:
     def __call__(self, observations: Leaves, actions: Leaves) -> np.ndarray:
         """Return the (N, K) features of a batch."""
         if self.named is None:
-            return self._tabulated(self._called(observations, actions))
+            return self._called(observations, actions)[1]
         return np.hstack([dense(compute(observations)) for _, compute in self._parts])
 
     def describe(self) -> tuple[Spec, Arrays]:
@@ -152,36 +150,16 @@ class ObservationFeatures:
         paths = [path for path, leaf in leaves(self.observation_space).items() if isinstance(leaf, Box)]
         return _concatenated(observations, paths).astype(float)
 
-    def _called(self, observations: Leaves, actions: Leaves) -> list[Mapping[str, float]]:
+    def _called(self, observations: Leaves, actions: Leaves) -> tuple[list[str], np.ndarray]:
         if self.function is None:
             raise IrlkitError(
                 "This reward is over your own feature function, and a run stores no code. Give the function again: "
                 "--features file.py:function, or run.reward.with_features(function)."
             )
-        given = [(self.observation_space, observations), (self.action_space, actions)][
-            : 1 + self.reads_action
-        ]
-        with user_code_errors("the feature function"):
-            rows = [
-                self.function(*(unflatten(space, take(batch, row)) for space, batch in given))
-                for row in range(row_count(observations))
-            ]
-        return [
-            row if isinstance(row, Mapping) else {f"feature {k}": x for k, x in enumerate(np.ravel(row))}
-            for row in rows
-        ]
-
-    def _tabulated(self, rows: list[Mapping[str, float]]) -> np.ndarray:
-        """Arrange the function's results as (N, K). A name that is left out counts as 0."""
-        if unknown := {name for row in rows for name in row} - set(self.names):
-            raise IrlkitError(
-                f"The feature function gave {min(unknown)!r}, which it never gave on the demonstrations. "
-                "Have it always give every name."
-            )
-        values = np.array([[row.get(name, 0.0) for name in self.names] for row in rows], float)
-        if not np.isfinite(values).all():
-            raise IrlkitError("The features hold a value that is not a finite number.")
-        return values
+        arguments = [each_value(self.observation_space, observations)]
+        if self.reads_action:
+            arguments.append(each_value(self.action_space, actions))
+        return call_features(self.function, arguments, self.names or None)
 
 
 def _concatenated(batch: Leaves, paths: list[str]) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -48,6 +48,9 @@ _KINDS = {
     "linear-reward": "irlkit.models.linear_reward:LinearReward",
     "neural-reward": "irlkit.models.neural_reward:NeuralReward",
     "mdp": "irlkit.tabular.fitted_model:FittedModel",
+    "row-policy": "irlkit.rows.reward:RowPolicy",
+    "row-reward": "irlkit.rows.reward:LinearRowReward",
+    "anchored-reward": "irlkit.rows.reward:AnchoredReward",
     "routes": "irlkit.tabular.routes:RoutePolicy",
     "tabular-reward": "irlkit.tabular.reward:TabularReward",
 }
@@ -72,7 +75,7 @@ class Run:
             if model is not None and model.schema is None:
                 model.schema = self.schema
         if self.model and isinstance(self.reward, TabularReward):
-            self.reward.find_features = cache(partial(features_of, self))
+            self.reward.feature_source = partial(features_of, self)
 
     @property
     def algorithm(self) -> str:

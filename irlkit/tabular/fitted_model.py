@@ -33,9 +33,10 @@ class FittedModel:
         given = {name: getattr(mdp, name) for name in ("initial", "coordinates", "available", "is_terminal")}
         arrays = {name: array for name, array in given.items() if array is not None}
         arrays |= nested("transitions", _entries(mdp.transitions)) | self.index.describe()
+        spec: Spec = {"is_estimated": mdp.is_estimated}
         if features is None:
-            return {}, arrays
-        spec = {"names": features.names, "per_action": features.per_action}
+            return spec, arrays
+        spec |= {"names": features.names, "per_action": features.per_action}
         matrix = features.matrix
         return spec, arrays | (
             nested("features", _entries(matrix)) if sparse.issparse(matrix) else {"features": matrix}
@@ -54,6 +55,9 @@ class FittedModel:
             coordinates=arrays.get("coordinates"),
             grid=index.grid,
         )
+        mdp.is_estimated = spec.get(
+            "is_estimated", not mdp.available.all()
+        )  # The first files did not store this.
         if "names" not in spec:
             return cls(mdp, index)
         shape = states * (actions if spec["per_action"] else 1), len(spec["names"])

@@ -69,11 +69,16 @@ class TabularIndex:
             )
         return matches.argmax(1)
 
-    slots = action_indices  # TEMPORARY
-
     def actions(self, states: np.ndarray, indices: np.ndarray) -> Leaves:
         codes = self.action_codes
         return {"": codes[indices] if codes.ndim == 1 else codes[states, indices]}
+
+    def by_label(self, states: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+        """Move (N, A) probabilities from the model's columns to the positions of the action space."""
+        codes = self.action_codes if self.action_codes.ndim == 1 else self.action_codes[states]
+        result = np.zeros((len(states), self.action_space.n))
+        np.add.at(result, (np.arange(len(states))[:, None], codes - self.action_space.start), probabilities)
+        return result
 
     def state_label(self, state: int) -> object:
         space = self.state_space

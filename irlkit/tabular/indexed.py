@@ -42,8 +42,6 @@ class IndexedTransitions:
         action = _inferred_actions(mdp, state, next_state, view.has_next)
         return cls(view, state, action, action, next_state)[view.has_next]
 
-    done = property(lambda self: self.executed)  # TEMPORARY
-
     def __getitem__(self, rows: np.ndarray) -> "IndexedTransitions":
         return IndexedTransitions(*(column[rows] for column in vars(self).values()))
 

@@ -18,8 +18,9 @@ from irlkit.errors import IrlkitError, listing
 
 _FROM = r"state|s|from(_state|_node)?|source|origin|u|tail"
 _TO = r"next_state|s_next|s'|s2|to(_state|_node)?|target|v|head"
-_ACTION = r"action|a|decision|choice|edge(_id)?|link(_id)?"
-_PROBABILITY = r"probability|prob|p|count"
+_ACTION = r"action|a|decision|choice"
+_EDGE = r"edge(_id)?|link(_id)?"
+_PROBABILITY = r"probability|prob|p"
 _TERMINAL = r"terminal|terminated|done"
 
 
@@ -43,15 +44,22 @@ def read_mdp(source: Any, terminal: Sequence[Any] = ()) -> TabularMDP:
     ends[_positions(states, terminal)] = True
     if flag := table.find(_TERMINAL):
         ends[next_state[table.flags(flag)]] = True
-    build = _from_transitions if table.find(_PROBABILITY) else _from_graph
-    return build(table, states, state, next_state, ends)
+    # With no actions, a count is a feature of an edge, such as its traffic.
+    if weights := table.find(_PROBABILITY) or (table.find(_ACTION) and table.find("count")):
+        return _from_transitions(table, weights, states, state, next_state, ends)
+    return _from_graph(table, states, state, next_state, ends)
 
 
 def _from_transitions(
-    table: PlainTable, states: np.ndarray, state: np.ndarray, next_state: np.ndarray, ends: np.ndarray
+    table: PlainTable,
+    column: str,
+    states: np.ndarray,
+    state: np.ndarray,
+    next_state: np.ndarray,
+    ends: np.ndarray,
 ) -> TabularMDP:
-    actions, action = table.sorted_labels(table.required(_ACTION, "action"))
-    column, shape = table.required(_PROBABILITY, "probability"), (len(states), len(actions))
+    actions, action = table.sorted_labels(table.find(_ACTION) or table.required(_EDGE, "action"))
+    shape = len(states), len(actions)
     weight = table.numbers(column).astype(float)
     totals = np.bincount(state * shape[1] + action, weight, shape[0] * shape[1]).reshape(shape)
     available = np.zeros(shape, bool)
@@ -67,7 +75,9 @@ def _from_graph(
     table: PlainTable, states: np.ndarray, state: np.ndarray, next_state: np.ndarray, ends: np.ndarray
 ) -> TabularMDP:
     """Read a graph. A state's actions are its edges, named by their target unless they have names."""
-    named = table.find(_ACTION)
+    named, features = table.find(_ACTION) or table.find(_EDGE), {"step": np.ones(len(state))}
+    if named and not _names_edges(table, named):
+        features[named], named = table.numbers(named), None
     label = table.labels(named) if named else states[next_state]
     if (repeated := np.flatnonzero(pd.DataFrame({"state": state, "label": label}).duplicated())).size:
         raise IrlkitError(
@@ -79,7 +89,7 @@ def _from_graph(
     available, actions = np.zeros(shape, bool), np.full(shape, label[0], label.dtype)
     actions[state[action == 0]] = label[action == 0, None]  # Unused columns repeat the first.
     available[state, action], actions[state, action] = True, label
-    features = {"step": np.ones(len(state))} | table.remaining_numbers()
+    features |= table.remaining_numbers()
     tables = {
         name: sparse.coo_array((values, (state, action)), shape).toarray()
         for name, values in features.items()
@@ -88,6 +98,17 @@ def _from_graph(
     return TabularMDP(
         matrix, terminal=ends, available=available, states=states, actions=actions, features=tables
     )
+
+
+def _names_edges(table: PlainTable, column: str) -> bool:
+    """Whether a column names the edges. One called `link` may be a feature instead, such as a link's size."""
+    if column.casefold() != "link":
+        return True
+    try:
+        labels = table.labels(column)
+    except IrlkitError:  # It holds fractions.
+        return False
+    return labels.dtype.kind == "U" or len(np.unique(labels)) == len(labels)
 
 
 def _from_arrays(path: Path, terminal: Sequence[Any]) -> TabularMDP:

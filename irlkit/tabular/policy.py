@@ -31,6 +31,12 @@ class TabularPolicy(Policy):
         self.greedy = probabilities.argmax(-1) if greedy is None else greedy
         """The deterministic action; by default the likeliest."""
 
+    def action_probabilities(self, obs: Leaves) -> np.ndarray:
+        """Return the (N, A) probabilities of the actions, in the order of their space, at an episode's start."""
+        states = self.index.states(obs)
+        table = self.probabilities if self.probabilities.ndim == 2 else self.probabilities[0]
+        return self.index.by_label(states, table[states])
+
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:

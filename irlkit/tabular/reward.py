@@ -27,14 +27,19 @@ class TabularReward(Reward):
         self.index, self.form = index, form
         self.table = table
         """(S,) or (S, A), over the model's states."""
-        self.find_features: Callable[[], Features | None] = lambda: None
-        """Gives the features that `form` reads, if they are known. A run builds them on demand."""
+        self.feature_source: Features | Callable[[], Features | None] | None = None
+        """The features that `form` reads, or what builds them on demand, if they are known."""
 
     @classmethod
     def over(cls, features: Features, index: TabularIndex, form: Form) -> Self:
         reward = cls(index, form, features.table(form(features.matrix)))
-        reward.find_features = lambda: features
+        reward.feature_source = features
         return reward
+
+    def find_features(self) -> Features | None:
+        if callable(self.feature_source):
+            self.feature_source = self.feature_source()
+        return self.feature_source
 
     def untrained(self, rng: np.random.Generator) -> "TabularReward":
         if (features := self.find_features()) is None:
@@ -102,8 +107,6 @@ class Edges:
         unknown = np.zeros(len(next_state))
         return relabel(Batch(obs, actions, next_obs, unknown, self.ends, self.ends), reward, discount)
 
-    paid = rewards  # TEMPORARY
-
     def expected(self, values: np.ndarray) -> np.ndarray:
         """Average a value for each edge over the outcomes of each (s, a)."""
         pairs = self.state * self.shape[1] + self.action
@@ -152,6 +155,3 @@ def reward_table(reward: Reward, mdp: TabularMDP, index: TabularIndex, discount:
         return table
     edges = Edges.of(mdp)
     return edges.expected(edges.rewards(reward, index, discount))
-
-
-table_of, seen_by, done_for = reward_table, obs_for, actions_for  # TEMPORARY

@@ -59,7 +59,9 @@ def test_gradient_scores_and_hessian(seed, kind, per_action):
         gradient(weights), differences(lambda w: log_likelihood(solved(w), choices), weights), atol=1e-4
     )
     np.testing.assert_allclose(
-        found.scores.T, differences(lambda w: solved(w).log_probabilities(choices), weights), atol=1e-5
+        found.scores(slice(None)).T,
+        differences(lambda w: solved(w).log_probabilities(choices), weights),
+        atol=1e-5,
     )
     np.testing.assert_allclose(-found.curvature, differences(gradient, weights), atol=1e-4)
 

@@ -69,7 +69,7 @@ gym.register("test/Noise-v0", Noise, max_episode_steps=8)
 
 def is_refused(algorithm, seen, done):
     if algorithm == "maxent":
-        return done != "discrete" or seen in ("unbounded", "matrix", "dict", "tuple", "image")
+        return done != "discrete" or seen == "image"
     if algorithm == "sqil":
         return done not in ("discrete", "vector", "matrix", "integers")
     return (

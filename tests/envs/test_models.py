@@ -89,7 +89,9 @@ def test_the_logs_offer_no_shortcut_and_no_free_exit():
     rows = pd.DataFrame(
         {"episode": [0, 0, 1], "state": [0, 1, 0], "action": [1, 1, 0], "next_state": [1, 2, 3]}
     )
-    estimate = estimate_mdp(Demos.from_dataframe(rows.assign(terminated=[0, 1, 0])).transitions())
+    estimate = estimate_mdp(
+        Demos.from_dataframe(rows.assign(terminated=[0, 1, 0])).transitions(), seen_only=True
+    )
     assert estimate.mdp.available[1].tolist() == [False, True]
     assert estimate.mdp.terminal.tolist() == [2]
     assert estimate.coverage["share_of_their_actions_seen"] == 0.75
@@ -120,3 +122,9 @@ def test_each_world_is_a_proper_environment_with_an_expert(name):
     assert len(np.unique(env.render().reshape(-1, 3), axis=0)) > 2
     task = irlkit.Task(name, time_limit=min(env.spec.max_episode_steps, 200))
     assert irlkit.record(task, "builtin", 20).mean_return > irlkit.record(task, "random", 20).mean_return
+
+
+def test_an_edge_tables_count_and_link_are_features_unless_they_name_the_edges():
+    edges = pd.DataFrame({"from": list("AAB"), "to": list("BCC"), "count": [5, 7, 9], "link": [1, 1, 2]})
+    assert sorted(read_mdp(edges).features) == ["count", "link", "step"]
+    assert read_mdp(edges.assign(link=list("xyz"))).actions[0].tolist() == ["x", "y"]

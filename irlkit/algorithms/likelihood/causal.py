@@ -12,6 +12,7 @@ visits of the policy when it is set down wherever the demonstrations arrive unex
 The Hessian is −Σ d(s) π(a | s) ψ ψᵀ. None of this asks how or when episodes end.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self
@@ -24,9 +25,8 @@ from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.tabular.index import TabularIndex
-from irlkit.tabular.planning import Plan, backward_induction, policy_iteration
+from irlkit.tabular.planning import Plan, Resolvent, backward_induction, policy_iteration
 from irlkit.tabular.policy import TabularPolicy
-from irlkit.tabular.resolvent import Resolvent
 
 _NUMBERS_AT_ONCE = 2**20
 
@@ -69,8 +69,9 @@ class Choices:
 class Derivatives:
     """Derivatives of the log-likelihood with respect to the weights of a linear reward."""
 
-    scores: np.ndarray
-    """The gradient of log π for each choice, with shape (choices, K)."""
+    gradient: np.ndarray
+    scores: Callable[[slice], np.ndarray]
+    """Gives the gradient of log π for some of the choices, with shape (choices, K)."""
     curvature: np.ndarray
     """Minus the Hessian of the log-likelihood."""
     information: np.ndarray
@@ -87,7 +88,12 @@ class Solution(Protocol):
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives: ...
 
+
+class TabularSolution(Solution, Protocol):
     def policy(self, index: TabularIndex) -> Policy: ...
+
+    def sensitivities(self, choices: Choices, features: Features) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return pairs of λ and V, such that a change δP alters the gradient by −Σ λ(s, a) (δP V)(s, a)."""
 
 
 class ChoiceModel(Protocol):
@@ -136,14 +142,24 @@ class DiscountedSolution:
         return counts - self._visits(counts)[:, None] * self.plan.policy
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
-        policy, counts = self.plan.policy, _pair_counts(self._mdp, choices)
-        feature_expectations = np.ascontiguousarray(self._resolvent.values(features.under(policy)))
-        step = _Scores(
-            self._mdp, features, policy, feature_expectations, self._discount * feature_expectations
-        )
+        step, counts = self._scores(features), _pair_counts(self._mdp, choices)
         scores = step.scores(choices.state, choices.action)
         return Derivatives(
-            scores, step.second_moment(self._visits(counts)), step.second_moment(counts.sum(1))
+            choices.counts @ scores,
+            scores.__getitem__,
+            step.second_moment(self._visits(counts)),
+            step.second_moment(counts.sum(1)),
+        )
+
+    def sensitivities(self, choices: Choices, features: Features) -> list[tuple[np.ndarray, np.ndarray]]:
+        direct = self._scores(features).weighted(_pair_counts(self._mdp, choices).sum(1))
+        later = self._resolvent.visits(self._discount * self._mdp.inflow(direct))
+        return [(self._discount * (direct + self.plan.policy[..., None] * later[:, None]), self.plan.values)]
+
+    def _scores(self, features: Features) -> "_Scores":
+        feature_expectations = np.ascontiguousarray(self._resolvent.values(features.under(self.plan.policy)))
+        return _Scores(
+            self._mdp, features, self.plan.policy, feature_expectations, self._discount * feature_expectations
         )
 
     @cached_property
@@ -185,22 +201,36 @@ class FiniteSolution:
         return counts.sum(0) - np.einsum("ts,tsa->sa", visits[:-1], self.plan.policy) - at_the_end
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
-        mdp, size = self._mdp, len(features)
         counts, visits = self._forward(choices)
-        scores = np.empty((len(choices.state), size))
-        curvature, information = np.zeros((2, size, size))
-        next_expectations = features.under(mdp.uniform_policy) * mdp.is_terminal[:, None]
-        for t, policy in reversed(list(enumerate(self.plan.policy))):
-            expectations = features.under(policy) + self._discount * np.einsum(
-                "sa,sak->sk", policy, mdp.expected_next(next_expectations)
-            )
-            step = _Scores(mdp, features, policy, expectations, self._discount * next_expectations)
+        scores = np.empty((len(choices.state), len(features)))
+        curvature, information = np.zeros((2, len(features), len(features)))
+        for t, step in self._backward(features):
             at_t = choices.context == t
             scores[at_t] = step.scores(choices.state[at_t], choices.action[at_t])
             curvature += step.second_moment(visits[t])
             information += step.second_moment(counts[t].sum(1))
+        return Derivatives(choices.counts @ scores, scores.__getitem__, curvature, information)
+
+    def sensitivities(self, choices: Choices, features: Features) -> list[tuple[np.ndarray, np.ndarray]]:
+        counts, pairs, later = self._forward(choices)[0], [], np.zeros((self._mdp.n_states, len(features)))
+        next_values = [*self.plan.values[1:], self.plan.values[0] * self._mdp.is_terminal]
+        for t, step in reversed(list(self._backward(features))):
+            sensitivity = self._discount * (
+                step.weighted(counts[t].sum(1)) + step.policy[..., None] * later[:, None]
+            )
+            pairs.append((sensitivity, next_values[t]))
+            later = self._mdp.inflow(sensitivity)
+        return pairs
+
+    def _backward(self, features: Features) -> Iterator[tuple[int, "_Scores"]]:
+        """Yield each time's scores, from the last to the first."""
+        mdp = self._mdp
+        next_expectations = features.under(mdp.uniform_policy) * mdp.is_terminal[:, None]
+        for t, policy in reversed(list(enumerate(self.plan.policy))):
+            future = np.einsum("sa,sak->sk", policy, mdp.expected_next(next_expectations))
+            expectations = features.under(policy) + self._discount * future
+            yield t, _Scores(mdp, features, policy, expectations, self._discount * next_expectations)
             next_expectations = expectations
-        return Derivatives(scores, curvature, information)
 
     def _forward(self, choices: Choices) -> tuple[np.ndarray, np.ndarray]:
         """Return the counts N and the visits d at each time."""
@@ -227,6 +257,11 @@ class _Scores:
     def scores(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
         future = self.mdp.outcomes(states, actions) @ self.next_expectations
         return dense(self.features.of_pairs(states, actions)) + future - self.expectations[states]
+
+    def weighted(self, visits: np.ndarray) -> np.ndarray:
+        """Return visits(s) π(a | s) ψ(s, a), with shape (S, A, K)."""
+        scores = self.scores(*np.indices(self.policy.shape).reshape(2, -1)).reshape(*self.policy.shape, -1)
+        return (visits[:, None] * self.policy)[..., None] * scores
 
     def second_moment(self, visits: np.ndarray) -> np.ndarray:
         """Return Σ visits(s) π(a | s) ψ ψᵀ, computed a block of states at a time."""

@@ -29,6 +29,8 @@ Report = Callable[[float], None]
 
 @dataclass(frozen=True, eq=False)
 class Optimum:
+    family: "Linear | Neural"
+    l2: float
     parameters: np.ndarray
     solution: Solution
     converged: bool
@@ -40,11 +42,12 @@ class Linear:
 
     penalties: tuple[float, ...] = (10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, max_unpenalised: int | None = None) -> None:
         self.features, self.scaled = features, features.scaled()
-        rows, size = features.matrix.shape
-        self.suits_newton = size <= 1_000 and rows * size**2 <= 3e9
-        self.is_small = self.suits_newton and size <= min(32, rows / 2)
+        self.suits_newton = features.suits_newton
+        self.is_small = self.suits_newton and len(features) <= (
+            max_unpenalised or min(32, features.matrix.shape[0] / 2)
+        )
 
     def start(self, model: ChoiceModel) -> np.ndarray:
         """Return starting weights: zero or, in a graph with loops, weights that make every step costly."""
@@ -65,11 +68,13 @@ class Linear:
     def reward(self, parameters: np.ndarray) -> tuple[np.ndarray, VJP]:
         return self.scaled.reward(parameters), self.scaled.totals
 
-    def finish(self, optimum: Optimum, choices: Choices, l2: float) -> tuple[LinearForm, dict[str, Any]]:
+    def finish(
+        self, optimum: Optimum, choices: Choices, dynamics: np.ndarray | None
+    ) -> tuple[LinearForm, dict[str, Any]]:
         names, weights = self.features.names, optimum.parameters / self.features.scale
         if optimum.derivatives is None:
             return LinearForm(names, weights), {"notes": ["There are too many features for standard errors."]}
-        inference = infer(optimum.derivatives, choices, self.features, l2)
+        inference = infer(optimum.derivatives, choices, self.features, optimum.l2, dynamics)
         form = LinearForm(names, weights, inference.std_errors, inference.clusters)
         return form, {"unidentified": inference.unidentified, "notes": inference.notes}
 
@@ -93,122 +98,131 @@ class Neural:
         rewards, vjp = replace(self._initial, parameters=parameters).with_vjp(self._matrix)
         return self.features.table(rewards), lambda gradient: vjp(self.features.row_weights(gradient))
 
-    def finish(self, optimum: Optimum, choices: Choices, l2: float) -> tuple[NetworkForm, dict[str, Any]]:
+    def finish(
+        self, optimum: Optimum, choices: Choices, dynamics: np.ndarray | None
+    ) -> tuple[NetworkForm, dict[str, Any]]:
         return replace(self._initial, parameters=optimum.parameters), {"notes": []}
 
 
 @dataclass
 class Estimator:
     model: ChoiceModel
-    family: Linear | Neural
     max_iterations: int | None
     advance: Advance
     metrics: list[dict[str, Any]] = field(default_factory=list)
+    stage: str = "search"
+    tolerance: float = _MIN_GAIN
 
-    def estimate(
-        self, choices: Choices, l2: float | None, holdout: float, rng: np.random.Generator
-    ) -> tuple[Form, Optimum, dict[str, Any]]:
-        """Fit without the held-out episodes, to choose the penalty and score the fit, and then with all."""
-        training, held_out = (
-            choices.split(holdout, rng) if holdout and choices.episodes > 1 else (choices, None)
-        )
-        start = self.family.start(self.model)
-        if l2 is None:
-            l2, optimum = self._choose_penalty(training, held_out, start)
-        else:
-            optimum = self.maximise(training, l2, start)
-        scores = {}
+    def fit(
+        self,
+        family: Linear | Neural,
+        choices: Choices,
+        held_out: Choices | None,
+        l2: float | None,
+        nearby: Optimum | None = None,
+    ) -> Optimum:
+        """Maximise with the penalty `l2`. If it is None, use none where the data allow, and else choose one."""
+        start = nearby.parameters if nearby else family.start(self.model)
+        if l2 is not None:
+            return self.maximise(family, choices, l2, start)
+        if family.is_small and (unpenalised := self.maximise(family, choices, 0.0, start)).converged:
+            return unpenalised
+        if family.suits_newton:
+            return self.maximise_evidence(family, choices, nearby.l2 if nearby else 1.0, start)
         if held_out:
-            scores["held_out_log_likelihood"] = _per_step(optimum, held_out)
-            diverged = l2 == 0 and not optimum.converged
-            optimum = self.maximise(choices, l2, start if diverged else optimum.parameters, "final")
+            return self._maximise_held_out(family, choices, held_out, start)
+        return self.maximise(family, choices, DEFAULT_PENALTY, start)
 
-        form, findings = self.family.finish(optimum, choices, l2)
-        if l2 == 0 and not optimum.converged:
-            findings["notes"].append(
-                "Some choices may be predicted perfectly, so that weights grow without end. Give --l2 above 0."
-            )
-        diagnostics = {
-            "converged": optimum.converged,
-            "iterations": len(self.metrics),
-            "l2": l2,
-            "log_likelihood": log_likelihood(optimum.solution, choices),
-            "log_likelihood_per_step": _per_step(optimum, choices),
-        }
-        return form, optimum, diagnostics | scores | findings
+    def refit(self, optimum: Optimum, choices: Choices, family: Linear | Neural | None = None) -> Optimum:
+        """Maximise again with the same penalty, on other choices or regressors."""
+        family, diverged = family or optimum.family, optimum.l2 == 0 and not optimum.converged
+        return self.maximise(
+            family, choices, optimum.l2, family.start(self.model) if diverged else optimum.parameters
+        )
 
-    def maximise(self, choices: Choices, l2: float, start: np.ndarray, stage: str = "search") -> Optimum:
+    def maximise(self, family: Linear | Neural, choices: Choices, l2: float, start: np.ndarray) -> Optimum:
         """Maximise by Newton's method where the Hessian is affordable, and otherwise by L-BFGS."""
-        family = self.family
 
         def report(total: float) -> None:
             value = total / choices.counts.sum()
             self.metrics.append(
-                {"iteration": len(self.metrics), "stage": stage, "l2": l2, "log_likelihood": value}
+                {"iteration": len(self.metrics), "stage": self.stage, "l2": l2, "log_likelihood": value}
             )
             self.advance(1, f"log-likelihood {value:.4f}")
 
         if isinstance(family, Linear) and family.suits_newton:
-            return newton(self.model, family.scaled, choices, l2, start, self.max_iterations or 100, report)
+            return newton(
+                self.model, family, choices, l2, start, self.max_iterations or 100, self.tolerance, report
+            )
         optimum = lbfgs(self.model, family, choices, l2, start, self.max_iterations or 1_000, report)
         report(log_likelihood(optimum.solution, choices))
         return optimum
 
-    def _choose_penalty(
-        self, training: Choices, held_out: Choices | None, start: np.ndarray
-    ) -> tuple[float, Optimum]:
-        if self.family.is_small and (unpenalised := self.maximise(training, 0.0, start)).converged:
-            return 0.0, unpenalised
-        if self.family.suits_newton:
-            return self._penalty_by_evidence(training, start)
-        if held_out:
-            return self._penalty_by_hold_out(training, held_out, start)
-        return DEFAULT_PENALTY, self.maximise(training, DEFAULT_PENALTY, start)
-
-    def _penalty_by_evidence(self, training: Choices, start: np.ndarray) -> tuple[float, Optimum]:
+    def maximise_evidence(
+        self, family: Linear | Neural, choices: Choices, l2: float, start: np.ndarray
+    ) -> Optimum:
         """Iterate MacKay's rule: the penalty is the number of well-determined weights over their squared norm."""
-        proposal = 1.0
         for _ in range(10):
-            l2, optimum = proposal, self.maximise(training, proposal, start)
+            optimum = self.maximise(family, choices, l2, start)
             assert optimum.derivatives is not None
             start = optimum.parameters
             eigenvalues = np.linalg.eigvalsh(optimum.derivatives.information).clip(0)
             well_determined = np.sum(eigenvalues / (eigenvalues + l2))
-            proposal = float(np.clip(well_determined / (start @ start + 1e-12), 1e-4, 1e4))
-            if 0.7 < proposal / l2 < 1.4:
+            l2 = float(np.clip(well_determined / (start @ start + 1e-12), 1e-4, 1e4))
+            if 0.7 < l2 / optimum.l2 < 1.4:
                 break
-        return l2, optimum
+        return optimum
 
-    def _penalty_by_hold_out(
-        self, training: Choices, held_out: Choices, start: np.ndarray
-    ) -> tuple[float, Optimum]:
+    def _maximise_held_out(
+        self, family: Linear | Neural, training: Choices, held_out: Choices, start: np.ndarray
+    ) -> Optimum:
         """Weaken the penalty for as long as the held-out episodes gain by more than a standard error."""
         best_scores = None
-        for l2 in self.family.penalties:
-            optimum = self.maximise(training, l2, start)
+        for l2 in family.penalties:
+            optimum = self.maximise(family, training, l2, start)
             scores = held_out.by_episode @ optimum.solution.log_probabilities(held_out)
-            self.metrics[-1]["held_out_log_likelihood"] = _per_step(optimum, held_out)
+            self.metrics[-1]["held_out_log_likelihood"] = per_step(optimum.solution, held_out)
             if best_scores is not None:
                 gains = scores - best_scores
                 if gains.mean() <= gains.std() / np.sqrt(len(gains)):
                     break
             # A strong penalty can flatten a network for good. That sets no standard, and is no place to start.
             flattened = np.abs(optimum.parameters).max() < 1e-2
-            best, best_scores = (l2, optimum), None if flattened else scores
-            start = optimum.parameters if isinstance(self.family, Linear) else start
+            best, best_scores = optimum, None if flattened else scores
+            start = optimum.parameters if isinstance(family, Linear) else start
         return best
+
+    def conclude(
+        self, optimum: Optimum, choices: Choices, dynamics: np.ndarray | None = None
+    ) -> tuple[Form, dict[str, Any]]:
+        """Return the fitted reward, with standard errors where it has them, and the fit's diagnostics."""
+        form, findings = optimum.family.finish(optimum, choices, dynamics)
+        if optimum.l2 == 0 and not optimum.converged:
+            findings["notes"].append(
+                "Some choices may be predicted perfectly, so that weights grow without end. Give --l2 above 0."
+            )
+        diagnostics = {
+            "converged": optimum.converged,
+            "iterations": len(self.metrics),
+            "l2": optimum.l2,
+            "log_likelihood": log_likelihood(optimum.solution, choices),
+            "log_likelihood_per_step": per_step(optimum.solution, choices),
+        }
+        return form, diagnostics | findings
 
 
 def newton(
     model: ChoiceModel,
-    features: Features,
+    family: Linear,
     choices: Choices,
     l2: float,
     start: np.ndarray,
     max_iterations: int,
+    tolerance: float,
     report: Report,
 ) -> Optimum:
     """Maximise over a linear reward's weights by Newton's method, moving only in identified directions."""
+    features = family.scaled
 
     def objective(weights: np.ndarray) -> tuple[float, Solution | None]:
         if (solution := model.solve(features.reward(weights))) is None:
@@ -219,11 +233,10 @@ def newton(
     value, solution = objective(weights)
     if solution is None:
         raise IrlkitError("The soft values do not converge at the starting weights. Lower --discount.")
-    tolerance = _MIN_GAIN
     for iteration in range(max_iterations + 1):
         derivatives = solution.derivatives(choices, features)
         report(value + l2 * weights @ weights / 2)
-        gradient = choices.counts @ derivatives.scores - l2 * weights
+        gradient = derivatives.gradient - l2 * weights
         values, vectors, kept = significant(derivatives.information + penalty, choices.counts.sum())
         whiten = vectors[:, kept] / np.sqrt(values[kept])
         # Far from the maximum the true curvature can be negative or nearly so; its expectation never is.
@@ -239,10 +252,12 @@ def newton(
                 weights, value, solution = weights + size * step, trial_value, trial
                 break
         else:  # What is left to gain is lost in rounding, or there is a ridge.
-            tolerance = 1e-3
+            tolerance = max(tolerance, 1e-3)
             break
     diverged = l2 == 0 and is_separated(weights, derivatives.information)
-    return Optimum(weights, solution, bool(expected_gain < tolerance) and not diverged, derivatives)
+    return Optimum(
+        family, l2, weights, solution, bool(expected_gain < tolerance) and not diverged, derivatives
+    )
 
 
 def lbfgs(
@@ -274,8 +289,8 @@ def lbfgs(
 
     options = {"maxiter": max_iterations, "ftol": 1e-7, "gtol": 1e-6, "maxcor": 30}
     result = minimize(loss, start, jac=True, method="L-BFGS-B", callback=callback, options=options)
-    return Optimum(result.x, solve(result.x)[0], bool(result.success))
+    return Optimum(family, l2, result.x, solve(result.x)[0], bool(result.success))
 
 
-def _per_step(optimum: Optimum, choices: Choices) -> float:
-    return log_likelihood(optimum.solution, choices) / float(choices.counts.sum())
+def per_step(solution: Solution, choices: Choices) -> float:
+    return log_likelihood(solution, choices) / float(choices.counts.sum())

@@ -7,6 +7,7 @@ import numpy as np
 from irlkit.algorithms.likelihood.causal import Choices, Derivatives
 from irlkit.errors import listing
 from irlkit.models.features import Features
+from irlkit.rows.basis import blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,16 +21,23 @@ class Inference:
 def significant(matrix: np.ndarray, steps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return a symmetric matrix's eigenvalues and eigenvectors, and which are more than rounding error."""
     values, vectors = np.linalg.eigh(matrix)
-    return values, vectors, values > max(1e-11 * values[-1], 1e-15 * steps)
+    return values, vectors, values > max(1e-11 * values.max(initial=0), 1e-15 * steps)
 
 
-def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: float) -> Inference:
+def infer(
+    derivatives: Derivatives,
+    choices: Choices,
+    features: Features,
+    l2: float,
+    dynamics: np.ndarray | None = None,
+) -> Inference:
     """Compute standard errors in the user's units, from derivatives for the scaled features.
 
     With A the curvature and B the spread of the scores: hessian is A⁻¹, opg is B⁻¹ with each step on its
     own, and sandwich is A⁻¹ B A⁻¹ with each episode's steps added up, which holds if the model is not exact.
+    `dynamics` is the covariance D that estimated dynamics add to the gradient, and each kind gains A⁻¹ D A⁻¹.
     """
-    scores, counts, notes = derivatives.scores, choices.counts, []
+    counts, notes = choices.counts, []
     _, vectors, kept = significant(derivatives.information, counts.sum())
     basis, null_space = vectors[:, kept], vectors[:, ~kept]
     identified = (null_space**2).sum(1) < 1e-8
@@ -41,19 +49,21 @@ def infer(derivatives: Derivatives, choices: Choices, features: Features, l2: fl
             @ basis.T
         )
 
-    by_step, bread = scores.T @ (counts[:, None] * scores), inverse(derivatives.curvature)
+    by_step, totals = _score_sums(derivatives, choices)
+    bread = inverse(derivatives.curvature)
     clusters, meat = int(counts.sum()), by_step
     if choices.episodes > max(int(identified.sum()), 4):
-        totals = choices.by_episode @ scores
-        clusters, totals = choices.episodes, totals - totals.mean(0)
+        clusters = choices.episodes
+        totals -= totals.mean(0)
         meat = totals.T @ totals * clusters / (clusters - 1)
     elif identified.any():
         notes.append(
             "There are too few episodes to cluster by, so the sandwich errors treat each step on its own."
         )
     covariances = {"sandwich": bread @ meat @ bread, "hessian": bread, "opg": inverse(by_step)}
+    added = 0 if dynamics is None else bread @ dynamics @ bread
     errors = {
-        kind: np.where(identified, np.sqrt(np.abs(np.diag(covariance))) / features.scale, np.nan)
+        kind: np.where(identified, np.sqrt(np.abs(np.diag(covariance + added))) / features.scale, np.nan)
         for kind, covariance in covariances.items()
     }
     # A weight that the penalty holds in place has steady scores, and so a small sandwich error that means nothing.
@@ -75,5 +85,18 @@ def is_separated(weights: np.ndarray, information: np.ndarray) -> bool:
     That happens when an option is always or never chosen: the likelihood then rises for ever, ever more slowly.
     """
     values, vectors = np.linalg.eigh(information)
-    flat = vectors[:, values < 1e-5]
-    return bool(np.linalg.norm(flat.T @ weights) > 5)
+    distances = vectors.T @ weights
+    flat = (values < 1e-5) & (values * distances**2 < 0.05)
+    return bool(np.linalg.norm(distances[flat]) > 5)
+
+
+def _score_sums(derivatives: Derivatives, choices: Choices) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sum of the scores' outer products, and each episode's total score."""
+    size, by_episode = len(derivatives.gradient), choices.by_episode.tocsc()
+    outer, totals = np.zeros((size, size)), np.zeros((choices.episodes, size))
+    for block in blocks(len(choices.counts)):
+        scores, counts = derivatives.scores(block), by_episode[:, block].tocsr()
+        outer += scores.T @ (choices.counts[block, None] * scores)
+        episodes = np.flatnonzero(np.diff(counts.indptr))
+        totals[episodes] += counts[episodes] @ scores
+    return outer, totals

@@ -118,7 +118,7 @@ class PathSolution:
                 hessian[k] += cross
                 hessian[:, k] += cross
             hessian -= ends.T @ (balance.data[:, None] * ends)
-        return Derivatives(scores, -hessian, -hessian)
+        return Derivatives(choices.counts @ scores, scores.__getitem__, -hessian, -hessian)
 
     def _batches(self, choices: Choices) -> Iterator[_Destinations]:
         next_states = self.network.next_states[choices.state, choices.action]

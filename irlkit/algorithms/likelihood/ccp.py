@@ -1,0 +1,340 @@
+"""A linear reward from the rows of a log: conditional choice probabilities with temporal differences.
+
+Given choice probabilities π (Hotz and Miller, 1993), the action values are linear in the weights:
+
+    Q(s, a) = h(s, a) · θ + g(s, a),   h = z + γ E[h(s′, a′)],   g = γ E[−log π(a′ | s′) + g(s′, a′)].
+
+h and g come from temporal differences (Adusumilli and Eckardt, 2025), and θ from a logit. Putting that
+logit back in as π and repeating is the nested pseudo-likelihood of Aguirregabiria and Mira (2002).
+An error in π has no first-order effect on Q, so the intervals need a correction only for the regressions.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import lu_solve
+from scipy.special import log_softmax, logsumexp, softmax
+
+from irlkit.algorithms.likelihood.causal import ChoiceModel, Choices, Derivatives
+from irlkit.algorithms.likelihood.estimation import Estimator, Linear, Optimum, per_step
+from irlkit.algorithms.likelihood.selection import Selection, Selector
+from irlkit.models.features import Features
+from irlkit.models.reward_forms import LinearForm
+from irlkit.progress import Advance
+from irlkit.rows.basis import blocks, times
+from irlkit.rows.dynamics import Dynamics, entropy, has_settled
+from irlkit.rows.features import RowFeatures
+from irlkit.rows.logs import Rows
+from irlkit.rows.reward import Continuation, LinearRowReward, RowPolicy
+from irlkit.tabular.estimate import clusters
+from irlkit.tabular.moves import UNKNOWN_VALUE
+
+_MAX_ROUNDS, _MAX_STEPS = 5, 25
+_NUMBERS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Regressors(Features):
+    """h(s, a) = [x(s), φ(s)] · loadings[:, a], kept as factors since it can be far larger. `matrix` holds x."""
+
+    phi: np.ndarray = field(repr=False)
+    loadings: np.ndarray
+
+    @property
+    def suits_newton(self) -> bool:
+        return True
+
+    def scaled(self, scale: np.ndarray | None = None) -> Features:
+        scaled = replace(self, loadings=self.loadings / self.scale, units=np.ones(len(self)))
+        if len(self.phi) * self.loadings[0].size > 16 * _NUMBERS_AT_ONCE:
+            return scaled
+        matrix = scaled.of_states(slice(None)).reshape(len(self.phi) * self.n_actions, len(self))
+        return Features(matrix, self.names, self.n_actions, per_action=True, units=scaled.units)
+
+    def subset(self, indices: np.ndarray) -> "Regressors":
+        names = [self.names[k] for k in indices]
+        return replace(self, names=names, loadings=self.loadings[..., indices], units=self.scale[indices])
+
+    def reward(self, weights: np.ndarray) -> np.ndarray:
+        return self._times(slice(None), self.loadings @ weights)
+
+    def totals(self, pairs: np.ndarray) -> np.ndarray:
+        sums = sum(np.hstack([self.matrix[at], self.phi[at]]).T @ pairs[at] for at in blocks(len(pairs)))
+        return np.tensordot(sums, self.loadings, 2)
+
+    def of_states(self, states: np.ndarray | slice) -> np.ndarray:
+        return self._times(states, self.loadings)
+
+    def _times(self, states: np.ndarray | slice, loadings: np.ndarray) -> np.ndarray:
+        now, later = np.split(loadings, [self.matrix.shape[1]])
+        return times(self.matrix[states], now) + times(self.phi[states], later)
+
+
+@dataclass(frozen=True, eq=False)
+class LogitSolution:
+    log_policy: np.ndarray
+
+    @cached_property
+    def policy(self) -> np.ndarray:
+        return np.exp(self.log_policy)
+
+    def log_probabilities(self, choices: Choices) -> np.ndarray:
+        return self.log_policy[choices.state, choices.action]
+
+    def gradient(self, choices: Choices) -> np.ndarray:
+        counts = np.zeros(self.policy.shape)
+        counts[choices.state, choices.action] = choices.counts
+        return counts - counts.sum(1, keepdims=True) * self.policy
+
+    def derivatives(self, choices: Choices, features: Features) -> Derivatives:
+        def scores(block: slice) -> np.ndarray:
+            psi = self.centred(features, choices.state[block])
+            return psi[np.arange(len(psi)), choices.action[block]]
+
+        information = np.zeros((len(features),) * 2)
+        for block in self.blocks(len(choices.state), features):
+            states = choices.state[block]
+            psi = (
+                self.centred(features, states)
+                * np.sqrt(choices.counts[block, None] * self.policy[states])[..., None]
+            )
+            psi = psi.reshape(len(states) * features.n_actions, len(features))
+            information += psi.T @ psi
+        return Derivatives(features.totals(self.gradient(choices)), scores, information, information)
+
+    def centred(self, features: Features, states: np.ndarray) -> np.ndarray:
+        """Return the scores ψ = h − Σ π h of every action, as (N, A, K)."""
+        h = features.of_states(states)
+        return h - self.policy[states, None] @ h
+
+    def blocks(self, count: int, features: Features) -> Iterator[slice]:
+        return blocks(count, 1 + _NUMBERS_AT_ONCE // (features.n_actions * (1 + len(features))))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Some rows, with their choices and the inputs of their features."""
+
+    rows: Rows
+    inputs: np.ndarray
+    logged: np.ndarray
+    """The logged behaviour's (S, A) probabilities."""
+
+    @cached_property
+    def choices(self) -> Choices:
+        return Choices.tally(
+            np.zeros_like(self.rows.state), self.rows.state, self.rows.action, self.rows.episode
+        )
+
+    def take(self, steps: np.ndarray) -> "Sample":
+        rows, states = self.rows.take(steps)
+        return Sample(rows, self.inputs[states], self.logged[states])
+
+    def first_dynamics(self, discount: float) -> Dynamics:
+        """Start from a basis that may use the linear indices behind the features and the behaviour."""
+        log_odds = np.log(self.logged + 1e-9) - np.log(self.logged + 1e-9).mean(1, keepdims=True)
+        return Dynamics(self.rows, self.rows.basis(np.hstack([self.inputs, log_odds])), discount)
+
+    def q_values(self, loadings: np.ndarray, continuation: Continuation) -> np.ndarray:
+        """Return Q at each observation, for the reward with these (inputs, A) loadings."""
+        return times(self.inputs, loadings) + continuation(self.rows.obs, self.rows.time)
+
+
+class PseudoLikelihood(ChoiceModel):
+    """The logit whose action values are those of following `policy` from the next step on."""
+
+    def __init__(
+        self, dynamics: Dynamics, policy: np.ndarray, inputs: np.ndarray, features: RowFeatures
+    ) -> None:
+        self.dynamics, self.features = dynamics, features
+        actions, bonus = policy.shape[1], entropy(policy)[:, None]
+        mean_features = dynamics.regress_under(policy, inputs) @ features.loadings.swapaxes(0, 1).reshape(
+            -1, len(features)
+        )
+        self._resolvent = dynamics.resolvent(policy)
+        self._h = lu_solve(self._resolvent, mean_features)
+        self._g = lu_solve(self._resolvent, dynamics.regress(bonus.__getitem__, 1))[:, 0]
+        self._offset = dynamics.ahead(self._g)
+        later = dynamics.discount * self._h.reshape(actions, len(dynamics.basis), -1).swapaxes(0, 1)
+        loadings = np.concatenate([features.loadings, later])
+        # What all actions share alters no choice, and near a discount of 1 it would drown the rest in rounding.
+        self.regressors = Regressors(
+            inputs,
+            features.names,
+            actions,
+            True,
+            features.scale,
+            phi=dynamics.phi,
+            loadings=loadings - loadings[:, :1],
+        )
+        self._inputs = inputs
+
+    def solve(self, reward: np.ndarray) -> LogitSolution:
+        return LogitSolution(log_softmax(reward + self._offset, 1))
+
+    def continuation(self, weights: np.ndarray) -> Continuation:
+        return self.dynamics.continuation(self._h @ weights + self._g)
+
+    def values(self, weights: np.ndarray) -> np.ndarray:
+        ahead = self.dynamics.ahead(self._h @ weights + self._g)
+        return logsumexp(times(self._inputs, self.features.loadings @ weights) + ahead, 1)
+
+    def dynamics_covariance(self, optimum: Optimum, weights: np.ndarray) -> np.ndarray | None:
+        """Return the covariance that the regressions add to the gradient, from each step's influence on it.
+
+        A change δ in the regressions moves w by (I − γM)⁻¹ δ, and the gradient by −γ uᵀ times that, where
+        u = Σ φ(s) π(a | s) ψ(s, a).
+        """
+        if not self.dynamics.discount:
+            return None
+        dynamics, rows = self.dynamics, self.dynamics.rows
+        assert isinstance(optimum.family, Linear)
+        solution, scaled = optimum.solution, optimum.family.scaled
+        assert isinstance(solution, LogitSolution)
+        u = np.zeros((rows.n_actions, len(dynamics.basis), len(scaled)))
+        for states in (rows.state[block] for block in solution.blocks(len(rows.state), scaled)):
+            weighted = solution.policy[states, :, None] * solution.centred(scaled, states)
+            u += dynamics.discount * np.tensordot(dynamics.phi[states].T, weighted, 1).swapaxes(0, 1)
+        adjoint = lu_solve(self._resolvent, u.reshape(-1, len(scaled)), trans=1).reshape(u.shape)
+        cluster = clusters(rows.episode)
+        totals = np.zeros((cluster.max() + 1, len(scaled)))
+        for steps, influence in dynamics.influences(self.values(weights), adjoint):
+            np.add.at(totals, cluster[steps], influence)
+        # One more outcome of an action could have any value, which matters if the logs show few or none.
+        unknown = u[:, 0] * (UNKNOWN_VALUE / (1 + dynamics.tries))[:, None]
+        return totals.T @ totals + unknown.T @ unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    model: PseudoLikelihood
+    optimum: Optimum
+    is_nested: bool = False
+    """Whether the pseudo-likelihood steps reached their fixed point."""
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.optimum.parameters / self.model.features.scale
+
+    @property
+    def policy(self) -> np.ndarray:
+        assert isinstance(self.optimum.solution, LogitSolution)
+        return self.optimum.solution.policy
+
+    def q_values(self, sample: Sample) -> np.ndarray:
+        return sample.q_values(
+            self.model.features.loadings @ self.weights, self.model.continuation(self.weights)
+        )
+
+
+@dataclass
+class CCP:
+    discount: float
+    l2: float | None
+    kept: tuple[int, ...] | None
+    """To select among the features, those that are always kept. None uses them all."""
+    max_iterations: int | None
+    advance: Advance
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    stage: str = "search"
+
+    def estimate(
+        self, features: RowFeatures, sample: Sample, training: Sample, held_out: Sample | None
+    ) -> tuple[RowPolicy, dict[str, Any]]:
+        """Choose the basis, penalty and features on the training rows, and then fit on all."""
+        fit, selected = self._search(features, training, held_out)
+        scores = {}
+        if held_out:
+            solution = LogitSolution(log_softmax(fit.q_values(held_out), 1))
+            scores["held_out_log_likelihood"] = per_step(solution, held_out.choices)
+        if sample is not training:
+            self.stage = "final"
+            dynamics = Dynamics(sample.rows, fit.model.dynamics.basis, self.discount)
+            policy = softmax(fit.q_values(sample), 1) if fit.is_nested else sample.logged
+            fit = self._nested(self._step(dynamics, policy, sample, fit.model.features, fit.optimum), sample)
+
+        form, diagnostics = self._estimator(fit.model).conclude(
+            fit.optimum, sample.choices, fit.model.dynamics_covariance(fit.optimum, fit.weights)
+        )
+        assert isinstance(form, LinearForm)
+        diagnostics |= scores | {"basis_terms": len(fit.model.dynamics.basis), "nested": fit.is_nested}
+        diagnostics |= {"selected": form.names} if selected else {}
+        if not fit.is_nested:
+            diagnostics["notes"].append(
+                "Pseudo-likelihood steps did not settle, so the weights take the logged behaviour as what follows "
+                "each choice. That is a sign that the features miss something, or that the discount is too high."
+            )
+        reward = LinearRowReward(features, form.among(features.names))
+        return RowPolicy(reward, fit.model.continuation(fit.weights)), diagnostics
+
+    def _search(self, features: RowFeatures, training: Sample, held_out: Sample | None) -> tuple[Fit, bool]:
+        policy = training.logged
+        mean_features = sum(
+            policy[:, [a]] * times(training.inputs, features.loadings[:, a]) for a in range(policy.shape[1])
+        )
+        dynamics = training.first_dynamics(self.discount).grown(
+            np.column_stack([mean_features, entropy(policy)])
+        )
+        fit = self._grown(self._step(dynamics, policy, training, features, None), policy, training, held_out)
+        selection = None
+        if self.kept is not None and (
+            selection := self._selector(fit.model).simplest(fit.optimum, training.choices)
+        ):
+            features = features.subset(np.sort(selection.indices))
+            fit = self._step(fit.model.dynamics, policy, training, features, None)
+        fit = self._nested(fit, training)
+        if fit.is_nested and (grown := self._grown(fit, fit.policy, training, held_out)) is not fit:
+            fit = again if (again := self._nested(grown, training)).is_nested else fit
+        return fit, selection is not None
+
+    def _estimator(self, model: PseudoLikelihood) -> Estimator:
+        return Estimator(model, self.max_iterations, self.advance, self.metrics, self.stage)
+
+    def _selector(self, model: PseudoLikelihood) -> Selector:
+        def dynamics_covariance(selection: Selection, choices: Choices) -> np.ndarray | None:
+            weights = np.zeros(len(model.features))
+            weights[selection.indices] = selection.optimum.parameters
+            return model.dynamics_covariance(selection.optimum, weights / model.features.scale)
+
+        return Selector(
+            self._estimator(model), model.regressors, self.l2, dynamics_covariance, self.kept or ()
+        )
+
+    def _step(
+        self,
+        dynamics: Dynamics,
+        policy: np.ndarray,
+        sample: Sample,
+        features: RowFeatures,
+        start: Optimum | None,
+    ) -> Fit:
+        """Maximise the pseudo-likelihood for one policy."""
+        model = PseudoLikelihood(dynamics, policy, sample.inputs, features)
+        estimator, choices = self._estimator(model), sample.choices
+        family = Linear(model.regressors, max_unpenalised=max(32, len(sample.rows.state) // 50))
+        if start and (optimum := estimator.refit(start, choices, family)).converged:
+            return Fit(model, optimum)
+        return Fit(model, estimator.fit(family, choices, None, self.l2))
+
+    def _grown(self, fit: Fit, policy: np.ndarray, training: Sample, held_out: Sample | None) -> Fit:
+        """Grow the basis for the fitted values and refit, while the held-out TD error falls."""
+        for _ in range(_MAX_ROUNDS):
+            check = (held_out.rows, logsumexp(fit.q_values(held_out), 1)) if held_out else None
+            dynamics = fit.model.dynamics.fitted_to(fit.model.values(fit.weights), check)
+            if dynamics is fit.model.dynamics:
+                break
+            fit = self._step(dynamics, policy, training, fit.model.features, fit.optimum)
+        return fit
+
+    def _nested(self, first: Fit, sample: Sample) -> Fit:
+        """Repeat the step with its own policy until that settles. If it does not, return the first."""
+        fit = first
+        for _ in range(_MAX_STEPS if self.discount else 0):
+            policy = fit.policy
+            fit = self._step(fit.model.dynamics, policy, sample, fit.model.features, fit.optimum)
+            if has_settled(fit.policy, policy):
+                return replace(fit, is_nested=True)
+        return replace(first, is_nested=not self.discount)

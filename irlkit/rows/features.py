@@ -1,0 +1,366 @@
+"""Features of (observation, action) that need no table: z(s, a) = x(s) · T_a.
+
+The inputs x are named functions of the observation's columns, or whatever the user's function returns for
+each action. The loadings T say which input is which feature for each action.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
+
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import (
+    Leaves,
+    category_ranges,
+    check_values,
+    discrete_values,
+    leaves,
+    row_count,
+    take,
+    unflatten,
+)
+from irlkit.envs.user_code import import_object
+from irlkit.errors import IrlkitError, listing, warn
+from irlkit.models.feature_sources import BY_ACTION, call_features, each_value, is_named, takes_an_action
+from irlkit.models.features import KINDS, FeatureMap, dense
+from irlkit.models.stored import Arrays, Spec, nested, part
+from irlkit.rows.basis import Basis, blocks, storage
+
+MAX_ROW_FEATURES = 1000
+_SAMPLE = 20_000
+_MAX_STAND_IN_TERMS = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """An observation as a row of numbers. Text is given by its position among the labels."""
+
+    schema: Schema
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.schema.observation_columns
+
+    @cached_property
+    def levels(self) -> list[np.ndarray | None]:
+        """The values of each discrete column, or None for a continuous one."""
+        levels: list[np.ndarray | None] = []
+        for leaf in leaves(self.schema.observation_space).values():
+            if isinstance(leaf, Box):
+                levels += [None] * leaf.low.size
+            elif isinstance(leaf, Discrete):
+                levels.append(discrete_values(leaf))
+            else:
+                levels += [
+                    np.arange(start, start + n) for start, n in zip(*category_ranges(leaf), strict=True)
+                ]
+        return levels
+
+    @cached_property
+    def is_text(self) -> np.ndarray:
+        return np.array([each is not None and each.dtype.kind == "U" for each in self.levels])
+
+    def __call__(self, obs: Leaves) -> np.ndarray:
+        parts = []
+        for path, leaf in leaves(self.schema.observation_space).items():
+            values = unflatten(leaf, obs, path)
+            parts.append((obs[path] if values.dtype.kind == "U" else values).reshape(len(values), -1))
+        return np.hstack(parts, dtype=float)
+
+
+Part = tuple[list[str], Callable[[np.ndarray], np.ndarray]]
+"""Some inputs' names, and the function that computes them from the columns."""
+
+
+@dataclass(frozen=True, eq=False)
+class NamedInputs:
+    columns: Columns
+    text: str
+    box: np.ndarray
+    """The least and the greatest value of each column in the demonstrations."""
+
+    @property
+    def parts(self) -> list[tuple[str, Part]]:
+        texts = [each.strip() for each in self.text.split("+")]
+        return [(text, self._part(text.removesuffix(BY_ACTION))) for text in texts]
+
+    def __call__(self, obs: Leaves) -> np.ndarray:
+        x = self.columns(obs)
+        return np.hstack([compute(x) for _, (_, compute) in self.parts], dtype=float)
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        return {"named": self.text}, {"box": self.box}
+
+    def _part(self, text: str) -> Part:
+        columns, numeric = self.columns, np.flatnonzero(~self.columns.is_text)
+        if text in ("step", "action"):
+            return [text], lambda x: np.ones((len(x), 1))
+        if text in columns.names:
+            return self._plain([columns.names.index(text)])
+        if text == "columns":
+            return self._plain(list(range(len(columns.names))))
+        if text == "one-hot" and (
+            discrete := [j for j, each in enumerate(columns.levels) if each is not None]
+        ):
+            return self._indicators(discrete, first=0)
+        if text.partition(":")[0] in KINDS and numeric.size:
+            low, high = self.box[:, numeric]
+            feature_map = FeatureMap.parse(text, low, high, tuple(columns.names[j] for j in numeric))
+            return feature_map.names, lambda x: dense(feature_map(x[:, numeric]))
+        raise IrlkitError(f"The features {text!r} do not apply to the columns {listing(columns.names)}.")
+
+    def _plain(self, chosen: list[int]) -> Part:
+        """Take numbers in their own units, and text as an indicator of each label but the first."""
+        numeric = [j for j in chosen if not self.columns.is_text[j]]
+        labels, indicators = self._indicators([j for j in chosen if self.columns.is_text[j]], first=1)
+        names = [self.columns.names[j] for j in numeric] + labels
+        return names, lambda x: np.hstack([x[:, numeric], indicators(x)])
+
+    def _indicators(self, chosen: list[int], first: int) -> Part:
+        entries = [
+            (f"{self.columns.names[j]}={level}", j, position if self.columns.is_text[j] else level)
+            for j in chosen
+            for position, level in list(enumerate(np.asarray(self.columns.levels[j])))[first:]
+        ]
+        column, value = ([entry[i] for entry in entries] for i in (1, 2))
+        return [entry[0] for entry in entries], lambda x: x[:, column] == np.array(value)
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionInputs:
+    """The user's function, called for each action if it reads one."""
+
+    columns: Columns
+    function: Callable[..., Any]
+    names: list[str]
+    sample: Leaves
+    """Demonstrated observations, on which a stand-in for the function is fitted."""
+
+    def __call__(self, obs: Leaves) -> np.ndarray:
+        return _call(self.function, self.columns.schema, obs, self.names)[1]
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        return self.stand_in.describe()
+
+    @cached_property
+    def stand_in(self) -> "StoredInputs":
+        """A regression of the function on the columns, which a run can store although it stores no code."""
+        x, targets = self.columns(self.sample), self(self.sample)
+        basis = Basis.constant(x, self.columns.is_text, targets)
+        for _ in range(12):
+            size = len(basis)
+            if len(basis := basis.grown(x, targets, None, min(100, _MAX_STAND_IN_TERMS - size))) == size:
+                break
+        design = basis(x)
+        coefficients = np.linalg.lstsq(design, targets)[0]
+        errors = (design @ coefficients - targets).std(0) / (
+            targets.std(0) + 1e-6 * np.abs(targets).max(0) + 1e-300
+        )
+        return StoredInputs(self.columns, basis, coefficients, float(errors.max()))
+
+
+@dataclass(frozen=True, eq=False)
+class StoredInputs:
+    """The stand-in for a function in a loaded run. It is exact for sums and products of columns."""
+
+    columns: Columns
+    basis: Basis
+    coefficients: np.ndarray
+    error: float
+    """The largest root-mean-square error of any feature, as a share of its standard deviation."""
+
+    def __call__(self, obs: Leaves) -> np.ndarray:
+        if self.error > 1e-3:
+            warn(
+                f"A run stores no code, so its feature function is approximated here, to {self.error:.1%} of a "
+                "feature's spread. For exact values, give it again: irlkit replan RUN --features file.py:function."
+            )
+        return self.basis(self.columns(obs)) @ self.coefficients
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        return {"error": self.error}, {
+            "coefficients": self.coefficients,
+            **nested("basis", self.basis.describe()),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class RowFeatures:
+    inputs: NamedInputs | FunctionInputs | StoredInputs
+    loadings: np.ndarray
+    """(inputs, actions, features)."""
+    names: list[str]
+    scale: np.ndarray
+    """Each feature's typical range, for making them comparable."""
+
+    @classmethod
+    def fit(
+        cls, source: Any, schema: Schema, obs: Leaves, per_action: bool = False
+    ) -> tuple["RowFeatures", np.ndarray]:
+        """Build features from names joined by +, a function or `file.py:function`. Also return the inputs of `obs`."""
+        if isinstance(source, RowFeatures):
+            return source, source.inputs_of(obs)
+        columns, labels = Columns(schema), action_labels(schema)
+        some = slice(None, None, -(-row_count(obs) // _SAMPLE))
+        inputs: NamedInputs | FunctionInputs
+        if isinstance(source, str) and is_named(source, columns.names):
+            inputs = NamedInputs(
+                columns, source, ranges(columns(take(obs, rows)) for rows in blocks(row_count(obs)))
+            )
+            names, loadings = _named_loadings(inputs, labels)
+            x = _in_blocks(inputs, obs, len(loadings))
+        else:
+            function = import_object(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+            names, x = _call(function, schema, obs, None)
+            inputs = FunctionInputs(columns, function, names, take(obs, some))
+            identity = np.eye(x.shape[1]).reshape(x.shape[1], -1, len(names))
+            loadings = np.repeat(identity, len(labels) // identity.shape[1], 1)
+        if per_action:
+            names, loadings = _for_each_action(names, loadings, labels, first=0)
+        return cls(inputs, loadings, names, _typical_ranges(x[some], loadings)), x
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __call__(self, obs: Leaves, actions: Leaves) -> np.ndarray:
+        """Return the (N, K) features of a batch."""
+        x, chosen = (
+            self.inputs_of(obs),
+            action_indices(self.inputs.columns.schema.action_space, actions, row_count(obs)),
+        )
+        values = np.empty((len(x), len(self)))
+        for action in np.unique(chosen):
+            values[chosen == action] = x[chosen == action] @ self.loadings[:, action]
+        return values
+
+    def inputs_of(self, obs: Leaves) -> np.ndarray:
+        return _in_blocks(self.inputs, obs, len(self.loadings))
+
+    @property
+    def reads_action(self) -> bool:
+        return bool(np.ptp(self.loadings, axis=1).any())
+
+    def subset(self, indices: np.ndarray) -> Self:
+        names = [self.names[k] for k in indices]
+        return replace(self, loadings=self.loadings[..., indices], names=names, scale=self.scale[indices])
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        spec, arrays = self.inputs.describe()
+        return spec | {"names": self.names}, arrays | {"loadings": self.loadings, "scale": self.scale}
+
+    @classmethod
+    def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
+        columns = Columns(schema)
+        inputs = (
+            NamedInputs(columns, spec["named"], arrays["box"])
+            if "named" in spec
+            else StoredInputs(columns, Basis(**part("basis", arrays)), arrays["coefficients"], spec["error"])
+        )
+        return cls(inputs, arrays["loadings"], spec["names"], arrays["scale"])
+
+
+def action_indices(space: Space, actions: Leaves, count: int) -> np.ndarray:
+    """Return each action's position in its space, or zeros if no actions are given."""
+    assert isinstance(space, Discrete)
+    if not actions:
+        return np.zeros(count, int)
+    check_values(space, actions[""], "actions")
+    return actions[""].astype(np.int64) - space.start
+
+
+def action_labels(schema: Schema) -> list[Any]:
+    assert isinstance(schema.action_space, Discrete)
+    return discrete_values(schema.action_space).tolist()
+
+
+def works_on_rows(source: Any, schema: Schema) -> bool:
+    """Whether these features can be computed from a row, as arrays and tables of states cannot."""
+    if isinstance(source, str | os.PathLike):
+        text = os.fspath(source)
+        return is_named(text, schema.observation_columns) or (
+            ":" in text and "+" not in text and not Path(text).is_file()
+        )
+    return source is None or callable(source)
+
+
+def ranges(tables: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the least and the greatest value of each column, over blocks of rows."""
+    extremes = np.vstack([(x.min(0), x.max(0)) for x in tables])
+    return np.array([extremes.min(0), extremes.max(0)])
+
+
+def _in_blocks(inputs: Callable[[Leaves], np.ndarray], obs: Leaves, width: int) -> np.ndarray:
+    x = storage(row_count(obs), width)
+    for rows in blocks(len(x)):
+        x[rows] = inputs(take(obs, rows))
+    if not np.isfinite(x.sum()):
+        raise IrlkitError("The features hold a value that is not a finite number.")
+    return x
+
+
+def _call(
+    function: Callable[..., Any], schema: Schema, obs: Leaves, names: list[str] | None
+) -> tuple[list[str], np.ndarray]:
+    """Call the user's function on each observation, for each action if it reads one. Return the names and values."""
+    actions = [[label] for label in action_labels(schema)] if takes_an_action(function) else [[]]
+    results = []
+    for rows in blocks(row_count(obs)):
+        states = each_value(schema.observation_space, take(obs, rows))
+        for a, action in enumerate(actions):
+            arguments = [states, *([label] * len(states) for label in action)]
+            results.append((rows, a, *call_features(function, arguments, names)))
+            _check_count(len(results[-1][2]) or 1)
+    position = {name: k for k, name in enumerate(dict.fromkeys(name for each in results for name in each[2]))}
+    _check_count(len(position))
+    x = storage(row_count(obs), len(actions) * len(position)).reshape(-1, len(actions), len(position))
+    while results:  # Each block is freed as it is copied.
+        rows, a, given, values = results.pop()
+        x[rows, a, [position[name] for name in given]] = values
+    return list(position), x.reshape(len(x), -1)
+
+
+def _named_loadings(inputs: NamedInputs, labels: list[Any]) -> tuple[list[str], np.ndarray]:
+    _check_count(width := sum(len(names) for _, (names, _) in inputs.parts))
+    identity, start = np.repeat(np.eye(width)[:, None], len(labels), 1), 0
+    features: dict[str, np.ndarray] = {}
+    for text, (names, _) in inputs.parts:
+        loadings = identity[..., start : start + len(names)]
+        start += len(names)
+        if text == "action" or text.endswith(BY_ACTION):
+            names, loadings = _for_each_action(names, loadings, labels, first=1)
+        features |= zip(names, np.moveaxis(loadings, 2, 0), strict=True)
+    _check_count(len(features))
+    return list(features), np.stack(list(features.values()), 2)
+
+
+def _for_each_action(
+    names: list[str], loadings: np.ndarray, labels: list[Any], first: int
+) -> tuple[list[str], np.ndarray]:
+    """Give each action from the `first` on its own copy of each feature."""
+    _check_count(len(names) * (len(labels) - first))
+    copies = loadings[..., None] * np.eye(len(labels))[:, None, first:]
+    return [f"{name}: {label}" for name in names for label in labels[first:]], copies.reshape(
+        *copies.shape[:2], -1
+    )
+
+
+def _check_count(features: int) -> None:
+    if not 0 < features <= MAX_ROW_FEATURES:
+        raise IrlkitError(
+            f"That makes {features:,} features, and a fit on rows takes 1 to {MAX_ROW_FEATURES:,}. Choose others."
+        )
+
+
+def _typical_ranges(x: np.ndarray, loadings: np.ndarray) -> np.ndarray:
+    """Return each feature's range over the middle 98% of rows, so that outliers do not set its scale."""
+    middle, whole = (
+        np.ptp(np.tensordot(np.quantile(x, [tail, 1 - tail], 0), loadings, 1), (0, 1)) for tail in (0.01, 0)
+    )
+    size = np.tensordot(np.abs(x).max(0), loadings, 1).max(0)
+    return np.select([middle > 1e-9 * size, whole > 1e-9 * size, size > 0], [middle, whole, size], 1.0)

@@ -1,2 +1,0 @@
-# TEMPORARY
-from irlkit.tabular.planning import Resolvent  # noqa: F401
