@@ -30,6 +30,7 @@ nav:
       - bc: algorithms/bc.md
       - dagger: algorithms/dagger.md
       - maxent: algorithms/maxent.md
+      - maxent from logs: algorithms/logs.md
       - lp: algorithms/lp.md
       - apprenticeship: algorithms/apprenticeship.md
       - gail: algorithms/gail.md

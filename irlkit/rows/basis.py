@@ -17,6 +17,7 @@ CONSTANT, LINEAR, HINGE, EQUALS = range(4)
 MAX_DEGREE = 4
 _MAX_LEVELS, _MAX_INDICES = 200, 6
 _SHORTLIST = 48
+_MAX_ENTRIES = 20_000_000
 _BLOCK = 16_384
 
 
@@ -92,8 +93,10 @@ class Basis:
     def grown(self, x: np.ndarray, targets: np.ndarray, groups: np.ndarray | None, max_new: int) -> Self:
         """Add the terms that most improve a regression of the (N, T) targets, if they beat chance.
 
-        Each of the `groups` of rows has coefficients of its own.
+        Each of the `groups` of rows has coefficients of its own. Of very many rows, only some are looked at.
         """
+        some = slice(None, None, 1 + len(x) * len(self.atoms) // _MAX_ENTRIES)
+        x, targets, groups = x[some], targets[some], None if groups is None else groups[some]
         members = (
             [np.arange(len(x))]
             if groups is None

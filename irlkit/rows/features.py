@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
+from scipy.linalg import block_diag
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import (
@@ -190,9 +192,13 @@ class StoredInputs:
         }
 
 
+Inputs = NamedInputs | FunctionInputs | StoredInputs
+
+
 @dataclass(frozen=True, eq=False)
 class RowFeatures:
-    inputs: NamedInputs | FunctionInputs | StoredInputs
+    columns: Columns
+    inputs: tuple[Inputs, ...]
     loadings: np.ndarray
     """(inputs, actions, features)."""
     names: list[str]
@@ -208,22 +214,25 @@ class RowFeatures:
             return source, source.inputs_of(obs)
         columns, labels = Columns(schema), action_labels(schema)
         some = slice(None, None, -(-row_count(obs) // _SAMPLE))
-        inputs: NamedInputs | FunctionInputs
-        if isinstance(source, str) and is_named(source, columns.names):
-            inputs = NamedInputs(
-                columns, source, ranges(columns(take(obs, rows)) for rows in blocks(row_count(obs)))
-            )
-            names, loadings = _named_loadings(inputs, labels)
-            x = _in_blocks(inputs, obs, len(loadings))
-        else:
-            function = import_object(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
-            names, x = _call(function, schema, obs, None)
-            inputs = FunctionInputs(columns, function, names, take(obs, some))
-            identity = np.eye(x.shape[1]).reshape(x.shape[1], -1, len(names))
-            loadings = np.repeat(identity, len(labels) // identity.shape[1], 1)
+        texts = (
+            [each.strip() for each in os.fspath(source).split("+")]
+            if isinstance(source, str | os.PathLike)
+            else []
+        )
+        named = [text for text in texts if is_named(text, columns.names)]
+        functions = [import_object(text) for text in texts if text not in named] if texts else [source]
+        parts = [_of_function(function, columns, obs, labels, some) for function in functions]
+        if named:
+            box = ranges(columns(take(obs, rows)) for rows in blocks(row_count(obs)))
+            parts.append(_of_names(NamedInputs(columns, "+".join(named), box), obs, labels))
+        inputs, names, blocks_of_loadings, tables = zip(*parts, strict=True)
+        loadings = np.stack(
+            [block_diag(*(each[:, a] for each in blocks_of_loadings)) for a in range(len(labels))], 1
+        )
+        x, flat_names = tables[0] if len(tables) == 1 else np.hstack(tables), list(chain.from_iterable(names))
         if per_action:
-            names, loadings = _for_each_action(names, loadings, labels, first=0)
-        return cls(inputs, loadings, names, _typical_ranges(x[some], loadings)), x
+            flat_names, loadings = _for_each_action(flat_names, loadings, labels, first=0)
+        return cls(columns, inputs, loadings, flat_names, _typical_ranges(x[some], loadings)), x
 
     def __len__(self) -> int:
         return len(self.names)
@@ -232,7 +241,7 @@ class RowFeatures:
         """Return the (N, K) features of a batch."""
         x, chosen = (
             self.inputs_of(obs),
-            action_indices(self.inputs.columns.schema.action_space, actions, row_count(obs)),
+            action_indices(self.columns.schema.action_space, actions, row_count(obs)),
         )
         values = np.empty((len(x), len(self)))
         for action in np.unique(chosen):
@@ -240,7 +249,9 @@ class RowFeatures:
         return values
 
     def inputs_of(self, obs: Leaves) -> np.ndarray:
-        return _in_blocks(self.inputs, obs, len(self.loadings))
+        return _in_blocks(
+            lambda some: np.hstack([each(some) for each in self.inputs]), obs, len(self.loadings)
+        )
 
     @property
     def reads_action(self) -> bool:
@@ -251,18 +262,22 @@ class RowFeatures:
         return replace(self, loadings=self.loadings[..., indices], names=names, scale=self.scale[indices])
 
     def describe(self) -> tuple[Spec, Arrays]:
-        spec, arrays = self.inputs.describe()
-        return spec | {"names": self.names}, arrays | {"loadings": self.loadings, "scale": self.scale}
+        specs, arrays = [], {"loadings": self.loadings, "scale": self.scale}
+        for i, (spec, own) in enumerate(each.describe() for each in self.inputs):
+            specs.append(spec)
+            arrays |= nested(str(i), own)
+        return {"inputs": specs, "names": self.names}, arrays
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
         columns = Columns(schema)
-        inputs = (
-            NamedInputs(columns, spec["named"], arrays["box"])
-            if "named" in spec
-            else StoredInputs(columns, Basis(**part("basis", arrays)), arrays["coefficients"], spec["error"])
+        inputs = tuple(
+            NamedInputs(columns, each["named"], own["box"])
+            if "named" in each
+            else StoredInputs(columns, Basis(**part("basis", own)), own["coefficients"], each["error"])
+            for each, own in ((each, part(str(i), arrays)) for i, each in enumerate(spec["inputs"]))
         )
-        return cls(inputs, arrays["loadings"], spec["names"], arrays["scale"])
+        return cls(columns, inputs, arrays["loadings"], spec["names"], arrays["scale"])
 
 
 def action_indices(space: Space, actions: Leaves, count: int) -> np.ndarray:
@@ -282,9 +297,10 @@ def action_labels(schema: Schema) -> list[Any]:
 def works_on_rows(source: Any, schema: Schema) -> bool:
     """Whether these features can be computed from a row, as arrays and tables of states cannot."""
     if isinstance(source, str | os.PathLike):
-        text = os.fspath(source)
-        return is_named(text, schema.observation_columns) or (
-            ":" in text and "+" not in text and not Path(text).is_file()
+        texts = [each.strip() for each in os.fspath(source).split("+")]
+        return all(
+            is_named(text, schema.observation_columns) or (":" in text and not Path(text).is_file())
+            for text in texts
         )
     return source is None or callable(source)
 
@@ -325,7 +341,20 @@ def _call(
     return list(position), x.reshape(len(x), -1)
 
 
-def _named_loadings(inputs: NamedInputs, labels: list[Any]) -> tuple[list[str], np.ndarray]:
+def _of_function(
+    function: Callable[..., Any], columns: Columns, obs: Leaves, labels: list[Any], sample: slice
+) -> tuple[Inputs, list[str], np.ndarray, np.ndarray]:
+    """Return a function's inputs, its features' names and loadings, and the inputs of `obs`."""
+    names, x = _call(function, columns.schema, obs, None)
+    identity = np.eye(x.shape[1]).reshape(x.shape[1], -1, len(names))
+    loadings = np.repeat(identity, len(labels) // identity.shape[1], 1)
+    return FunctionInputs(columns, function, names, take(obs, sample)), names, loadings, x
+
+
+def _of_names(
+    inputs: NamedInputs, obs: Leaves, labels: list[Any]
+) -> tuple[Inputs, list[str], np.ndarray, np.ndarray]:
+    """Return named inputs, their features' names and loadings, and the inputs of `obs`."""
     _check_count(width := sum(len(names) for _, (names, _) in inputs.parts))
     identity, start = np.repeat(np.eye(width)[:, None], len(labels), 1), 0
     features: dict[str, np.ndarray] = {}
@@ -336,7 +365,7 @@ def _named_loadings(inputs: NamedInputs, labels: list[Any]) -> tuple[list[str], 
             names, loadings = _for_each_action(names, loadings, labels, first=1)
         features |= zip(names, np.moveaxis(loadings, 2, 0), strict=True)
     _check_count(len(features))
-    return list(features), np.stack(list(features.values()), 2)
+    return inputs, list(features), np.stack(list(features.values()), 2), _in_blocks(inputs, obs, width)
 
 
 def _for_each_action(

@@ -55,7 +55,7 @@ class RowReward(Reward):
     kind: ClassVar[str]
 
     def __init__(self, features: RowFeatures, reads: Reads) -> None:
-        schema = features.inputs.columns.schema
+        schema = features.columns.schema
         super().__init__(schema.observation_space, schema.action_space, reads)
         self.features = features
 

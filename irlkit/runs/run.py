@@ -22,7 +22,7 @@ from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.predicting import NewRows
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
-from irlkit.files import RUN, PathLike, check_output, claim_output, replacing
+from irlkit.files import RUN, PathLike, claim_output, replacing
 from irlkit.models.feature_sources import build_features, is_named
 from irlkit.models.features import Features
 from irlkit.models.policy import Policy
@@ -174,10 +174,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run: {self.algorithm}, {self.env or 'no environment'}>"
-
-
-def check_run_destination(path: Path, force: bool) -> None:
-    check_output(path, RUN, force=force)
 
 
 def load_run(path: PathLike, *, network: UserCode = None, reward_network: UserCode = None) -> Run:
