@@ -1,7 +1,10 @@
 """Reading HDF5 files from anywhere, and writing them on any disk, safely."""
 
 import io
+import mmap
 import os
+import struct
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +19,31 @@ from irlkit.errors import IrlkitError
 from irlkit.files import uninterrupted
 
 
-def open_hdf5(path: Path) -> h5py.File:
+def open_hdf5(path: Path, text_within: int = sys.maxsize) -> h5py.File:
+    """Open a file to read. Its variable-length values are checked in its first `text_within` bytes."""
+    _check_heaps(path, text_within)
     # No lock: irlkit never changes a file in place, and read-only media cannot give one.
     try:
         return h5py.File(path, "r", locking=False)
     except OSError:
         path.stat()  # If a merge took the file away in mid-open, this says so, where HDF5 does not.
         raise
+
+
+def _check_heaps(path: Path, stop: int) -> None:
+    """Refuse a heap of variable-length values whose entries do not lead to its end, since HDF5 would loop for ever."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = -1
+        while (start := content.find(b"GCOL\x01", start + 1, stop)) >= 0:
+            end = start + int.from_bytes(content[start + 8 : start + 16], "little")
+            position = start + 16
+            while position + 16 <= end <= len(content):
+                index, size = struct.unpack_from("<H6xQ", content, position)
+                # Entry 0 is the free space. Others have a header, and are padded to 8 bytes.
+                step = 16 + size + -size % 8 if index else size
+                if not 0 < step <= end - position:
+                    raise ValueError("one of its heaps is broken")
+                position += step
 
 
 @contextmanager
@@ -43,6 +64,8 @@ def reporting_damage(path: Path) -> Iterator[None]:
         AttributeError,
         AssertionError,
         RuntimeError,
+        ArithmeticError,
+        SystemError,
     ) as error:
         raise IrlkitError(
             f"{path} is truncated or damaged ({error}). It was left untouched; copy it again from its source."
@@ -62,7 +85,11 @@ def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset:
         creation = node.id.get_create_plist()
         if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
             raise IrlkitError(f"{what} points into other files, which irlkit does not open.")
-        claimed = node.id.get_space().get_simple_extent_npoints() * node.id.get_type().get_size()
+        kind = node.id.get_type()
+        # A sequence whose flags name neither a sequence nor text crashes HDF5 when it is read.
+        if isinstance(kind, h5py.h5t.TypeVlenID) and kind.encode()[3] & 0xF:
+            raise ValueError(f"the type of {name} is broken")
+        claimed = node.id.get_space().get_simple_extent_npoints() * kind.get_size()
         check_expansion(what, claimed, h5py.h5i.get_file_id(node.id).get_filesize())
     return node
 

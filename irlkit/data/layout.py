@@ -27,6 +27,7 @@ VERSION = 2
 """Version 2 adds JPEG frames. A file without any is written as version 1."""
 
 _CHECKSUM = "xxh3"
+_ATTRIBUTES_WITHIN = 2**16  # They are written first, and are the only values of variable length.
 _JPEG_FILTER = 32019  # HDF5's registered number for JPEG.
 
 
@@ -119,8 +120,8 @@ class _Reader:
 def is_demos_file(path: Path) -> bool:
     if not (path.is_file() and h5py.is_hdf5(path)):
         return False
-    with open_hdf5(path) as file:
-        return str(file.attrs.get("format")) == FORMAT
+    with open_hdf5(path, _ATTRIBUTES_WITHIN) as file:
+        return "file_id" in file.attrs and "schema" in file
 
 
 def read_header(path: Path) -> tuple[Schema, str]:
@@ -162,7 +163,7 @@ def _open_ours(path: Path) -> h5py.File:
     if not h5py.is_hdf5(path):
         path.stat()  # A merge may just have taken it away.
         raise foreign
-    file = open_hdf5(path)
+    file = open_hdf5(path, _ATTRIBUTES_WITHIN)
     if str(file.attrs.get("format")) != FORMAT:
         raise foreign
     if (version := file.attrs["version"]) > VERSION:

@@ -117,6 +117,12 @@ def _truncate(path):
     path.write_bytes(path.read_bytes()[:-900])
 
 
+def _break_the_heap(path):
+    content = bytearray(path.read_bytes())
+    content[content.index(b"GCOL") + 24] = 200
+    path.write_bytes(content)
+
+
 def _edit(change):
     def spoil(path):
         with h5py.File(path, "r+") as file:
@@ -137,6 +143,7 @@ def _swap(name, make):
     ("spoil", "message"),
     [
         (_truncate, "truncated"),
+        (_break_the_heap, "heaps is broken"),
         (lambda path: path.write_text("obs,action"), "not an irlkit"),
         (lambda path: path.write_bytes(b""), "not an irlkit"),
         (_edit(lambda file: file.attrs.pop("format")), "not an irlkit"),

@@ -212,7 +212,7 @@ def test_a_file_that_vanishes_while_opening_is_missing_and_not_damaged(monkeypat
         path.unlink()
         raise OSError("Unable to synchronously open file (can't retrieve stat info for file)")
 
-    Path("entry.h5").touch()
+    random_demos().save("entry.h5")
     monkeypatch.setattr("h5py.File", vanish)
     with pytest.raises(FileNotFoundError):
         open_hdf5(Path("entry.h5"))
