@@ -161,7 +161,7 @@ def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool
             )
         return False, wants_table
     if isinstance(space, Discrete):
-        return False, "the states are discrete, so a table is exact"
+        return False, "the states are discrete, so a table loses nothing"
     if not has_few_states(space):
         return True, "the columns are too many or too mixed for a table"
     if isinstance(options.features, str) and "one-hot" in options.features:
@@ -173,7 +173,7 @@ def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool
         return True, "the columns are continuous, and bins would blur them"
     if grid.size * _STEPS_A_CELL > len(steps):
         return True, f"the columns have {grid.size:,} combinations, too many for {len(steps):,} steps"
-    return False, "the columns are whole numbers with few combinations, so a table is exact"
+    return False, "the columns are whole numbers with few combinations, so a table loses nothing"
 
 
 def _need_of_a_table(options: Options, demos: Demos) -> str | None:

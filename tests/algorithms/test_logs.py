@@ -33,6 +33,16 @@ def test_the_real_buses_need_no_model_and_noise_explains_nothing(real_data, extr
     assert run.diagnostics["model"] == ("rows" if "normal" in extra else "logs")
 
 
+def test_with_no_features_the_real_buses_have_a_price_and_a_cost_of_mileage(real_data):
+    demos = irlkit.import_demos(
+        real_data / "bus_engines.csv", episode="bus", obs="mileage_bin", action="decision"
+    )
+    weights = irlkit.fit("maxent", demos, discount=0.9999).reward.weights
+    assert weights[weights != 0].to_dict() == pytest.approx(
+        {"action: replace": -10.07, "mileage_bin": -0.0023}, rel=0.1
+    )
+
+
 def test_keeping_to_what_was_seen_is_what_biases_the_buses():
     demos = fleet(0, 100)
     shared, seen = (fit_buses(demos, available=each).summary().loc["RC"] for each in ("all", "seen"))
@@ -175,7 +185,7 @@ def test_a_dense_reward_is_not_made_sparse():
 def test_with_no_features_a_log_is_explained_by_its_actions_and_columns(cli, request):
     log = request.config.rootpath / "demos" / "maintenance.csv"
     cli(f"import {log} --episode machine --obs wear --action decision --out log.h5")
-    assert "a table is exact" in cli("fit maxent log.h5 --discount 0.95 --out run").out
+    assert "a table loses nothing" in cli("fit maxent log.h5 --discount 0.95 --out run").out
     weights = irlkit.load_run("run").reward.weights
     assert weights[weights != 0].to_dict() == pytest.approx({"action: replace": -4, "wear": -0.3}, rel=0.1)
     named = irlkit.fit("maxent", "log.h5", discount=0.95, features="wear+action").reward.weights

@@ -11,6 +11,7 @@ from irlkit.algorithms.likelihood.causal import (
     Discounted,
     FiniteHorizon,
     TabularSolution,
+    log_likelihood,
 )
 from irlkit.algorithms.likelihood.estimation import Estimator, Linear, Neural, Optimum, per_step
 from irlkit.algorithms.likelihood.on_rows import untold_note
@@ -56,17 +57,7 @@ def fit_on_table(
     ) -> tuple[Optimum, Selection | None]:
         if not (selector and (selection := selector.simplest(dense, choices, held_out, earlier))):
             return dense, None
-        few = Linear(selector.candidates.subset(selection.indices))
-        optimum = estimator.fit(few, choices, None, options.l2, selection.optimum)
-        # Small errors in estimated dynamics look like a taste for some action, so one must explain a fair share.
-        is_own = selection.indices < len(tabular.features)
-        if is_own.any() and not is_own.all():
-            plain = estimator.fit(
-                Linear(few.features.subset(np.flatnonzero(is_own))), choices, None, options.l2
-            )
-            scores = [per_step(each.solution, choices) - chance for each in (plain, optimum)]
-            optimum = plain if scores[0] > 0.98 * scores[1] else optimum
-        return optimum, selection
+        return _plainest(selector, selection, choices, tabular.features, chance), selection
 
     dense = estimator.fit(family, training, held_out, options.l2)
     optimum, selection = simplified(dense, training, held_out, None)
@@ -154,6 +145,34 @@ def _selector(estimator: Estimator, tabular: TabularProblem, options: "Options")
         dynamics_covariance,
         goals=tuple(goals),
     )
+
+
+def _plainest(
+    selector: Selector, selection: Selection, choices: Choices, own: Features, chance: float
+) -> Optimum:
+    """Fit the selected features, or plainer ones that do about as well."""
+    names, indices = selector.candidates.names, selection.indices
+
+    def fitted(indices: np.ndarray, nearby: Optimum | None = None) -> tuple[Optimum, float]:
+        family = Linear(selector.candidates.subset(indices))
+        optimum = selector.estimator.fit(family, choices, None, selector.l2, nearby)
+        return optimum, log_likelihood(optimum.solution, choices) - chance * choices.counts.sum()
+
+    optimum, gain = fitted(indices, selection.optimum)
+    # Small errors in estimated dynamics look like a taste for some action, so one must explain a fair share.
+    if (
+        0 < (is_own := indices < len(own)).sum() < len(indices)
+        and (plain := fitted(indices[is_own]))[1] > 0.98 * gain
+    ):
+        return plain[0]
+    # A cost that builds up with a column is nearly the same as a bonus, by that column, for the action that resets it.
+    stems = [names[k] if k < len(own) else names[k].rpartition(": ")[0] for k in indices]
+    lasting = np.unique(
+        [names.index(stem) if stem in names else k for k, stem in zip(indices, stems, strict=True)]
+    )
+    if set(lasting) != set(indices) and (plain := fitted(lasting))[1] > gain - 2:
+        return plain[0]
+    return optimum
 
 
 def _levelled(form: LinearForm, tabular: TabularProblem) -> LinearForm:
