@@ -28,6 +28,7 @@ nav:
   - judging.md
   - Algorithms:
       - bc: algorithms/bc.md
+      - flow: algorithms/flow.md
       - dagger: algorithms/dagger.md
       - maxent: algorithms/maxent.md
       - maxent from logs: algorithms/logs.md

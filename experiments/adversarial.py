@@ -46,9 +46,9 @@ def files(data: Path, *rows: str) -> None:
     for row in rows or FILES:
         (name, env, returns), options = FILES[row]
         demos = irlkit.import_demos(data / name, env=env)
-        seeds = SEEDS[:3] if "solver" in options else SEEDS
         report(
-            "gail", {row: by_name([outcome("gail", demos, returns, seed=seed, **options) for seed in seeds])}
+            "gail",
+            {row: by_name([outcome("gail", demos, returns, seed=seed, **options) for seed in SEEDS[:3]])},
         )
 
 
@@ -56,7 +56,7 @@ def files(data: Path, *rows: str) -> None:
 def classic(*envs: str) -> None:
     for env in envs or CLASSIC:
         rows = []
-        for seed in SEEDS:
+        for seed in SEEDS[:3]:
             demos, (expert, random) = irlkit.record(env, episodes=CLASSIC[env], seed=seed), anchors(env, seed)
             row = outcome("gail", demos, (expert, random), seed=seed, steps=300_000)
             # As `irlkit eval` scores it: against the few demonstrated episodes, and not the expert's mean.

@@ -28,10 +28,8 @@ def measure(solver: str, env: str, seeds: range, **options: object) -> dict[str,
 @app.command
 def learning(*solvers: str) -> None:
     for solver in solvers or ("ppo", "a2c", "reinforce", "dqn", "sac", "td3", "ddpg"):
-        env, seeds = (
-            ("Pendulum-v1", SEEDS[:3]) if solver in ("sac", "td3", "ddpg") else ("CartPole-v1", SEEDS)
-        )
-        report("solvers", {solver: measure(solver, env, seeds)})
+        env = "Pendulum-v1" if solver in ("sac", "td3", "ddpg") else "CartPole-v1"
+        report("solvers", {solver: measure(solver, env, SEEDS[:3])})
 
 
 @app.command

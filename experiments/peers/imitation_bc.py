@@ -1,4 +1,4 @@
-"""Samples a second of imitation's cloning, with a 32 × 32 tanh network, which is its default."""
+"""imitation's cloning on its defaults, stopped from outside as soon as it is as good as irlkit's clone."""
 
 import json
 import sys
@@ -12,20 +12,39 @@ from imitation.data.types import Transitions
 from imitation.util.logger import configure
 
 torch.set_num_threads(1)
-data, batch_size, updates = np.load(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-observations, actions = data["observations"], data["actions"]
+data, name, seed = np.load(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+target, ceiling = float(sys.argv[4]), float(sys.argv[5])
+obs, actions, envs = data["observations"], data["actions"], [gym.make(name) for _ in data["seeds"]]
+torch.manual_seed(seed)
 trainer = BC(
-    observation_space=gym.spaces.Box(-np.inf, np.inf, observations.shape[1:]),
-    action_space=gym.spaces.Box(-2, 2, actions.shape[1:]) if actions.ndim == 2 else gym.spaces.Discrete(2),
+    observation_space=envs[0].observation_space,
+    action_space=envs[0].action_space,
     demonstrations=Transitions(
-        observations, actions, np.array([{}] * len(actions)), observations, np.zeros(len(actions), bool)
+        obs, actions, np.array([{}] * len(actions)), obs, np.zeros(len(actions), bool)
     ),
-    batch_size=batch_size,
-    rng=np.random.default_rng(0),
+    rng=np.random.default_rng(seed),
     custom_logger=configure(format_strs=[]),
     device="cpu",
 )
-trainer.train(n_batches=20, progress_bar=False)
-start = time.process_time()
-trainer.train(n_batches=updates, progress_bar=False)
-print(json.dumps({"samples_per_second": updates * batch_size / (time.process_time() - start)}))
+
+
+def mean_return() -> float:
+    obs = np.array([env.reset(seed=int(seed))[0] for env, seed in zip(envs, data["seeds"], strict=True)])
+    total, running = 0.0, np.ones(len(envs), bool)
+    while running.any():
+        actions, _ = trainer.policy.predict(obs, deterministic=True)
+        for i in np.flatnonzero(running):
+            obs[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
+            total += reward
+            running[i] = not (terminated or truncated)
+    return total / len(envs)
+
+
+seconds, updates, reached = 0.0, 0, False
+while not reached and seconds < ceiling:
+    more, start = max(100, updates // 2), time.process_time()
+    trainer.train(n_batches=more, progress_bar=False)
+    seconds += time.process_time() - start
+    updates += more
+    reached = bool(mean_return() >= target)
+print(json.dumps({"seconds": seconds, "updates": updates, "reached": reached}))

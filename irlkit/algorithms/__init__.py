@@ -47,6 +47,12 @@ ALGORITHMS = {
             (needs.actions,),
         ),
         AlgorithmSpec(
+            "flow",
+            "fit",
+            "A flow policy over chunks of actions, for people's demonstrations.",
+            (needs.actions,),
+        ),
+        AlgorithmSpec(
             "maxent",
             "fit",
             "Maximum entropy: the likeliest reward, with standard errors.",

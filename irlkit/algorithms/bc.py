@@ -7,46 +7,35 @@ data decide how long to train, and none of them are wasted.
 
 import math
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
+from scipy.special import entr
 
-from irlkit.data.demos import Demos
-from irlkit.data.spaces import category_ranges, leaves
+from irlkit.algorithms.cloning import CloningOptions, CloningSetup, OfflineCloningOptions
+from irlkit.data.spaces import leaves
 from irlkit.data.transitions import Transitions
-from irlkit.envs.task import Task
 from irlkit.errors import Diverged, IrlkitError
-from irlkit.models.chunks import ChunkedPolicy, in_chunks
-from irlkit.models.encoder import has_images, training_mode
-from irlkit.models.examples import Examples, examples_for, sample_for
-from irlkit.models.networks import MemoryKind, choose_device, is_heavy, threads_for
-from irlkit.models.neural_policy import NetworkOptions, NeuralPolicy, PolicyNetwork, cloning_loss
+from irlkit.models.encoder import training_mode
+from irlkit.models.examples import Examples, sample_for
+from irlkit.models.heads import CategoricalHead, Style
+from irlkit.models.networks import MemoryKind, threads_for
+from irlkit.models.neural_policy import PolicyNetwork, cloning_loss
 from irlkit.models.policy import Policy
-from irlkit.training.algorithm import Algorithm, FitOptions, Metrics, Problem, Result
+from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 from irlkit.training.stopping import EarlyStopping
 
-MAX_CATEGORIES = 50_000
-"""Each is an input or output of the network."""
 _FINAL_ROUNDS = 10
+_NEGLIGIBLE_ERROR, _NEGLIGIBLE_SHARE_OF_ENTROPY = 2e-4, 0.02
 
 
-class CloningOptions(NetworkOptions, FitOptions):
-    hidden: tuple[PositiveInt, ...] = (128, 128)
-    """The widths of the hidden layers."""
-    batch_size: PositiveInt | None = None
-    """Steps in one update. By default 256, or 64 for images."""
-    learning_rate: PositiveFloat = 2e-3
-    """Adam's learning rate."""
-    weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay, as in AdamW."""
+class LikelihoodOptions(CloningOptions):
     holdout: float = Field(default=0.1, ge=0, lt=1)
     """The share of episodes held out to decide when to stop. With 0, all of max-updates are made."""
-    max_updates: PositiveInt = 50_000
-    """A ceiling on gradient updates."""
-    memory: MemoryKind | None = None
+    memory: Literal["lstm", "stack"] | None = None
     """For an expert who goes by more than the present observation: lstm, or stack for the last few frames."""
     memory_size: int | None = Field(default=None, ge=2)
     """The LSTM's width, by default 64; or the frames in a stack, by default 4."""
@@ -59,34 +48,19 @@ class CloningOptions(NetworkOptions, FitOptions):
     def memory_form(self) -> tuple[MemoryKind, int] | None:
         return self.memory and (self.memory, self.memory_size or {"lstm": 64, "stack": 4}[self.memory])
 
-    def check(self, demos: Demos, task: Task | None) -> None:
-        self.check_spaces(demos.observation_space, demos.action_space)
+    def head_form(self, action_space: Space) -> tuple[Style, int]:
+        return "plain", self.mixture
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
-        for space in (observation_space, action_space):
-            for leaf in leaves(space).values():
-                if not isinstance(leaf, Box) and (count := category_ranges(leaf)[1].sum()) > MAX_CATEGORIES:
-                    raise IrlkitError(
-                        f"{leaf} has {count:,} values, and cloning takes {MAX_CATEGORIES:,}. If they are quantities, "
-                        "import them with --obs-space continuous or --action-space continuous."
-                    )
+        super().check_spaces(observation_space, action_space)
         if self.mixture > 1 and not any(isinstance(leaf, Box) for leaf in leaves(action_space).values()):
             raise IrlkitError(
                 "--mixture is for continuous actions. Discrete ones are never averaged, so leave it out."
             )
 
 
-class BCOptions(CloningOptions):
-    chunk: int = Field(default=1, ge=1, le=1000)
-    """Predict this many actions at once."""
-    execute: PositiveInt | None = None
-    """How many of a chunk to carry out before predicting again. By default half."""
-
-    @model_validator(mode="after")
-    def _check_chunk(self) -> Self:
-        if (self.execute or 1) > self.chunk:
-            raise ValueError(f"--execute {self.execute} is more than a chunk holds. Raise --chunk.")
-        return self
+class BCOptions(LikelihoodOptions, OfflineCloningOptions):
+    pass
 
 
 class BC(Algorithm):
@@ -96,21 +70,13 @@ class BC(Algorithm):
     def __init__(self, problem: Problem, options: BCOptions, network: PolicyNetwork | None = None) -> None:
         """A given `network` is trained in place, from whatever weights it has, and ends up on the CPU."""
         super().__init__(options)
-        self.rng, self._action_space = problem.rng, problem.demos.action_space
-        steps = problem.transitions if options.chunk == 1 else in_chunks(problem.transitions, options.chunk)
-        self.network = network or PolicyNetwork.for_demos(
-            steps, options, self.rng, components=options.mixture
-        )
-        self.batch_size = options.batch_size or (64 if has_images(self.network.observation_space) else 256)
-        self.is_heavy = is_heavy(self.network, self.batch_size)
-        self.device = choose_device(options.device, self.is_heavy)
-        self._transitions = steps
-        self._training, held_out = steps.split(options.holdout, self.rng)
+        self.rng = problem.rng
+        self.setup = setup = CloningSetup(problem.transitions, options, self.rng, network)
+        self.network = setup.network.to(setup.device)
+        self._training, held_out = setup.transitions.split(options.holdout, self.rng)
         self._held_out = sample_for(self.network, held_out, self.rng)
         self._held_out_steps = len(held_out)
-        self.stopping = EarlyStopping(
-            self.network.to(self.device), min_updates=400 if self.is_heavy else 1500
-        )
+        self.stopping = EarlyStopping(self.network, 400 if setup.is_heavy else 1500, *self._loss_scales())
         self.optimizer = self._new_optimizer()
         self.updates = 0
         self._diagnostics: dict[str, Any] = {}
@@ -129,18 +95,20 @@ class BC(Algorithm):
         return self.updates, None
 
     def step(self) -> Metrics:
-        with threads_for(self.is_heavy):
+        with threads_for(self.setup.is_heavy):
             metrics = self._search() if self._final_updates is None else self._anneal(self._final_updates)
         return {"updates": self.updates} | metrics
 
     def policy(self) -> Policy:
-        policy, options = NeuralPolicy.snapshot(self.network), self.options
-        if options.chunk == 1:
-            return policy
-        return ChunkedPolicy(policy, self._action_space, options.chunk, options.execute or options.chunk // 2)
+        return self.setup.policy(self.network)
 
     def result(self) -> Result:
-        diagnostics = {"updates": self.updates, "device": str(self.device), **self._diagnostics}
+        diagnostics = {
+            "updates": self.updates,
+            "device": str(self.setup.device),
+            **self._diagnostics,
+            **self.setup.diagnostics,
+        }
         return Result(self.policy(), self.metrics, diagnostics)
 
     def _search(self) -> Metrics:
@@ -148,7 +116,9 @@ class BC(Algorithm):
         (training, held_out), stopping = self._search_examples, self.stopping
         ceiling = max(self.options.max_updates // 2, 1)
         # About an epoch, so that large data sets are not judged on noise.
-        interval = int(np.clip(len(self._training) // self.batch_size, 25, 100 if self.is_heavy else 1000))
+        interval = int(
+            np.clip(len(self._training) // self.setup.batch_size, 25, 100 if self.setup.is_heavy else 1000)
+        )
         count = min(max(interval, stopping.updates // 8), ceiling - stopping.updates)
         training_loss = self._train(training, np.ones(count))
         losses, metrics = self._validate(held_out)
@@ -171,7 +141,7 @@ class BC(Algorithm):
         training_loss = self._train(self._all_examples, rates[self._final_rounds])
         self._final_rounds += 1
         if self.finished:
-            sample = self._examples(sample_for(self.network, self._transitions, self.rng))
+            sample = self._examples(sample_for(self.network, self.setup.transitions, self.rng))
             for path, (outputs, targets) in sample.predictions().items():
                 self.network.heads[path].calibrate(outputs, targets)
             self.network.cpu()
@@ -180,10 +150,10 @@ class BC(Algorithm):
     def _train(self, examples: Examples, rates: np.ndarray) -> float:
         """Make one update for each rate, given as a share of the learning rate. Returns the mean loss."""
         network, optimizer = self.network, self.optimizer
-        total = torch.zeros((), device=self.device)
+        total = torch.zeros((), device=self.setup.device)
         with training_mode(network):
             for rate in rates.tolist():
-                loss = cloning_loss(network, *examples.random_batch(self.batch_size, self.rng))
+                loss = cloning_loss(network, *examples.random_batch(self.setup.batch_size, self.rng))
                 optimizer.param_groups[0]["lr"] = self.options.learning_rate * rate
                 optimizer.zero_grad()
                 loss.backward()
@@ -213,21 +183,32 @@ class BC(Algorithm):
 
     @cached_property
     def _all_examples(self) -> Examples:
-        return self._examples(self._transitions)
+        return self._examples(self.setup.transitions)
 
     def _examples(self, transitions: Transitions) -> Examples:
-        return examples_for(self.network, transitions, self.device, self.options.sequence_length)
+        return self.setup.examples(transitions, self.options.sequence_length)
+
+    def _loss_scales(self) -> tuple[float, float]:
+        """The loss of ignoring the observation, and a fall that is not worth waiting for.
+
+        Control needs continuous actions to be precise. A cross-entropy falls on long after the choices are right.
+        """
+        actions, chance, negligible = self.setup.transitions.expert_acts, 0.0, []
+        for path, head in self.network.heads.items():
+            if isinstance(head, CategoricalHead):
+                columns = actions[path].reshape(-1, head.numbers).T
+                marginal = float(
+                    np.mean(
+                        [entr(np.unique(each, return_counts=True)[1] / len(each)).sum() for each in columns]
+                    )
+                )
+                chance += marginal
+                negligible.append(max(_NEGLIGIBLE_SHARE_OF_ENTROPY * marginal, _NEGLIGIBLE_ERROR))
+            else:
+                chance += 1.0
+                negligible.append(_NEGLIGIBLE_ERROR)
+        return chance, sum(negligible)
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
         rate, decay = self.options.learning_rate, self.options.weight_decay
         return torch.optim.AdamW(self.network.parameters(), rate, weight_decay=decay, fused=True)
-
-
-def train_clone(
-    network: PolicyNetwork, transitions: Transitions, rng: np.random.Generator, /, **options: Any
-) -> float:
-    """Run behaviour cloning to its end on a network of the caller's, and return the last training loss."""
-    cloning = BC(Problem(transitions.demos, transitions, None, rng), BCOptions(**options), network)
-    while not cloning.finished:
-        cloning.run_round()
-    return cloning.metrics[-1]["training_loss"]

@@ -17,12 +17,15 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from irlkit.algorithms.bc import CloningOptions, train_clone
+from irlkit.algorithms.bc import BC, BCOptions, LikelihoodOptions
+from irlkit.algorithms.cloning import CloningOptions, new_network
+from irlkit.algorithms.flow import Flow, FlowOptions
+from irlkit.algorithms.representing import describe, find_representation
 from irlkit.data.demos import Demos
 from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, concatenate, unflatten
 from irlkit.data.transitions import Transitions
-from irlkit.models.encoder import as_tensors
+from irlkit.models.encoder import as_tensors, sample_of
 from irlkit.models.examples import examples_for
 from irlkit.models.networks import seeded, threads_for
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
@@ -35,7 +38,9 @@ from irlkit.training.algorithm import Algorithm, ExpertOptions, Metrics, Problem
 _QUIET_ROUNDS = 3
 
 
-class DAggerOptions(ExpertOptions, CloningOptions):
+class DAggerOptions(ExpertOptions, LikelihoodOptions):
+    learner: Literal["bc", "flow"] = "bc"
+    """flow is for an expert who does one thing in several ways. It brings its own defaults for the network."""
     steps: NonNegativeInt = 30_000
     """A ceiling on environment steps, all of them counted."""
     beta_decay: float = Field(default=0.5, ge=0, le=1)
@@ -53,12 +58,30 @@ class DAggerOptions(ExpertOptions, CloningOptions):
     tolerance: NonNegativeFloat = 0.002
     """Stop when the learner's error on its own new steps stays below this for three rounds."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_learners_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        defaults = FlowOptions().model_dump(include={"hidden", "activation", "camera", "shift"})
+        return defaults | given if given.get("learner") == "flow" else given
+
+    @property
+    def intervenes(self) -> bool:
+        return isinstance(self.expert, InterveningExpert) or self.expert == "keyboard"
+
+    def for_learner(self) -> BCOptions | FlowOptions:
+        """Labels are for single steps, so there are no chunks. A history needs the label of every step."""
+        if self.learner == "bc":
+            return BCOptions(**{name: getattr(self, name) for name in LikelihoodOptions.model_fields})
+        shared = {name: getattr(self, name) for name in CloningOptions.model_fields}
+        return FlowOptions(**shared, chunk=1, history=not self.intervenes and self.ask == "always")
+
     @model_validator(mode="after")
     def _check_expert(self) -> Self:
-        intervenes = isinstance(self.expert, InterveningExpert) or self.expert == "keyboard"
-        if intervenes and self.ask == "unsure":
+        if self.learner == "flow" and (self.memory or self.mixture > 1):
+            raise ValueError("--memory and --mixture go with the learner bc.")
+        if self.intervenes and self.ask == "unsure":
             raise ValueError("At the keyboard you decide when to step in, so leave --ask out.")
-        if self.memory and (intervenes or self.ask == "unsure"):
+        if self.memory and (self.intervenes or self.ask == "unsure"):
             raise ValueError(
                 "A memory learns from whole episodes, so --memory needs an expert who labels every step: "
                 "not the keyboard, and not --ask unsure."
@@ -69,7 +92,11 @@ class DAggerOptions(ExpertOptions, CloningOptions):
 @torch.inference_mode()
 def disagreement(network: PolicyNetwork, obs: Leaves, actions: Leaves) -> float:
     """The share of the actions that the network would not take, or its squared error as a share of their variance."""
-    outputs, targets = network.outputs(network.encoder(as_tensors(obs))), network.targets(as_tensors(actions))
+    tensors = as_tensors(obs)
+    outputs, targets = (
+        network.outputs(network.encoder(tensors)),
+        network.targets(as_tensors(actions), tensors),
+    )
     errors = [head.errors(outputs[path], targets[path]) for path, head in network.heads.items()]
     return torch.stack(errors).mean().item()
 
@@ -117,13 +144,14 @@ class DAgger(Algorithm):
         assert problem.task
         assert problem.expert_session
         self.rng = problem.rng
+        self._cloning = options.for_learner()
+        representation = find_representation(problem.demos, options)
         self.ensemble = []
         for member in range(options.ensemble if options.ask == "unsure" else 1):
             with seeded(options.seed + member):
-                network = PolicyNetwork.for_demos(
-                    problem.transitions, options, self.rng, components=options.mixture
+                self.ensemble.append(
+                    new_network(problem.transitions, self._cloning, representation, self.rng)
                 )
-            self.ensemble.append(network)
         self.dataset, self._given = problem.demos, problem.transitions
         self._episodes = len(self.dataset)
         self.queries = 0 if problem.resumes else problem.steps_taken
@@ -136,16 +164,23 @@ class DAgger(Algorithm):
         self._env = self.collector.counted(env)
 
     def step(self) -> Metrics:
-        options, metrics = self.options, {}
-        cloning = {name: getattr(options, name) for name in CloningOptions.model_fields}
+        options, cloning, metrics = self.options, self._cloning, {}
         if self.metrics:
             metrics = self._aggregate(beta=options.beta_decay ** len(self.metrics))
             updates = options.round_updates * max(metrics["steps"], 1000) // 1000 if metrics["labels"] else 0
-            cloning |= {"holdout": 0, "max_updates": updates}
-        if cloning["max_updates"]:
-            labelled = self._labelled()
+            cloning = cloning.model_copy(update={"holdout": 0, "max_updates": updates})
+            self._drop_false_levels()
+        if cloning.max_updates:
+            problem = Problem(self.dataset, self._labelled(), None, self.rng)
             for network in reversed(self.ensemble):
-                metrics["training_loss"] = train_clone(network, labelled, self.rng, **cloning)
+                network.encoder.widen(as_tensors(sample_of(problem.transitions, self.rng).obs))
+                fit = (
+                    Flow(problem, cloning, network)
+                    if isinstance(cloning, FlowOptions)
+                    else BC(problem, cloning, network)
+                )
+                fit.finish()
+                metrics["training_loss"] = fit.metrics[-1]["training_loss"]
         return {"queries": self.queries} | metrics
 
     @property
@@ -156,7 +191,7 @@ class DAgger(Algorithm):
         return NeuralPolicy.snapshot(self.ensemble[0])
 
     def result(self) -> Result:
-        diagnostics: dict[str, Any] = {
+        diagnostics: dict[str, Any] = describe(self.ensemble[0].representation, self.dataset.schema) | {
             "rounds": len(self.metrics) - 1,
             "queries": self.queries,
             "stopped_by": "agreement" if self._agrees else "expert" if self._expert_left else "steps",
@@ -170,6 +205,7 @@ class DAgger(Algorithm):
     def restore_dataset(self, aggregated: Demos) -> None:
         """The run's file may be a round ahead of its checkpoint."""
         self.dataset = aggregated[: self._episodes]
+        self._drop_false_levels()
         for episode in self.dataset[len(self._given.demos) :]:
             self.expert.take_in(episode)
 
@@ -228,11 +264,21 @@ class DAgger(Algorithm):
             whole = Demos.from_episodes([episode], schema)
             yield whole, stretches(whole, np.array(policy.queried))
 
+    def _drop_false_levels(self) -> None:
+        """An action that had two values in the first demonstrations may show more in later labels."""
+        levels = [each for each in self.ensemble[0].representation.actions if each.levels]
+        if levels and any(
+            each not in find_representation(self.dataset, self.options).actions for each in levels
+        ):
+            for network in self.ensemble:
+                network.stop_snapping()
+
     def _labelled(self) -> Transitions:
         """The demonstrated steps that subsampling kept, and all the new ones."""
         every = self.dataset.transitions()
         return every[np.r_[self._given.steps, self._given.demos.steps : len(every)]]
 
+    @torch.no_grad()
     def _error_on(self, transitions: Transitions) -> float:
         network = self.ensemble[0]
         sample = transitions if network.memory else transitions[:: max(1, len(transitions) // 1000)]

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.spaces import Space
 from pydantic import NonNegativeInt, PositiveInt
 
-from irlkit.algorithms.bc import CloningOptions
+from irlkit.algorithms.cloning import CloningOptions
 from irlkit.algorithms.warm_start import clone, learner_from_demos
 from irlkit.data.demos import Demos
 from irlkit.data.transitions import Transitions

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from irlkit.algorithms.bc import CloningOptions, train_clone
+from irlkit.algorithms.bc import BC, BCOptions
 from irlkit.algorithms.dqfd import DQfDLearner, DQfDLearnerOptions
+from irlkit.algorithms.representing import find_representation
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import mismatch
 from irlkit.data.transitions import Transitions
@@ -23,6 +24,7 @@ from irlkit.rl.collector import Collector
 from irlkit.rl.dqn import DQNOptions
 from irlkit.rl.learner import Learner, LearnerOptions
 from irlkit.rollout import episode_seeds
+from irlkit.training.algorithm import Problem
 
 _MOST_STEPS_TO_DISTIL = 10_000
 _MOST_UPDATES_A_STEP = 10
@@ -33,16 +35,20 @@ def clone(
     transitions: Transitions, options: LearnerOptions, style: Style, run: RunOptions, resumes: bool
 ) -> PolicyNetwork:
     """A behaviour-cloned network of the learner's shape. If a checkpoint is to replace its weights, it is untrained."""
-    cloning, rng = CloningOptions(device=run.device), np.random.default_rng(run.seed)
+    cloning, rng = BCOptions(device=run.device, snap=False), np.random.default_rng(run.seed)
     cloning.check(transitions.demos, None)
-    network = PolicyNetwork.for_demos(transitions, options, rng, style)
+    representation = find_representation(transitions.demos, cloning)
+    if style != "plain":  # A squashed action spans its bounds.
+        representation.actions = []
+    network = PolicyNetwork.for_demos(transitions, options, rng, style, representation=representation)
     for head in network.heads.values():
         if isinstance(head, GaussianHead):
             head.forbid_overshooting()
     if not resumes:
         max_updates = min(cloning.max_updates, _MOST_UPDATES_A_STEP * len(transitions))
         with progress_bar("Cloning", None):
-            train_clone(network, transitions, rng, device=run.device, max_updates=max_updates)
+            problem = Problem(transitions.demos, transitions, None, rng)
+            BC(problem, cloning.model_copy(update={"max_updates": max_updates}), network).finish()
     return network
 
 
@@ -97,18 +103,21 @@ def learner_from_policy(
         policy.action_space, action_space
     ):
         raise IrlkitError(f"The policy of --init does not fit the environment: {problem}.")
+    network = network_of(policy)
     if policy.has_memory and not options.memory_form:
         raise IrlkitError(
             f"The policy of --init has a memory, which {solver.name} would lose. Only drqn has one."
         )
     # A saved dqn has lost its state values, and learning them anew would erase its policy.
     if (
-        (network := network_of(policy))
+        network
+        and not policy.has_memory
         and network.style == solver.learner.style != "greedy"
         and (policy.observation_space, policy.action_space) == collector.spaces
         and network.components == 1
     ):
         start = copy.deepcopy(network)
+        start.stop_snapping()  # Noise would seldom flip an action from one level to the other.
         return solver.learner(*collector.spaces, options, seed=run.seed, device=run.device, start=start)
     steps = min(collector.max_steps // 5, _MOST_STEPS_TO_DISTIL)
     episodes = collector.play(policy, episode_seeds(run.seed, "train"), steps)

@@ -19,6 +19,8 @@ Leaves = dict[str, np.ndarray]
 
 BLOCK_ROWS = 2048
 
+_HUGE = 1e6
+
 NO_ACTIONS = Box(0, 0, (0,))
 """The action space of demonstrations that hold states only."""
 
@@ -167,6 +169,15 @@ def in_blocks(arrays: Leaves) -> list[Leaves]:
     """Split a batch into blocks of rows, for a model that spreads each row over all its states."""
     starts = range(0, row_count(arrays) or 1, BLOCK_ROWS)
     return [take(arrays, slice(start, start + BLOCK_ROWS)) for start in starts]
+
+
+def without_huge_bounds(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Make infinite the bounds that stand for none, such as the largest float32."""
+    low, high = low.astype(float), high.astype(float)
+    is_wide = high / 2 - low / 2 >= _HUGE / 2
+    return np.where(is_wide & (low <= -_HUGE), -np.inf, low), np.where(
+        is_wide & (high >= _HUGE), np.inf, high
+    )
 
 
 def clipped(space: Space, arrays: Leaves) -> Leaves:

@@ -78,6 +78,11 @@ class ChunkedPolicy(Policy):
         self._predictor, self._length, self._executed = predictor, length, executed
         self.has_memory = predictor.has_memory
 
+    @property
+    def parts(self) -> tuple[NeuralPolicy, int, int]:
+        """The policy that predicts chunks, their length, and how much of each is carried out."""
+        return self._predictor, self._length, self._executed
+
     def seed(self, seed: int) -> None:
         self._predictor.seed(seed)
 
@@ -85,8 +90,9 @@ class ChunkedPolicy(Policy):
         chunks: Leaves
         memory, chunks, position = state or (None, {}, 0)
         position = np.where(starts, 0, position) % self._executed
-        # A memory must see every step, even where its prediction is not wanted.
-        if self.has_memory or (position == 0).any():
+        if not (position == 0).any():
+            memory = self._predictor.observe(obs, memory, starts) if self.has_memory else None
+        else:
             fresh, memory = self._predictor.act(obs, memory, starts, deterministic)
             chunks = {
                 path: np.where(position[:, None] == 0, new, (chunks or fresh)[path])

@@ -1,7 +1,7 @@
 """From the raw values of any space to one vector of features."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from irlkit.data.spaces import Leaves, category_ranges, leaves, scalar_count, shape_of
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError, user_code_errors
-from irlkit.models.networks import seeded
+from irlkit.models.networks import seeded, spread
+from irlkit.models.pictures import CameraEncoder, Convolutions, Keypoints, Pixels, is_image
 from irlkit.models.stored import Spec, network_factory
 
 Tensors = dict[str, Tensor]
 NetworkFactory = Callable[[Space], nn.Module]
+_NEARLY_CONSTANT = 1e-3
+"""A deviation below this share of the column's own size, or of the widest column's deviation."""
 
 
 def as_tensors(arrays: Leaves, device: torch.device | str = "cpu") -> Tensors:
@@ -37,48 +40,82 @@ def sample_of(transitions: Transitions, rng: np.random.Generator) -> Transitions
     return transitions[np.sort(rng.choice(len(transitions), count, replace=False))]
 
 
-def is_image(leaf: Space) -> bool:
-    """Two neighbouring axes of eight or more, in a Box of bytes or of three or four axes."""
-    if not isinstance(leaf, Box) or not (
-        len(leaf.shape) in (3, 4) or (len(leaf.shape), leaf.dtype) == (2, np.uint8)
-    ):
-        return False
-    return min(_channels_first(torch.empty(1, *leaf.shape, device="meta")).shape[2:]) >= 8
-
-
 def has_images(space: Space) -> bool:
     return any(is_image(leaf) for leaf in leaves(space).values())
 
 
-def spread(values: Tensor, dims: int | tuple[int, ...] = 0) -> tuple[Tensor, Tensor]:
-    """Mean and standard deviation; 1 in place of the deviation of a constant."""
-    deviation, mean = torch.std_mean(values, dims, correction=0)
-    return mean, torch.where(deviation > 1e-12 * mean.abs(), deviation, 1.0)
-
-
 class Standardise(nn.Module):
+    """Gives each number zero mean and unit variance. An angle is replaced by its cosine, and its sine is appended."""
+
     mean: Tensor
     scale: Tensor
+    limit: Tensor
+    """Of the standardised value. A column that hardly varied is held to the range that it had, since its scale would
+    turn the least departure into an enormous input."""
+    angles: Tensor
+    radians_per_unit: Tensor
 
-    def __init__(self, leaf: Space) -> None:
+    def __init__(self, leaf: Space, periods: Mapping[int, float] = {}) -> None:
         super().__init__()
-        self.size = math.prod(shape_of(leaf))
+        self._numbers = math.prod(shape_of(leaf))
+        self.size = self._numbers + len(periods)
         # Double precision, so that a small signal on a large offset survives.
         self.register_buffer("mean", torch.zeros(self.size, dtype=torch.float64))
         self.register_buffer("scale", torch.ones(self.size, dtype=torch.float64))
+        self.register_buffer("limit", torch.full((self.size,), math.inf))
+        self.register_buffer(
+            "angles", torch.tensor(list(periods), dtype=torch.int64, device="cpu"), persistent=False
+        )
+        per_unit = torch.tensor([2 * math.pi / period for period in periods.values()], device="cpu")
+        self.register_buffer("radians_per_unit", per_unit, persistent=False)
+        self.register_load_state_dict_pre_hook(_without_limits_in_format_1)
 
     def adapt(self, sample: Tensor) -> None:
-        self.mean, self.scale = spread(sample.reshape(-1, self.size).double())
+        values = self._columns(sample)
+        self.mean, self.scale = spread(values)
+        deviation, reach = (
+            values.std(0, correction=0),
+            ((values - self.mean) / self.scale).abs().amax(0).float(),
+        )
+        hardly_varies = (deviation < _NEARLY_CONSTANT * self.mean.abs().clamp(min=deviation.max())) & (
+            reach >= 0.5
+        )
+        self.limit = torch.where(hardly_varies, reach, math.inf)
+
+    def widen(self, sample: Tensor) -> None:
+        """Adapt anew those columns that the sample takes beyond their limits."""
+        old = (self.mean, self.scale, self.limit)
+        within = ((self._columns(sample) - self.mean) / self.scale).abs().amax(0).float() <= self.limit
+        self.adapt(sample)
+        pairs = zip(old, (self.mean, self.scale, self.limit), strict=True)
+        self.mean, self.scale, self.limit = (torch.where(within, *pair) for pair in pairs)
 
     def track(self, sample: Tensor, share: float) -> None:
         """Take on the statistics of a mixture in which the sample has that share."""
-        variance, mean = torch.var_mean(sample.reshape(-1, self.size).double(), 0, correction=0)
+        variance, mean = torch.var_mean(self._columns(sample), 0, correction=0)
         shift = mean - self.mean
         self.scale = ((1 - share) * (self.scale**2 + share * shift**2) + share * variance).sqrt()
         self.mean = self.mean + share * shift
+        self.limit = torch.full_like(self.limit, math.inf)  # The scale now follows the values.
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values.reshape(-1, self.size).double() - self.mean) / self.scale).float()
+        return ((self._columns(values) - self.mean) / self.scale).float().clamp(-self.limit, self.limit)
+
+    def _columns(self, values: Tensor) -> Tensor:
+        values = values.reshape(-1, self._numbers).double()
+        if self.size == self._numbers:
+            return values
+        radians = (values[:, self.angles] * self.radians_per_unit).float()
+        return torch.cat(
+            [values.index_copy(1, self.angles, radians.cos().double()), radians.sin().double()], 1
+        )
+
+
+def _without_limits_in_format_1(
+    module: Standardise, weights: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    if f"{prefix}mean" in weights:
+        weights.setdefault(f"{prefix}limit", torch.full(weights[f"{prefix}mean"].shape, math.inf))
 
 
 class OneHot(nn.Module):
@@ -96,49 +133,6 @@ class OneHot(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         positions = values.reshape(-1, len(self.shift)).long() + self.shift
         return torch.zeros(positions.shape[0], self.size, device=values.device).scatter(1, positions, 1.0)
-
-
-class Pixels(nn.Module):
-    """Standardises a picture by channel."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, leaf: Space) -> None:
-        super().__init__()
-        self.shape = tuple(_channels_first(torch.empty(1, *shape_of(leaf), device="meta")).shape[1:])
-        self.size = math.prod(self.shape)
-        self.register_buffer("mean", torch.zeros(self.shape[0], 1, 1))
-        self.register_buffer("scale", torch.ones(self.shape[0], 1, 1))
-
-    def adapt(self, sample: Tensor) -> None:
-        mean, scale = spread(_channels_first(sample).float(), (0, 2, 3))
-        self.mean, self.scale = mean.view(-1, 1, 1), scale.view(-1, 1, 1)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return ((_channels_first(images).float() - self.mean) / self.scale).flatten(1)
-
-
-class Convolutions(Pixels):
-    """Adds strided convolutions, as many as make the picture small."""
-
-    features = 128
-
-    def __init__(self, leaf: Space) -> None:
-        super().__init__(leaf)
-        channels, height, width = self.shape
-        layers: list[nn.Module] = []
-        while not layers or height * width > 64:
-            stride = 4 if not layers and min(height, width) >= 64 else 2
-            filters = min(16 * 2 ** (len(layers) // 2), 64)
-            layers += [nn.Conv2d(channels, filters, 2 * stride - 1, stride, stride - 1), nn.ReLU()]
-            channels, height, width = filters, math.ceil(height / stride), math.ceil(width / stride)
-        self.layers = nn.Sequential(
-            *layers, nn.Flatten(), nn.Linear(channels * height * width, self.features), nn.ReLU()
-        )
-
-    def extract(self, inputs: Tensor) -> Tensor:
-        return self.layers(inputs.unflatten(1, self.shape))
 
 
 class UserNetwork(nn.Module):
@@ -206,18 +200,41 @@ class Encoder(nn.Module):
     `user_network`, which then gets everything.
     """
 
-    def __init__(self, space: Space, user_network: UserNetwork | None = None) -> None:
+    def __init__(
+        self,
+        space: Space,
+        user_network: UserNetwork | None = None,
+        angles: Sequence[tuple[tuple[str, int], float]] = (),
+        camera: CameraEncoder = "cnn",
+    ) -> None:
+        """`angles` has the leaf's path and the position of each, and its period."""
         super().__init__()
         self.paths = list(leaves(space))
-        self._parts = [
-            Convolutions(leaf) if is_image(leaf) and not user_network else _standardiser_for(leaf)
-            for leaf in leaves(space).values()
-        ]
+        self._parts: list[Standardise | OneHot | Pixels] = []
+        for path, leaf in leaves(space).items():
+            if is_image(leaf) and not user_network:
+                self._parts.append(Keypoints(leaf) if camera == "keypoints" else Convolutions(leaf))
+            else:
+                periods = {index: period for (where, index), period in angles if where == path}
+                self._parts.append(Standardise(leaf, periods) if periods else _standardiser_for(leaf))
         self.parts = nn.ModuleList(self._parts)
         self.user_network = user_network
         self.input_sizes = [part.size for part in self._parts]
         sizes = [part.features if isinstance(part, Convolutions) else part.size for part in self._parts]
         self.size = user_network.size if user_network else sum(sizes)
+        starts = np.cumsum([0, *sizes]).tolist()
+        self.vectors = {
+            path: part
+            for path, part in zip(self.paths, self._parts, strict=True)
+            if isinstance(part, Standardise)
+        }
+        self.vector_columns = [
+            column
+            for path, start, size in zip(self.paths, starts, sizes, strict=False)
+            if path in self.vectors and not user_network
+            for column in range(start, start + size)
+        ]
+        """Where the standardised vectors lie among the features."""
         self._convolves = any(isinstance(part, Convolutions) for part in self._parts)
 
     @property
@@ -233,9 +250,14 @@ class Encoder(nn.Module):
     def centre(self, sample: Tensors) -> None:
         """Adapt to a sample that is too narrow to scale anything up by, such as the first observations."""
         self.adapt(sample)
-        for part in self._parts:
-            if isinstance(part, Standardise):
-                part.scale = part.scale.clamp(min=1)
+        for part in self.vectors.values():
+            part.scale = part.scale.clamp(min=1)
+            part.limit.fill_(math.inf)
+
+    def widen(self, sample: Tensors) -> None:
+        """Adapt anew the columns that hardly varied before, and do in this sample."""
+        for path, part in self.vectors.items():
+            part.widen(sample[path])
 
     @torch.no_grad()
     def adapt_untrained(self, sample: Tensors) -> None:
@@ -249,13 +271,19 @@ class Encoder(nn.Module):
 
     def track(self, sample: Tensors, share: float) -> None:
         """Move the vectors' means and scales towards a new sample's."""
-        for path, part in zip(self.paths, self._parts, strict=True):
-            if isinstance(part, Standardise):
-                part.track(sample[path], share)
+        for path, part in self.vectors.items():
+            part.track(sample[path], share)
 
     def standardise(self, values: Tensors) -> Tensor:
         """One vector for each row, in which pictures are still pixels."""
         return _joined([part(values[path]) for path, part in zip(self.paths, self._parts, strict=True)])
+
+    def shifted(self, inputs: Tensor, share: float) -> Tensor:
+        """Standardised inputs, with each picture moved at random."""
+        pieces = zip(self._parts, inputs.split(self.input_sizes, 1), strict=True)
+        return _joined(
+            [part.shifted(piece, share) if isinstance(part, Pixels) else piece for part, piece in pieces]
+        )
 
     def extract(self, inputs: Tensor) -> Tensor:
         if self.user_network:
@@ -293,12 +321,3 @@ def _nested(space: Space, pieces: Iterator[Tensor]) -> Any:
     if is_image(space) and len(shape) > 2 and shape[-1] < shape[-3]:
         return piece.reshape(-1, *shape[:-3], shape[-1], *shape[-3:-1]).movedim(-3, -1)
     return piece.reshape(-1, *shape) if isinstance(space, Box) else piece
-
-
-def _channels_first(images: Tensor) -> Tensor:
-    """A batch as (N, C, H, W). The shorter end axis is the channels; a stack of frames counts as channels."""
-    if images.ndim == 3:
-        return images[:, None]
-    if images.shape[-1] < images.shape[-3]:
-        images = images.movedim(-1, -3)
-    return images.flatten(1, -3)

@@ -1,6 +1,7 @@
 """Demonstrated steps as a network's features and targets, one by one or in sequences."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,16 +9,21 @@ from torch import Tensor
 
 from irlkit.data.transitions import Transitions
 from irlkit.models.encoder import Tensors, as_tensors, has_images, sample_of
+from irlkit.models.networks import Change
 from irlkit.models.neural_policy import PolicyNetwork
 
 _CACHED_NUMBERS = 2**27
 _NUMBERS_AT_ONCE = 2**23
 
 
+_HISTORY_DROPOUT = 0.1
+"""The share of steps whose change is hidden in training, so that a clone cannot merely repeat its last movement."""
+
+
 def sample_for(network: PolicyNetwork, transitions: Transitions, rng: np.random.Generator) -> Transitions:
-    """A sample that is quick to evaluate. For a network with memory, it is of whole episodes."""
+    """A sample that is quick to evaluate. For a network that reads sequences, it is of whole episodes."""
     sample = sample_of(transitions, rng)
-    if network.memory is None or sample is transitions:
+    if not _reads_sequences(network) or sample is transitions:
         return sample
     episodes = rng.permutation(np.unique(transitions.episode))
     count = max(1, len(episodes) * len(sample) // len(transitions))
@@ -25,19 +31,50 @@ def sample_for(network: PolicyNetwork, transitions: Transitions, rng: np.random.
 
 
 def examples_for(
-    network: PolicyNetwork, transitions: Transitions, device: torch.device, window: int
+    network: PolicyNetwork, transitions: Transitions, device: torch.device, window: int = 1, **training: Any
 ) -> "Examples":
-    if network.memory is None:
-        return Examples(network, transitions, device)
-    return Sequences(network, transitions, device, window)
+    if _reads_sequences(network):
+        return Sequences(network, transitions, device, window, **training)
+    return Examples(network, transitions, device, **training)
+
+
+def changes_in(
+    network: PolicyNetwork, transitions: Transitions, device: torch.device | str = "cpu"
+) -> Tensor:
+    """How far the standardised vectors moved since the step before."""
+    rows, stored = transitions.observation_rows[0], transitions.demos.leaves("observations")
+    changes = []
+    for path, part in network.encoder.vectors.items():
+        pair = as_tensors(
+            {"now": stored[path][rows], "before": stored[path][rows - (transitions.time > 0)]}, device
+        )
+        changes.append(part(pair["now"]) - part(pair["before"]))
+    return torch.cat(changes, 1)
+
+
+def _reads_sequences(network: PolicyNetwork) -> bool:
+    return network.memory is not None and not isinstance(network.memory, Change)
 
 
 class Examples:
     """Vectors are standardised once and kept on the device. Images, and data too large for that, are read by batch."""
 
-    def __init__(self, network: PolicyNetwork, transitions: Transitions, device: torch.device) -> None:
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        transitions: Transitions,
+        device: torch.device,
+        episode_weights: np.ndarray | None = None,
+        shift: float = 0.0,
+    ) -> None:
+        """`episode_weights`, and the `shift` of pictures, apply to `random_batch` alone."""
         self._network, self._transitions, self._device = network, transitions, device
         self._images = has_images(network.observation_space)
+        self._shift = shift if self._images else 0.0
+        self._cumulative = None if episode_weights is None else episode_weights[transitions.episode].cumsum()
+        self._changes = None
+        if isinstance(network.memory, Change):
+            self._changes = changes_in(network, transitions, device) / network.memory.scale
         self._cache: tuple[Tensor, Tensors] | None = None
         if not self._images and len(transitions) * sum(network.encoder.input_sizes) <= _CACHED_NUMBERS:
             inputs, targets = zip(*map(self._read_rows, self._blocks()), strict=True)
@@ -48,7 +85,8 @@ class Examples:
 
     def random_batch(self, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensors]:
         steps = len(self._transitions)
-        return self._batch(rng.integers(steps, size=size) if size < steps else np.arange(steps))
+        is_whole = size >= steps and self._cumulative is None
+        return self._batch(np.arange(steps) if is_whole else self._draw(size, rng), augment=True)
 
     @torch.no_grad()
     def predictions(self) -> dict[str, tuple[Tensor, Tensor]]:
@@ -75,19 +113,32 @@ class Examples:
         for start in range(0, len(self._transitions), size):
             yield np.arange(start, min(start + size, len(self._transitions)))
 
+    def _draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        if self._cumulative is None:
+            return rng.integers(len(self._transitions), size=size)
+        return self._cumulative.searchsorted(rng.random(size) * self._cumulative[-1], side="right")
+
     def _read_rows(self, rows: np.ndarray) -> tuple[Tensor, Tensors]:
         steps = self._transitions[rows]
-        inputs = self._network.encoder.standardise(as_tensors(steps.obs, self._device))
-        return inputs, self._network.targets(as_tensors(steps.expert_acts, self._device))
+        obs = as_tensors(steps.obs, self._device)
+        targets = self._network.targets(as_tensors(steps.expert_acts, self._device), obs)
+        return self._network.encoder.standardise(obs), targets
 
-    def _batch(self, rows: np.ndarray) -> tuple[Tensor, Tensors]:
+    def _batch(self, rows: np.ndarray, augment: bool = False) -> tuple[Tensor, Tensors]:
+        encoder, index = self._network.encoder, torch.from_numpy(rows).to(self._device)
         if self._cache is None:
             inputs, targets = self._read_rows(rows)
         else:
-            index = torch.from_numpy(rows).to(self._device)
             inputs = self._cache[0].index_select(0, index)
             targets = {path: column.index_select(0, index) for path, column in self._cache[1].items()}
-        return self._network.encoder.extract(inputs), targets
+        features = encoder.extract(
+            encoder.shifted(inputs, self._shift) if augment and self._shift else inputs
+        )
+        if self._changes is not None:
+            changes = self._changes.index_select(0, index)
+            is_kept = torch.rand_like(changes[:, :1]) >= _HISTORY_DROPOUT * augment
+            features = torch.cat([features, changes * is_kept], 1)
+        return features, targets
 
 
 _FEWEST_LANES = 8
@@ -103,15 +154,22 @@ class Sequences(Examples):
     """
 
     def __init__(
-        self, network: PolicyNetwork, transitions: Transitions, device: torch.device, window: int
+        self,
+        network: PolicyNetwork,
+        transitions: Transitions,
+        device: torch.device,
+        window: int,
+        **training: Any,
     ) -> None:
         episodes = np.unique(transitions.episode)
         every = transitions.demos.transitions()
         every = every[np.isin(every.episode, episodes)]
-        super().__init__(network, every, device)
+        super().__init__(network, every, device, **training)
         self._is_scored = np.isin(every.steps, transitions.steps)
         self._starts = np.flatnonzero(every.time == 0)
         self._ends = np.append(self._starts[1:], len(every))
+        weights = training.get("episode_weights")
+        self._chances = None if weights is None else weights[episodes] / weights[episodes].sum()
         self._window = int(min(window, (self._ends - self._starts).max()))
         self._next = self._end = np.zeros(0, int)
         self._state = network.initial_state(0)
@@ -126,7 +184,7 @@ class Sequences(Examples):
             )
         while True:
             fresh = self._next >= self._end
-            episodes = rng.integers(len(self._starts), size=fresh.sum())
+            episodes = rng.choice(len(self._starts), fresh.sum(), p=self._chances)
             self._next[fresh], self._end[fresh] = self._starts[episodes], self._ends[episodes]
             state = self._state * torch.from_numpy(~fresh).to(self._device)[:, None]
             # Windows vary in length, so that their edges do not always part the same cause from its effect.
@@ -135,7 +193,7 @@ class Sequences(Examples):
                 if rng.random() < 0.75
                 else int(rng.integers(self._window // 2, self._window)) + 1
             )
-            features, targets, after = self._read(self._next, self._end, length, state)
+            features, targets, after = self._read(self._next, self._end, length, state, augment=True)
             self._next, self._state = self._next + length, after.detach()
             if len(features):
                 return features, targets
@@ -155,11 +213,11 @@ class Sequences(Examples):
                 yield features, targets
 
     def _read(
-        self, firsts: np.ndarray, ends: np.ndarray, length: int, state: Tensor
+        self, firsts: np.ndarray, ends: np.ndarray, length: int, state: Tensor, augment: bool = False
     ) -> tuple[Tensor, Tensors, Tensor]:
         rows = firsts[:, None] + np.arange(length)
         inside, rows = (rows < ends[:, None]).ravel(), np.minimum(rows, ends[:, None] - 1).ravel()
-        features, targets = self._batch(rows)
+        features, targets = self._batch(rows, augment)
         features, state = self._network.unroll(features.unflatten(0, (-1, length)), state)
         scored = torch.from_numpy(np.flatnonzero(inside & self._is_scored[rows])).to(self._device)
         return features.flatten(0, 1)[scored], {path: each[scored] for path, each in targets.items()}, state

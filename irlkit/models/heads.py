@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torch.nn import functional
 
-from irlkit.data.spaces import category_ranges, shape_of
-from irlkit.models.encoder import spread
+from irlkit.data.spaces import category_ranges, shape_of, without_huge_bounds
+from irlkit.models.networks import spread
 
-Style = Literal["plain", "squashed", "greedy"]
-"""plain is a Gaussian or a softmax; squashed puts continuous actions through tanh; greedy takes the best value."""
+Style = Literal["plain", "squashed", "greedy", "flow", "two-pass"]
+"""plain is a Gaussian or a softmax; squashed puts continuous actions through tanh; greedy takes the best value.
+The other two denoise continuous actions."""
 
 
 class GaussianHead(nn.Module):
@@ -44,7 +45,8 @@ class GaussianHead(nn.Module):
 
     def span_bounds(self) -> None:
         """With no actions to adapt to, let −1 and 1 stand for the bounds, where there are any."""
-        bounded = (self.high - self.low).isfinite() & (self.high > self.low)
+        low, high = without_huge_bounds(self.low.numpy(), self.high.numpy())
+        bounded = torch.from_numpy(np.isfinite(high - low) & (high > low))
         self.centre = torch.where(bounded, (self.low + self.high) / 2, self.centre.clamp(self.low, self.high))
         self.scale = torch.where(bounded, (self.high - self.low) / 2, 1.0)
         self.limits = self.targets(torch.stack([self.low, self.high]))
@@ -79,7 +81,8 @@ class GaussianHead(nn.Module):
     def widen(self, outputs: Tensor, least: float) -> float:
         """Raise the noise to that share of half the range. Returns what to multiply the outputs by."""
         half_range = (self.high - self.low) / 2 / self.scale
-        floor = least * torch.where(half_range.isfinite() & (half_range > 0), half_range, 2.0)
+        # Bounds far beyond the demonstrated actions say nothing of how much noise the task can take.
+        floor = least * torch.where((half_range > 0) & (half_range < 10), half_range, 2.0)
         self.log_std.data = self.log_std.data.maximum(floor.log().float())
         return 1.0
 
@@ -148,7 +151,7 @@ class CategoricalHead(nn.Module):
         """The logits already hold the spread."""
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """For each row, the share of wrong samples."""
+        """For each row, the share of wrong actions."""
         return (self.targets(self(outputs)) != targets).float().mean(1)
 
     def sample(self, outputs: Tensor, rng: np.random.Generator | None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.stored import Arrays
@@ -25,6 +26,12 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: Activation
     for before, after in pairwise([inputs, *hidden, outputs]):
         layers += [nn.Linear(before, after), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
+
+
+def spread(values: Tensor, dims: int | tuple[int, ...] = 0) -> tuple[Tensor, Tensor]:
+    """Mean and standard deviation; 1 in place of the deviation of a constant."""
+    deviation, mean = torch.std_mean(values, dims, correction=0)
+    return mean, torch.where(deviation > 1e-12 * mean.abs(), deviation, 1.0)
 
 
 def linear_layers(*modules: nn.Module) -> list[nn.Linear]:
@@ -98,7 +105,7 @@ def check_sane(module: nn.Module) -> None:
         raise Diverged("the weights grew without bound")
 
 
-MemoryKind = Literal["lstm", "stack"]
+MemoryKind = Literal["lstm", "stack", "change"]
 
 
 class Lstm(nn.Module):
@@ -131,5 +138,30 @@ class Stack(nn.Module):
         return outputs, frames[:, -self._earlier :].flatten(1)
 
 
-def memory_of(kind: MemoryKind, inputs: int, size: int) -> Lstm | Stack:
-    return Lstm(inputs, size) if kind == "lstm" else Stack(inputs, size)
+class Change(nn.Module):
+    """A memory that gives how far some of the features moved since the last step, which is zero at the first."""
+
+    scale: Tensor
+
+    def __init__(self, columns: list[int]) -> None:
+        super().__init__()
+        self._columns, self.size = columns, len(columns)
+        self.state_size = self.size + 1
+        self.register_buffer("scale", torch.ones(self.size))
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The state holds the last values, and a 1 to say that there are any."""
+        values = functional.pad(features[..., self._columns], (0, 1), value=1.0)
+        before = torch.cat([state[:, None], values[:, :-1]], 1)
+        return ((values - before) * before[..., -1:])[..., :-1] / self.scale, values[:, -1]
+
+
+def memory_of(
+    form: tuple[MemoryKind, int] | None, inputs: int, vector_columns: list[int]
+) -> Lstm | Stack | Change | None:
+    """A memory of that kind and size, for features of which `vector_columns` are standardised vectors."""
+    if form is None:
+        return None
+    if form[0] == "change":
+        return Change(vector_columns) if vector_columns else None
+    return Lstm(inputs, form[1]) if form[0] == "lstm" else Stack(inputs, form[1])

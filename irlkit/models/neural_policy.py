@@ -16,7 +16,8 @@ from irlkit.data.spaces import BLOCK_ROWS, Leaves, check_values, concatenate, in
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Encoder, Tensors, UserNetwork, as_tensors, sample_of
-from irlkit.models.heads import MixtureHead, Style, as_actions, head_for
+from irlkit.models.flow_head import FlowHead, TwoPassHead
+from irlkit.models.heads import Head, MixtureHead, Style, as_actions, head_for
 from irlkit.models.networks import (
     Activation,
     MemoryKind,
@@ -26,9 +27,13 @@ from irlkit.models.networks import (
     weights_of,
     with_weights,
 )
+from irlkit.models.pictures import CameraEncoder
 from irlkit.models.policy import Policy
+from irlkit.models.representation import ActionCodec, Representation
 from irlkit.models.stored import Arrays, Spec
 from irlkit.options import BaseOptions, Input
+
+_NO_OBS: Tensors = {}
 
 
 class NetworkOptions(BaseOptions):
@@ -58,24 +63,46 @@ class PolicyNetwork(nn.Module):
         memory: tuple[MemoryKind, int] | None = None,
         components: int = 1,
         user_network: UserNetwork | None = None,
+        representation: Representation | None = None,
+        camera: CameraEncoder = "cnn",
     ) -> None:
         """`memory` is its kind and size. With several `components`, continuous actions come from a mixture."""
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.hidden, self.activation, self.style = tuple(hidden), activation, style
-        self.memory_form, self.components = memory, components
+        self.components, self.camera = components, camera
+        self.representation = representation = (representation or Representation()).model_copy(deep=True)
+        if user_network:  # It is promised the space's own shapes.
+            representation.obs_angles = []
         self._action_leaves = leaves(action_space)
+        self.codecs = {
+            path: ActionCodec(leaf, columns)
+            for path, leaf in self._action_leaves.items()
+            if (columns := [each for each in representation.actions if each.column[0] == path])
+            and isinstance(leaf, Box)
+        }
+        self.codec_modules = nn.ModuleList(self.codecs.values())
         self.heads = {
-            path: MixtureHead(leaf, components)
-            if components > 1 and isinstance(leaf, Box)
-            else head_for(leaf, style)
+            path: self._new_head(self.codecs[path].space if path in self.codecs else leaf)
             for path, leaf in self._action_leaves.items()
         }
         self.head_modules = nn.ModuleList(self.heads.values())
-        self.encoder = Encoder(observation_space, user_network)
-        self.memory = memory_of(memory[0], self.encoder.size, memory[1]) if memory else None
+        self.encoder = Encoder(observation_space, user_network, representation.obs_angles, camera)
+        self.memory_form, self.memory = (
+            memory,
+            memory_of(memory, self.encoder.size, self.encoder.vector_columns),
+        )
         inputs = self.encoder.size + (self.memory.size if self.memory else 0)
-        self.body = mlp(inputs, hidden, sum(head.size for head in self.heads.values()), activation)
+        # A denoising head holds the hidden layers itself.
+        shared = () if all(isinstance(head, FlowHead) for head in self.heads.values()) else hidden
+        self.body = mlp(inputs, shared, sum(head.size for head in self.heads.values()), activation)
+
+    def _new_head(self, leaf: Space) -> Head:
+        if isinstance(leaf, Box) and self.style in ("flow", "two-pass"):
+            return (FlowHead if self.style == "flow" else TwoPassHead)(leaf, self.hidden, self.activation)
+        if isinstance(leaf, Box) and self.components > 1:
+            return MixtureHead(leaf, self.components)
+        return head_for(leaf, self.style)
 
     @classmethod
     def from_options(
@@ -84,10 +111,11 @@ class PolicyNetwork(nn.Module):
         action_space: Space,
         options: NetworkOptions,
         style: Style = "plain",
-        components: int = 1,
+        **form: Any,
     ) -> Self:
-        form = (options.hidden, options.activation, style, options.memory_form, components)
-        return cls(observation_space, action_space, *form, UserNetwork.of(options.network, observation_space))
+        shape = (options.hidden, options.activation, style, options.memory_form)
+        user_network = UserNetwork.of(options.network, observation_space)
+        return cls(observation_space, action_space, *shape, user_network=user_network, **form)
 
     @classmethod
     def for_demos(
@@ -96,15 +124,22 @@ class PolicyNetwork(nn.Module):
         options: NetworkOptions,
         rng: np.random.Generator,
         style: Style = "plain",
-        components: int = 1,
+        **form: Any,
     ) -> Self:
         """An untrained network whose inputs and outputs are standardised by the demonstrated steps."""
         demos, sample = transitions.demos, sample_of(transitions, rng)
-        network = cls.from_options(demos.observation_space, demos.action_space, options, style, components)
-        network.encoder.adapt(as_tensors(sample.obs))
-        for path, actions in as_tensors(sample.expert_acts).items():
+        network = cls.from_options(demos.observation_space, demos.action_space, options, style, **form)
+        network.encoder.adapt(obs := as_tensors(sample.obs))
+        for path, actions in network._encoded(as_tensors(sample.expert_acts), obs).items():
             network.heads[path].adapt(actions)
         return network
+
+    def stop_snapping(self) -> None:
+        """Let actions that had only two values take any."""
+        for codec in self.codecs.values():
+            codec.has_levels.fill_(False)
+        kept = [each for each in self.representation.actions if each.window or each.relative_to]
+        self.representation.actions = [each.model_copy(update={"levels": None}) for each in kept]
 
     @property
     def layers(self) -> list[nn.Linear]:
@@ -147,9 +182,9 @@ class PolicyNetwork(nn.Module):
         """Each head's columns of a matrix of actions."""
         return self._split(actions, [head.numbers for head in self.heads.values()])
 
-    def targets(self, actions: Tensors) -> Tensors:
-        """Actions in the network's units."""
-        return {path: head.targets(actions[path]) for path, head in self.heads.items()}
+    def targets(self, actions: Tensors, obs: Tensors = _NO_OBS) -> Tensors:
+        """Actions in the network's units. `obs` is needed where actions are relative to it."""
+        return {path: self.heads[path].targets(each) for path, each in self._encoded(actions, obs).items()}
 
     def sample(self, features: Tensor, rng: np.random.Generator | None) -> Tensors:
         """Sampled actions or, without `rng`, the likeliest: in the network's units, and before any clipping."""
@@ -168,20 +203,28 @@ class PolicyNetwork(nn.Module):
     def loss(self, batch: Batch) -> Tensor:
         """The behaviour-cloning loss on a batch, for a network without memory."""
         device = self.layers[0].weight.device
-        targets = self.targets(as_tensors(batch.actions, device))
-        return cloning_loss(self, self.encoder(as_tensors(batch.obs, device)), targets)
+        obs = as_tensors(batch.obs, device)
+        return cloning_loss(self, self.encoder(obs), self.targets(as_tensors(batch.actions, device), obs))
 
-    def actions(self, samples: Tensors) -> Leaves:
+    def decoded(self, samples: Tensors, obs: Tensors = _NO_OBS) -> Tensors:
+        """Samples in the environment's units."""
+        actions = {path: head.actions(samples[path]) for path, head in self.heads.items()}
+        return actions | {path: codec.decode(actions[path], obs) for path, codec in self.codecs.items()}
+
+    def actions(self, samples: Tensors, obs: Tensors = _NO_OBS) -> Leaves:
         """Samples as the environment takes them."""
         return {
-            path: as_actions(self.heads[path].actions(samples[path]), leaf)
-            for path, leaf in self._action_leaves.items()
+            path: as_actions(each, self._action_leaves[path])
+            for path, each in self.decoded(samples, obs).items()
         }
 
     def forward(self, obs: Tensors) -> Tensors:
         """The likeliest actions."""
-        outputs = self.outputs(self.encoder(obs))
-        return {path: head(outputs[path]) for path, head in self.heads.items()}
+        return self.decoded(self.sample(self.encoder(obs), None), obs)
+
+    def _encoded(self, actions: Tensors, obs: Tensors) -> Tensors:
+        encoded = {path: codec.encode(actions[path], obs) for path, codec in self.codecs.items()}
+        return {path: encoded.get(path, actions[path]) for path in self.heads}
 
     def _split(self, matrix: Tensor, sizes: list[int]) -> Tensors:
         return dict(zip(self.heads, matrix.split(sizes, 1) if len(sizes) > 1 else [matrix], strict=True))
@@ -240,7 +283,7 @@ class NetworkStep(PolicyModule):
         if network.memory:
             features, state = network.unroll(features[:, None], state)
             features = features[:, 0]
-        return {path: network.heads[path](out) for path, out in network.outputs(features).items()}, state
+        return network.decoded(network.sample(features, None), obs), state
 
 
 class NeuralPolicy(Policy):
@@ -269,22 +312,30 @@ class NeuralPolicy(Policy):
         for path, leaf in self._observation_leaves.items():
             check_values(leaf, obs[path], "observations")
         with torch.inference_mode():
-            memory = (
-                torch.tensor(state, dtype=torch.float32) if self.has_memory and state is not None else None
-            )
-            features, memory = self.network.features(as_tensors(obs), memory, starts)
+            tensors = as_tensors(obs)
+            features, state = self._features(tensors, state, starts)
             samples = self.network.sample(features, None if deterministic else self.rng)
-            return self.network.actions(samples), None if memory is None else memory.numpy()
+            return self.network.actions(samples, tensors), state
+
+    @torch.inference_mode()
+    def observe(self, obs: Leaves, state: Any, starts: np.ndarray) -> Any:
+        """Return the memory's state after a step at which no action is wanted."""
+        return self._features(as_tensors(obs), state, starts)[1]
 
     @torch.inference_mode()
     def log_prob(self, obs: Leaves, actions: Leaves) -> np.ndarray | None:
         """Of continuous actions, the density is over the network's standardised units."""
-        network = self.network
-        if self.has_memory or network.style == "greedy":
+        network, tensors = self.network, as_tensors(obs)
+        if self.has_memory or network.style not in ("plain", "squashed"):
             return None
         return network.log_prob(
-            network.encoder(as_tensors(obs)), network.targets(as_tensors(actions))
+            network.encoder(tensors), network.targets(as_tensors(actions), tensors)
         ).numpy()
+
+    def _features(self, obs: Tensors, state: Any, starts: np.ndarray) -> tuple[Tensor, np.ndarray | None]:
+        memory = torch.tensor(state, dtype=torch.float32) if self.has_memory and state is not None else None
+        features, memory = self.network.features(obs, memory, starts)
+        return features, None if memory is None else memory.numpy()
 
     def as_module(self) -> PolicyModule:
         return NetworkStep(self.network)
@@ -293,6 +344,10 @@ class NeuralPolicy(Policy):
         network = self.network
         spec: Spec = {"hidden": network.hidden, "activation": network.activation, "style": network.style}
         spec |= {"memory": network.memory_form, "components": network.components}
+        if network.representation:
+            spec["representation"] = network.representation.model_dump(mode="json", exclude_none=True)
+        if network.camera != "cnn":
+            spec["camera"] = network.camera
         if network.encoder.user_network:
             spec["network"] = network.encoder.user_network.name
         return spec, weights_of(network)
@@ -302,4 +357,7 @@ class NeuralPolicy(Policy):
         spaces = (schema.observation_space, schema.action_space)
         form = (spec["hidden"], spec["activation"], spec["style"], spec["memory"], spec["components"])
         user_network = UserNetwork.restored(spec, schema.observation_space)
-        return cls(with_weights(lambda: PolicyNetwork(*spaces, *form, user_network), arrays))
+        representation, camera = Representation(**spec.get("representation", {})), spec.get("camera", "cnn")
+        return cls(
+            with_weights(lambda: PolicyNetwork(*spaces, *form, user_network, representation, camera), arrays)
+        )

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves, flatten, row_count, take, unflatten
+from irlkit.data.spaces import Leaves, flatten, leaves, row_count, take, unflatten, without_huge_bounds
 from irlkit.data.tables.predicting import batch_by_name
 
 if TYPE_CHECKING:
@@ -75,6 +75,9 @@ class RandomPolicy(Policy):
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         super().__init__(observation_space, copy.deepcopy(action_space))
+        for leaf in leaves(self.action_space).values():
+            if isinstance(leaf, Box):  # Gymnasium then draws from a normal or an exponential.
+                leaf.bounded_below, leaf.bounded_above = np.isfinite(without_huge_bounds(leaf.low, leaf.high))
 
     def seed(self, seed: int) -> None:
         self.action_space.seed(seed)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
-from irlkit.data.spaces import leaves
+from irlkit.data.spaces import leaves, without_huge_bounds
 from irlkit.errors import IrlkitError, unknown
 
 if TYPE_CHECKING:
@@ -27,7 +28,10 @@ _ANY = Actions("any actions", lambda space: True)
 _DISCRETE = Actions("one discrete action", lambda space: isinstance(space, Discrete))
 _BOUNDED = Actions(
     "continuous actions with bounds",
-    lambda space: all(isinstance(leaf, Box) and leaf.is_bounded() for leaf in leaves(space).values()),
+    lambda space: all(
+        isinstance(leaf, Box) and np.isfinite(without_huge_bounds(leaf.low, leaf.high)).all()
+        for leaf in leaves(space).values()
+    ),
 )
 
 

@@ -115,7 +115,8 @@ class OnPolicyLearner(Learner):
             self.network.encoder.centre(as_tensors(obs, self.device))
         self._has_acted = True
         samples = self.network.sample(self.network.encoder.extract(self.inputs(obs)), self.rng)
-        return self.network.actions(samples), {path: each.cpu().numpy() for path, each in samples.items()}
+        actions = self.network.actions(samples, as_tensors(obs, self.device))
+        return actions, {path: each.cpu().numpy() for path, each in samples.items()}
 
     def update(self, batch: Batch, progress: float, reward: Reward | None = None) -> Metrics:
         self.progress = progress

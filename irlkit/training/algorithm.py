@@ -165,6 +165,11 @@ class Algorithm(Stateful, ABC):
         if self.collector:
             self.collector.close()
 
+    def finish(self) -> None:
+        """Run to the end, with no checkpoints: for an algorithm that is a part of another."""
+        while not self.finished:
+            self.run_round()
+
     def run_round(self) -> None:
         """Take a second or so of steps, evaluate the policy if that is due, and add a row of metrics."""
         row = (self.selection and self.selection.evaluate_start()) or self._steps_of_a_round()

@@ -12,8 +12,8 @@ PATIENCE = 5
 """Checks without a gain that make a plateau."""
 GAIN = 0.01
 """The share by which the held-out loss must fall to count as a gain."""
-NEGLIGIBLE = 2e-4
-"""A smaller fall never counts, or a loss that tends to zero would gain for ever."""
+LEARNED = 0.1
+"""Below this share of its untrained value, a loss is past any slow start, so a plateau needs fewer updates."""
 STANDARD_ERRORS = 3
 """How clear a rise in the held-out loss must be to count as overfitting."""
 
@@ -28,7 +28,9 @@ class EarlyStopping(Stateful):
 
     transient = ("_network",)
 
-    def __init__(self, network: nn.Module, min_updates: int) -> None:
+    def __init__(self, network: nn.Module, min_updates: int, chance_loss: float, negligible: float) -> None:
+        """A fall of less than `negligible` never counts, or a loss that tends to zero would gain for ever."""
+        self._chance_loss, self._negligible = chance_loss, negligible
         self._network, self._min_updates = network, min_updates
         self._best_losses = np.array([math.inf])
         self._best_updates = 0
@@ -43,7 +45,7 @@ class EarlyStopping(Stateful):
         """Take in the held-out loss of each stretch."""
         self.updates += new_updates
         self._checks_since_gain += 1
-        if losses.mean() < min(self._last_gain * (1 - GAIN), self._last_gain - NEGLIGIBLE):
+        if losses.mean() < min(self._last_gain * (1 - GAIN), self._last_gain - self._negligible):
             self._last_gain, self._checks_since_gain = losses.mean(), 0
         if losses.mean() < self._best_losses.mean():
             self._best_losses, self._best_updates = losses, self.updates
@@ -53,7 +55,7 @@ class EarlyStopping(Stateful):
         if _clearly_positive(losses - self._best_losses):
             self._network.load_state_dict(self._best_weights)
             self.updates, self.stopped = self._best_updates, "overfitting"
-        elif self.updates >= self._min_updates:
+        elif self.updates >= self._min_updates / (4 if losses.mean() < LEARNED * self._chance_loss else 1):
             self.stopped = "plateau"
 
 

@@ -16,6 +16,7 @@ pytestmark = [
 _ADVERSARIAL = {"steps": 1600, "clone": False, "batch_size": 32, "solver_options": {"hidden": (16,)}}
 QUICK = {
     "bc": {"max_updates": 200},
+    "flow": {"max_updates": 200},
     "dagger": {"max_updates": 200, "round_updates": 100, "steps": 500},
     "dqfd": {"pretraining": 300, "steps": 200},
     "gail": _ADVERSARIAL,

@@ -57,10 +57,10 @@ def test_the_state_is_carried_through_predict_and_reset_at_a_start(recaller, cli
         policy.predict(asked[0], state)
 
 
-@given(st.sampled_from(["lstm", "stack"]), st.integers(1, 6), st.integers(2, 5))
+@given(st.sampled_from(["lstm", "stack", "change"]), st.integers(1, 6), st.integers(2, 5))
 def test_reading_in_pieces_is_reading_whole(kind, cut, size):
     torch.manual_seed(0)
-    memory, features = memory_of(kind, 3, size), torch.randn(2, 7, 3)
+    memory, features = memory_of((kind, size), 3, [0, 2]), torch.randn(2, 7, 3)
     blank = torch.zeros(2, memory.state_size)
     first, state = memory(features[:, :cut], blank)
     pieces = torch.cat([first, memory(features[:, cut:], state)[0]], 1)

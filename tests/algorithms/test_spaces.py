@@ -31,6 +31,7 @@ PAIRS = [(seen, "discrete") for seen in KINDS] + [
 TINY = {"solver_options": {"hidden": (4,)}}
 OPTIONS = {
     "bc": {"max_updates": 4},
+    "flow": {"max_updates": 4, "hidden": (8,)},
     "dagger": {"max_updates": 4, "round_updates": 2, "steps": 20, "expert": "random"},
     "maxent": {"max_iterations": 3},
     "lp": {"max_iterations": 1, "steps": 400},

@@ -11,8 +11,8 @@ from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import Leaves
 from irlkit.errors import IrlkitError
-from irlkit.models.encoder import Encoder, as_tensors, has_images, spread
-from irlkit.models.networks import mlp, seeded, threads_for
+from irlkit.models.encoder import Encoder, as_tensors, has_images
+from irlkit.models.networks import mlp, seeded, spread, threads_for
 from irlkit.models.reward import Reward, relabel
 
 _HIDDEN, _BATCH_SIZE, _LEARNING_RATE = (64, 64), 256, 5e-3

@@ -21,10 +21,11 @@ from torch import Tensor, nn
 from irlkit.data.spaces import Categories, Leaves, category_ranges, leaves, scalar_count, unflatten
 from irlkit.errors import IrlkitError
 from irlkit.files import SIGNATURE
-from irlkit.models.encoder import Encoder, Standardise, has_images, is_image
+from irlkit.models.encoder import Encoder, Standardise, has_images
 from irlkit.models.heads import GaussianHead
 from irlkit.models.networks import ACTIVATIONS, copy_weights, linear_layers, seeded
 from irlkit.models.neural_policy import NetworkStep, PolicyNetwork
+from irlkit.models.pictures import is_image
 from irlkit.models.policy import Policy
 from irlkit.rl.sb3 import SpacesOnly
 from irlkit.runs.exports import Step
@@ -93,6 +94,10 @@ def write_sb3(policy: Policy, solver: str | None, path: Path) -> tuple[str, Step
 def _obstacle(network: PolicyNetwork) -> str | None:
     if network.components > 1:
         return "a mixture"
+    if network.style not in _BY_STYLE or network.camera != "cnn":
+        return "a flow policy, or keypoints"
+    if network.representation:
+        return "angles, relative or two-valued actions (fit with --angles none --relative none --no-snap)"
     if network.encoder.user_network:
         return "your own network"
     obs_space, action_space = network.observation_space, network.action_space
