@@ -8,10 +8,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Space
 
+from irlkit.data.availability import allowing
 from irlkit.data.episode import Episode, success_after
 from irlkit.data.spaces import Leaves, check_values, flatten, leaves, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
-from irlkit.envs.wrappers import with_masks
+from irlkit.envs.wrappers import action_mask, with_masks
 from irlkit.errors import IrlkitError, user_code_errors, warn
 from irlkit.models.policy import Policy, stack
 
@@ -57,13 +58,16 @@ class EpisodeBuilder:
         self._observations = [self._snapshot(observation_space, observation, "observation")]
         self._actions: list[Leaves] = []
         self._chosen: list[Leaves] = []
+        self._masks: dict[int, np.ndarray] = {}
         self._success: bool | None = None
 
     def __len__(self) -> int:
         return len(self._rewards)
 
-    def act(self, action: Any, chosen: Any = None) -> None:
-        """Note an action, before the environment sees it."""
+    def act(self, action: Any, chosen: Any = None, mask: np.ndarray | None = None) -> None:
+        """Note an action and which were available, before the environment sees it."""
+        if mask is not None:
+            self._masks[len(self)] = mask
         self._actions.append(self._snapshot(self._action_space, action, "action"))
         if chosen is not None:
             self._chosen.append(self._snapshot(self._action_space, chosen, "action"))
@@ -84,8 +88,18 @@ class EpisodeBuilder:
             seed=self._seed,
             success=self._success,
             expert_actions=unflatten(self._action_space, stack(self._chosen)) if self._chosen else None,
+            available=self._available(),
             **marks,
         )
+
+    def _available(self) -> np.ndarray | None:
+        if not self._masks:
+            return None
+        anything = np.ones_like(next(iter(self._masks.values())))
+        masks = np.array([self._masks.get(step, anything) for step in range(len(self))])
+        for actions in filter(None, (self._actions, self._chosen)):
+            masks = allowing(self._action_space, masks, stack(actions[: len(self)])[""])
+        return masks
 
     def _snapshot(self, space: Space, value: Any, what: str) -> Leaves:
         arrays = {path: np.array(array) for path, array in flatten(space, value).items()}
@@ -137,7 +151,7 @@ def run_episodes(
                 continue
             chosen = _for_env(env, unflatten(policy.action_space, take(actions, index)))
             action = _for_env(env, intervene(chosen)) if intervene else chosen
-            builder.act(action, chosen if intervene else None)
+            builder.act(action, chosen if intervene else None, action_mask(env))
             with user_code_errors("the environment"):
                 observations[index], reward, terminated, truncated, info = env.step(action)
             builder.observe(observations[index], reward, info)

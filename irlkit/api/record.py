@@ -20,7 +20,7 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import flatten, leaves, unflatten
 from irlkit.data.store import Writer, load_demos
 from irlkit.envs.task import EnvLike, Task, TaskOptions, as_task, longest_episode
-from irlkit.envs.wrappers import ApiCheck, with_masks
+from irlkit.envs.wrappers import ApiCheck, action_mask, with_masks
 from irlkit.errors import IrlkitError, warn
 from irlkit.experts import ExpertLike, open_expert
 from irlkit.files import DEMOS, PathLike, check_output
@@ -241,7 +241,7 @@ class Recorder(ApiCheck):
         self, env: gym.Env, path: PathLike, *, expert: str = "", append: bool = False, force: bool = False
     ) -> None:
         task = as_task(env)
-        super().__init__(env)
+        super().__init__(with_masks(env))
         self._schema = Schema(env.observation_space, env.action_space, task.to_json())
         self._writer = Writer(path, self._schema, append=append, force=force)
         self._expert = expert
@@ -262,7 +262,7 @@ class Recorder(ApiCheck):
         if self._episode is None:
             raise gym.error.ResetNeeded("Call reset() before step(), and again after each episode.")
         try:
-            self._episode.act(action)
+            self._episode.act(action, mask=action_mask(self.env))
             observation, reward, terminated, truncated, info = super().step(action)
             self._episode.observe(observation, reward, info)
         except BaseException:

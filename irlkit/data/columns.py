@@ -11,6 +11,7 @@ from typing import Self, TypeVar, overload
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from irlkit.data.availability import is_available, mask_width
 from irlkit.data.episode import Episode, episode_table
 from irlkit.data.frames import Column, concatenate_rows, select_rows
 from irlkit.data.schema import Schema
@@ -28,7 +29,7 @@ class Episodes:
     """One row an episode; see `EPISODE_TABLE`."""
     columns: dict[str, Column]
     """All episodes end to end: "observations", "actions", and optionally "expert_actions" (each followed
-    by a leaf's path) and "rewards" (NaN in episodes that have none)."""
+    by a leaf's path), "rewards" (NaN in episodes that have none) and "available"."""
     versions: dict[str, str] = field(default_factory=installed_versions)
     file: Path | None = None
     """The file that they were last read from or saved to. A run notes it, so that it can be judged later."""
@@ -65,6 +66,11 @@ class Episodes:
     @property
     def has_actions(self) -> bool:
         return self.schema.has_actions
+
+    @property
+    def available(self) -> np.ndarray | None:
+        """For each step, a flag for each action: whether it could be taken. None if all always could."""
+        return self.columns["available"][:] if "available" in self.columns else None
 
     @property
     def lengths(self) -> np.ndarray:
@@ -155,6 +161,13 @@ class Episodes:
                     raise IrlkitError(f"The {group + path} are {column.dtype}, but their space is {leaf}.")
                 scanned = isinstance(column, np.ndarray) and (scan_floats or not isinstance(leaf, Box))
                 check_values(leaf, column[:] if scanned else column[:0], group + path)
+        if (masks := self.available) is not None:
+            shape = (self.steps, mask_width(self.action_space))
+            if masks.dtype != bool or masks.shape != shape or not shape[1]:
+                raise IrlkitError(f"The masks of available actions have shape {masks.shape}, not {shape}.")
+            for group in [group for group in groups if group != "observations"]:
+                if not (allowed := is_available(self.action_space, masks, self.columns[group][:])).all():
+                    raise IrlkitError(f"The action in row {allowed.argmin()} is marked as not available.")
         if self.table["has_rewards"].any():
             if self.columns["rewards"].shape != (self.steps,):
                 raise IrlkitError(
@@ -200,6 +213,7 @@ class Episodes:
             name=row["name"],
             success=bool(row["success"]) if row["has_success"] else None,
             expert_actions=unflatten(self.action_space, expert_actions) if expert_actions else None,
+            available=None if self.available is None else self.available[steps],
         )
 
     def _column_or_filler(self, name: str) -> Column:
@@ -207,6 +221,8 @@ class Episodes:
             return self.columns[name]
         if name == "rewards":
             return np.full(self.steps, np.nan, np.float32)  # The narrower type promotes to the others'.
+        if name == "available":
+            return np.ones((self.steps, mask_width(self.action_space)), bool)
         return self.columns[name.removeprefix("expert_")]
 
 
@@ -231,6 +247,8 @@ def _one_episode(episode: Episode, schema: Schema) -> Episodes:
     if episode.rewards is not None:
         rewards = np.asarray(episode.rewards)
         columns["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
+    if episode.available is not None:
+        columns["available"] = np.asarray(episode.available, bool)
     length = row_count(groups["actions"])
     table = episode_table(
         [length],

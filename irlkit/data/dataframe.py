@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from gymnasium.spaces import Space
 
+from irlkit.data.availability import flag_labels
 from irlkit.data.columns import Episodes
 from irlkit.data.labels import with_action_labels
 from irlkit.data.limits import MAX_COLUMNS
@@ -29,6 +30,9 @@ def to_dataframe(demos: Episodes) -> pd.DataFrame:
             _action_columns(schema, steps.expert_acts),
             strict=True,
         )
+    if demos.available is not None:
+        labels = with_action_labels(schema, flag_labels(demos.action_space))
+        columns += zip([f"action_available_{label}" for label in labels], demos.available.T, strict=True)
     if table["has_rewards"].any():
         columns.append(("reward", demos.columns["rewards"][:]))
     columns += [

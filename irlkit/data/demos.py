@@ -41,11 +41,15 @@ class Demos(Episodes):
         terminated: Any = None,
         truncated: Any = None,
         episode: Any = None,
+        available: Any = None,
         **options: Any,
     ) -> "Demos":
         """Import arrays with a row a step. For several episodes, give ids, flags, or a list of arrays."""
         arrays = {"obs": observations, "action": actions, "reward": rewards, "episode": episode}
         arrays |= {"terminated": terminated, "truncated": truncated}
+        if available is not None:
+            arrays["available"] = available
+            options["available"] = "available"
         return resolve_name("irlkit:import_demos")(arrays, no_actions=actions is None, **options)
 
     def to_dataframe(self) -> "pd.DataFrame":

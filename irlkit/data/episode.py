@@ -71,6 +71,8 @@ class Episode:
     """What the expert chose, where that is not always what was done (under action noise)."""
     success: bool | None = None
     """Whether the task reported success at any step; None where that is unknown."""
+    available: np.ndarray | None = None
+    """T rows with a flag for each action: whether it could be taken. None if all could."""
 
     @property
     def total_reward(self) -> float:

@@ -24,7 +24,7 @@ from irlkit.errors import IrlkitError
 
 FORMAT = "irlkit-demos"
 VERSION = 2
-"""Version 2 adds JPEG frames. A file without any is written as version 1."""
+"""Version 2 adds JPEG frames and masks of the available actions. A file with neither is written as version 1."""
 
 _CHECKSUM = "xxh3"
 _ATTRIBUTES_WITHIN = 2**16  # They are written first, and are the only values of variable length.
@@ -34,7 +34,8 @@ _JPEG_FILTER = 32019  # HDF5's registered number for JPEG.
 def write_file(path: Path, demos: Episodes, file_id: str) -> None:
     has_jpeg = any(isinstance(column, Frames) and column.has_jpeg for column in demos.columns.values())
     with new_hdf5(path) as file:
-        file.attrs.update(format=FORMAT, version=VERSION if has_jpeg else 1, file_id=file_id)
+        version = VERSION if has_jpeg or demos.available is not None else 1
+        file.attrs.update(format=FORMAT, version=version, file_id=file_id)
         # Datasets, because the bounds of a large space overflow an attribute.
         _write_array(file, "schema", np.array(json.dumps(demos.schema.to_json(), allow_nan=False), bytes))
         _write_array(file, "versions", np.array(json.dumps(demos.versions), bytes))
@@ -59,7 +60,7 @@ def read_file(path: Path) -> tuple[Episodes, str]:
         names = [f"observations{leaf}" for leaf in leaves(schema.observation_space)]
         for group in ("actions", "expert_actions") if "expert_actions" in file else ("actions",):
             names += [group + leaf for leaf in leaves(schema.action_space)]
-        names += ["rewards"] if "rewards" in file else []
+        names += [name for name in ("rewards", "available") if name in file]
         columns = {name: reader.column(name) for name in names}
         versions = json.loads(_read_array(member(file, "versions")).item())
         demos = Episodes(schema, _read_table(file), columns, versions)

@@ -98,6 +98,18 @@ class Transitions(Generic[E]):
         return np.full(len(self), np.nan) if column is None else column[self.steps]
 
     @property
+    def available(self) -> np.ndarray | None:
+        """A flag for each action: whether it could be taken. None if all always could."""
+        return None if self.demos.available is None else self.demos.available[self.steps]
+
+    @property
+    def next_available(self) -> np.ndarray | None:
+        """The same for the next step. After an episode's last step it is unknown, and all count as available."""
+        if self.demos.available is None:
+            return None
+        return self.demos.available[self.steps + ~self.is_last] | self.is_last[:, None]
+
+    @property
     def observation_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """Where `obs` and `next_obs` lie in the demonstrations' columns."""
         rows = self.demos.observation_offsets[self.episode] + self.time

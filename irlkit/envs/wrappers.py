@@ -11,8 +11,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
+from irlkit.data.availability import mask_width
 from irlkit.envs.user_code import import_object
-from irlkit.errors import IrlkitError, unknown
+from irlkit.errors import IrlkitError, unknown, user_code_errors, warn
 
 _VELOCITIES = {
     "CartPoleEnv": (1, 3),
@@ -105,6 +106,22 @@ def with_masks(env: gym.Env) -> gym.Env:
     """Give an environment with discrete actions a method `action_masks()`, which may return None."""
     is_needless = isinstance(env.action_space, Box) or env.has_wrapper_attr("action_masks")
     return env if is_needless else InfoMasks(env)
+
+
+def action_mask(env: gym.Env) -> np.ndarray | None:
+    """Return the flags of the actions that are available now, or None if the environment does not say."""
+    if not env.has_wrapper_attr("action_masks"):
+        return None
+    with user_code_errors("the environment"):
+        given = env.get_wrapper_attr("action_masks")()
+    if given is None:
+        return None
+    mask = (np.hstack(given) if isinstance(given, tuple) else np.ravel(given)).astype(bool)
+    if len(mask) != mask_width(env.action_space):
+        warn(f"The environment's action mask is ignored: {len(mask)} flags do not fit {env.action_space}.")
+        return None
+    # An environment may allow nothing once its episode is over.
+    return mask if mask.any() else ~mask
 
 
 class HideVelocities(ObservationTap, gym.utils.RecordConstructorArgs):

@@ -40,6 +40,8 @@ def write(demos: Demos, folder: Path, fps: int) -> None:
         warn(
             "For LeRobot: the actions that were carried out are written, and the expert's own choices are not."
         )
+    if demos.available is not None:
+        warn("For LeRobot: the masks of the available actions are left out.")
     columns, names = _features(demos, fps)
     steps = demos.transitions()
     texts = (

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from gymnasium.spaces import Box, Dict, Discrete, Space, Tuple
 
+from irlkit.data.availability import allowing, mask_width
 from irlkit.data.demos import Demos
 from irlkit.data.episode import SUCCESS_KEYS, episode_table
 from irlkit.data.formats.options import SourceOptions
@@ -104,6 +105,10 @@ def _demos(
                 parts.setdefault(group + path, []).append(_leaf_rows(fetch((group, *keys)), leaf))
         rewards = np.asarray(fetch(("rewards",))).reshape(-1)
         parts.setdefault("rewards", []).append(rewards.astype(np.result_type(rewards, np.float32)))
+        with suppress(KeyError):
+            masks = np.asarray(fetch(("infos", "action_mask")))[: len(rewards)]
+            if masks.shape == (len(rewards), mask_width(spaces["actions"])):
+                parts.setdefault("available", []).append(masks.astype(bool))
         has_seed, success = isinstance(seed, int | np.integer), _success(fetch)
         for name, value in {
             "length": len(rewards),
@@ -120,6 +125,9 @@ def _demos(
     if not marks:
         raise IrlkitError("The Minari data set holds no episodes.")
     columns = {name: concatenate_rows(each) for name, each in parts.items()}
+    masks = columns.pop("available", None)
+    if masks is not None and len(masks) == len(columns["rewards"]):
+        columns["available"] = allowing(spaces["actions"], masks[:], columns["actions"][:])
     for group, space in spaces.items():
         labelled = {}
         for path in (path for path in leaves(space) if columns[group + path].dtype.kind == "U"):
@@ -250,6 +258,8 @@ def _write_episode(group: h5py.Group, number: int, demos: Demos, index: int) -> 
         is_last & terminated,
         is_last & (row["truncated"] or not terminated),
     )
+    if demos.available is not None:  # Minari's infos have a row for the final observation too.
+        group["infos/action_mask"] = np.pad(demos.available[steps], [(0, 1), (0, 0)], constant_values=True)
     if row["has_success"]:
         group["infos/is_success"] = np.append(False, is_last & row["success"])
     group.attrs.update(id=number, total_steps=length, **({"seed": row["seed"]} if row["has_seed"] else {}))

@@ -24,6 +24,7 @@ CONVENTIONS = {
     "partial": [r"partial"],
     "seed": [r"seed"],
     "success": [r"(next\.|infos?[./])?(is_)?success(es)?"],
+    "available": [r"action_available_.+"],
     "action": [
         r"actions?|acts?",
         r"(action|act)(?!_?(log_?)?prob)(_?\d+|[_./].+)",

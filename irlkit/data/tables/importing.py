@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, Space
 
 from irlkit.data.demos import Demos
 from irlkit.data.editing import pair_actions_with_earlier_states
@@ -14,6 +14,7 @@ from irlkit.data.frames import concatenate_rows
 from irlkit.data.labels import action_labels, respelled
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import NO_ACTIONS
+from irlkit.data.tables.availability import check_choices, read_masks, with_unchosen_actions
 from irlkit.data.tables.boundaries import EpisodeRows, find_episodes, split_at_jumps, usable_episodes
 from irlkit.data.tables.cells import CellReader, Column, Selection
 from irlkit.data.tables.conventions import ANY_ENDING, DOUBTFUL_TIME, matches
@@ -57,6 +58,8 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
     action_space = (
         infer_space(actions, "action", options.action_space, most_choices) if actions else NO_ACTIONS
     )
+    if not (options.action_labels or isinstance(options.action_space, Space)):
+        action_space = with_unchosen_actions(action_space, roles.available)
 
     columns = {} if actions else {"actions": np.zeros((length.sum(), 0), NO_ACTIONS.dtype)}
     for group, role, parts, space in (
@@ -66,6 +69,9 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
     ):
         if parts:
             columns |= {group + path: array for path, array in arrange(parts, space, role).items()}
+    if roles.available:
+        columns["available"] = masks = read_masks(reader, roles.available, steps, action_space)
+        check_choices(actions[0], action_space, masks, columns["actions"])
     rewards, has_rewards = _rewards(reader, roles, steps, length)
     names = scalar_names(obs, obs_space), scalar_names(actions, action_space)
     schema = Schema(obs_space, action_space, task, *names, _reading(reader, roles))

@@ -19,6 +19,8 @@ class ImportOptions:
     """Observation columns, by name or by a pattern like 'joint_*'."""
     action: Sequence[str] = ()
     """Action columns, by name or pattern."""
+    available: Sequence[str] = ()
+    """A column of flags for each action, where it could be taken: named after the actions, or in their order."""
     reward: str | None = None
     """The reward column."""
     terminated: str | None = None

@@ -34,6 +34,7 @@ class Roles:
     next_obs: list[str]
     action: list[str]
     expert_action: list[str]
+    available: list[str]
     reward: list[str]
     terminated: list[str]
     truncated: list[str]
@@ -68,7 +69,7 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
     spelled = set(map(normalised, names))
     followed = {name for name in names if spelled.intersection(next_names(name))}
     followed = {name for name in followed if not conventions.is_conventional(name)}
-    for role in ("episode", "time", *_SINGLE, "action"):
+    for role in ("episode", "time", *_SINGLE, "available", "action"):
         if role not in chosen:
             candidates = [name for name in free() if name not in followed]
             chosen[role] = found = _by_convention(role, candidates)
@@ -76,7 +77,7 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
                 del found[1:]
             elif role == "action":
                 _check_action(found, candidates, names)
-            elif len(found) > 1:
+            elif len(found) > 1 and role != "available":
                 flag = f"--{role}" if hasattr(options, role) else "--ignore"
                 raise IrlkitError(f"Each of {listing(found)} could be the {role} column. Choose with {flag}.")
     if not chosen["reward"] and [normalised(name) for name in chosen["action"]] == ["a"]:
@@ -170,7 +171,17 @@ def with_sure_observation(reader: CellReader, roles: Roles, order: Selection, fi
 
 def _as_named(names: list[str], options: ImportOptions) -> dict[str, list[str]]:
     chosen = {}
-    for role in ("episode", "time", "obs", "action", "next_obs", "reward", "terminated", "truncated"):
+    for role in (
+        "episode",
+        "time",
+        "obs",
+        "action",
+        "available",
+        "next_obs",
+        "reward",
+        "terminated",
+        "truncated",
+    ):
         if (stated := getattr(options, role)) not in (None, (), []):
             chosen[role] = select(names, [str(stated)] if role in _SINGLE else stated)
             if role in _SINGLE and len(chosen[role]) > 1:
