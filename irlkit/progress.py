@@ -4,10 +4,13 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from multiprocessing import current_process
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+Metrics = dict[str, Any]
+"""One row of a learning curve."""
 
 
 class Advance(Protocol):

@@ -20,6 +20,7 @@ from irlkit.data.transitions import Transitions
 from irlkit.errors import listing
 
 _DOMINANT_SHARE = 0.9
+_STEPS_COMPARED = 30_000
 _WIDEST_LISTED = 512  # Wider leaves, such as images, are not described number by number.
 
 
@@ -150,6 +151,45 @@ def _actions_copy_observations(demos: Episodes) -> bool:
     )
 
 
+def _looks_multimodal(demos: Episodes) -> bool:
+    """Whether continuous actions differ between episodes in like states, and more than they do within an episode.
+
+    Noise or a sharp switch makes actions differ too, but as much within an episode as between two.
+    """
+    steps = Transitions.of(demos)[:_STEPS_COMPARED]
+
+    def floats(group: str, space: Space, rows: np.ndarray) -> np.ndarray:
+        paths = [p for p, leaf in leaves(space).items() if isinstance(leaf, Box) and 0 < leaf.low.size <= 64]
+        parts = [np.reshape(demos.columns[group + path][rows], (len(rows), -1)) for path in paths]
+        return np.hstack([np.zeros((len(rows), 0)), *parts])
+
+    is_odd = steps.episode % 2 == 1
+    if min(is_odd.sum(), (~is_odd).sum()) < 100 or not demos.has_actions:
+        return False
+    obs = floats("observations", demos.observation_space, steps.observation_rows[0])
+    actions = floats("actions", demos.action_space, steps.steps)
+    if not (obs.size and actions.size):
+        return False
+    from scipy.spatial import KDTree
+
+    obs = (obs - obs.mean(0)) / (obs.std(0) + 1e-12)
+    # A position target mostly repeats the position, which would hide the rest.
+    design = np.c_[obs, np.ones(len(obs))]
+    residuals = actions - design @ np.linalg.lstsq(design, actions)[0]
+    rows = np.flatnonzero(is_odd)[:: 1 + is_odd.sum() // 1000]
+    distances, nearest = KDTree(obs[~is_odd]).query(obs[rows])
+    ends = np.minimum(demos.step_offsets[steps.episode[rows] + 1], len(steps)) - 1
+    later = np.minimum(rows[:, None] + np.arange(1, 21), ends[:, None])
+    as_far = np.linalg.norm(obs[later] - obs[rows, None], axis=2) >= distances[:, None]
+    usable = as_far.any(1) & (distances <= np.quantile(distances, 0.9))
+    if usable.mean() < 0.5:  # Other episodes are too far away to compare with.
+        return False
+    others = (residuals[~is_odd][nearest], residuals[later[np.arange(len(rows)), as_far.argmax(1)]])
+    between, within = (((residuals[rows] - each)[usable] ** 2).sum(1).mean() / 2 for each in others)
+    least = max(0.25 * residuals.var(0).sum(), 1e-3 * actions.var(0).sum())
+    return bool(between > max(least, 1.2 * within))
+
+
 def _warnings(demos: Episodes, facts: dict[str, Any]) -> list[str]:
     warnings = []
     if constant := [name for name, (low, high) in facts["ranges"].items() if low == high and demos.steps > 1]:
@@ -158,6 +198,11 @@ def _warnings(demos: Episodes, facts: dict[str, Any]) -> list[str]:
         warnings.append(
             "Every action equals a part of its own observation, so a clone will only copy that. If the actions are "
             "target positions, import the commanded ones, or shift them up a row with --state-after-action."
+        )
+    if _looks_multimodal(demos):
+        warnings.append(
+            "The actions look multimodal: episodes do different things in like states. bc would average them, so "
+            "try `irlkit fit flow`."
         )
     if repeated := int(duplicates(demos).sum()):
         warnings.append(

@@ -12,7 +12,8 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, category_ranges, leaves, scalar_count, shape_of
 from irlkit.data.transitions import Transitions
 from irlkit.models.encoder import Tensors
-from irlkit.models.neural_policy import NeuralPolicy, PolicyModule
+from irlkit.models.networks import PolicyModule
+from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
 from irlkit.models.stored import Arrays, Spec
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, take
-from irlkit.models.neural_policy import NeuralPolicy, PolicyModule
+from irlkit.models.networks import PolicyModule
+from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.models.stored import Arrays, Spec, nested, part
 

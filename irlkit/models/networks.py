@@ -21,6 +21,16 @@ Module = TypeVar("Module", bound=nn.Module)
 _WORTH_A_GPU = 10**8
 
 
+class PolicyModule(nn.Module):
+    """One deterministic step of a policy in pure torch, which is what an export writes.
+
+    `forward(obs, state)` returns `(actions, next_state)`. Observations and actions are batches in the environment's own
+    units, by the paths of their spaces' leaves. The state is float32 of shape (N, state_size), and zero at the start.
+    """
+
+    state_size = 0
+
+
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: Activation) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *hidden, outputs]):

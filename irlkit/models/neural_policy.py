@@ -21,6 +21,7 @@ from irlkit.models.heads import Head, MixtureHead, Style, as_actions, head_for
 from irlkit.models.networks import (
     Activation,
     MemoryKind,
+    PolicyModule,
     linear_layers,
     memory_of,
     mlp,
@@ -259,16 +260,6 @@ class Critic(nn.Module):
         features = self.encoder.extract(inputs)
         features = features if actions is None else torch.cat([features, actions], 1)
         return tuple(head(features) for head in self.heads)
-
-
-class PolicyModule(nn.Module):
-    """One deterministic step of a policy in pure torch, which is what an export writes.
-
-    `forward(obs, state)` returns `(actions, next_state)`. Observations and actions are batches in the environment's own
-    units, by the paths of their spaces' leaves. The state is float32 of shape (N, state_size), and zero at the start.
-    """
-
-    state_size = 0
 
 
 class NetworkStep(PolicyModule):

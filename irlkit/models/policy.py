@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from irlkit.data.spaces import Leaves, flatten, leaves, row_count, take, unflatt
 from irlkit.data.tables.predicting import batch_by_name
 
 if TYPE_CHECKING:
-    from irlkit.models.neural_policy import PolicyModule
+    from irlkit.models.networks import PolicyModule
+
+Step = Callable[[Leaves, Any], tuple[Leaves, Any]]
+"""A policy outside irlkit: from observations and a state, which is None at first, to actions and the next state."""
 
 
 class Policy(ABC):

@@ -14,9 +14,6 @@ from irlkit.errors import IrlkitError, unknown
 if TYPE_CHECKING:
     from irlkit.rl.learner import Learner
 
-Metrics = dict[str, Any]
-"""One row of a learning curve."""
-
 
 @dataclass(frozen=True)
 class Actions:

@@ -18,7 +18,7 @@ from irlkit.models.heads import Style
 from irlkit.models.networks import check_sane, choose_device, is_heavy, threads_for
 from irlkit.models.neural_policy import NetworkOptions, NeuralPolicy, PolicyNetwork
 from irlkit.models.reward import Reward
-from irlkit.rl import Metrics
+from irlkit.progress import Metrics
 from irlkit.stateful import Stateful
 
 

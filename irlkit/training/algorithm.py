@@ -15,7 +15,7 @@ from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
 from irlkit.models.policy import Policy
 from irlkit.options import BaseOptions, Input, RunOptions
-from irlkit.rl import Metrics
+from irlkit.progress import Metrics
 from irlkit.stateful import Stateful
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ import irlkit
 from experiments.cloning import Reach
 from irlkit import Demos, Episode, IrlkitError, IrlkitWarning, Schema
 from irlkit.algorithms.flow import one_cycle
+from irlkit.data.review import review
 from irlkit.models.chunks import in_chunks
 from irlkit.models.encoder import as_tensors
 from irlkit.models.examples import examples_for
@@ -213,3 +214,19 @@ def test_a_task_label_conditions_one_policy():
     asked = pd.DataFrame({"x": 0.5, "task": ["push", "pull"]})
     run = irlkit.fit("flow", demos, updates=300, history=False, **SMALL)
     assert run.predict(asked)["force"].tolist() == pytest.approx([0.5, -0.5], abs=0.15)
+
+
+def suggests_flow(demos):
+    return any("fit flow" in warning for warning in review(demos)["warnings"])
+
+
+def test_info_suggests_it_for_several_modes_and_not_for_noise_or_sharp_switches():
+    assert suggests_flow(irlkit.record("irlkit/Obstacle-v0", episodes=50))
+    assert not suggests_flow(irlkit.record("Pendulum-v1"))
+    assert not suggests_flow(irlkit.record("Pendulum-v1", "random"))
+    assert not suggests_flow(irlkit.record("Reach-v0", Reach.expert, 30))
+
+
+def test_info_suggests_it_for_peoples_pushing_and_not_for_an_agents_hopping(real_data):
+    assert suggests_flow(irlkit.import_demos(real_data / "pusht_human.csv"))
+    assert not suggests_flow(irlkit.import_demos(real_data / "hopper.csv"))

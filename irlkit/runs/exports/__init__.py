@@ -1,9 +1,7 @@
 """Exporting a run's policy, for use without irlkit. A file is kept only if it gives the policy's own actions."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -12,11 +10,8 @@ from irlkit.data.spaces import Leaves, category_ranges, leaves, shape_of, take
 from irlkit.data.store import as_demos
 from irlkit.errors import IrlkitError
 from irlkit.files import POLICY, PathLike, claim_output, replacing
-from irlkit.models.policy import Policy
+from irlkit.models.policy import Policy, Step
 from irlkit.runs.run import Run, as_run
-
-Step = Callable[[Leaves, Any], tuple[Leaves, Any]]
-"""An exported file, opened: from observations and a state, which is None at first, to actions and the next state."""
 
 _BY_ENDING = {".zip": "sb3", ".onnx": "onnx"}
 _EPISODES, _STEPS = 8, 32

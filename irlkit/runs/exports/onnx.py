@@ -20,9 +20,8 @@ from irlkit.data.spaces import Leaves, category_ranges, concatenate, leaves, row
 from irlkit.errors import IrlkitError, describe_error, missing_extra
 from irlkit.files import SIGNATURE
 from irlkit.models.encoder import Tensors, as_tensors
-from irlkit.models.neural_policy import PolicyModule
-from irlkit.models.policy import Policy
-from irlkit.runs.exports import Step
+from irlkit.models.networks import PolicyModule
+from irlkit.models.policy import Policy, Step
 from irlkit.tabular.policy import TabularPolicy
 
 _MAX_TABLE_ROWS = 2**22

@@ -26,9 +26,8 @@ from irlkit.models.heads import GaussianHead
 from irlkit.models.networks import ACTIVATIONS, copy_weights, linear_layers, seeded
 from irlkit.models.neural_policy import NetworkStep, PolicyNetwork
 from irlkit.models.pictures import is_image
-from irlkit.models.policy import Policy
+from irlkit.models.policy import Policy, Step
 from irlkit.rl.sb3 import SpacesOnly
-from irlkit.runs.exports import Step
 
 _BY_SOLVER: dict[tuple[str | None, str], Any] = {
     ("a2c", "plain"): A2C,
