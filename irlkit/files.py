@@ -144,10 +144,6 @@ def _remove_quietly(path: Path) -> None:
         path.rmdir() if path.is_dir() else path.unlink()
 
 
-def refuse_replacing_folder(path: Path, force: bool, *, marker: str, kind: str) -> None:
-    check_output(path, RUN if marker == RUN.names[0] else MINARI, force=force)
-
-
 def inside(folder: Path, name: str) -> Path:
     """The path that a file in `folder` names, which must not lead out of it."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -183,15 +179,8 @@ def replacing_together(
                 _sync(written)
             if path.is_dir():
                 files = {path / file.relative_to(draft): file for file in draft.rglob("*") if file.is_file()}
-                moves |= (
-                    dict.fromkeys(
-                        [
-                            *(path / name for name in ours[:1]),
-                            *(each for name in ours for each in path.glob(name)),
-                        ]
-                    )
-                    | files
-                )
+                moves |= {path / name: None for name in ours[:1]}
+                moves |= {old: None for pattern in ours for old in path.glob(pattern)} | files
             else:
                 moves[path] = draft
         _commit(moves)

@@ -75,8 +75,9 @@ class Destination:
 
         `algorithm` may name the user's file. Returns the earlier run if there is nothing to go on with.
         """
-        env = (manifest.data["task"] or {}).get("id", "")
-        code = {"env": env, "algorithm": algorithm}
+        task = manifest.data["task"] or {"id": "", "wrappers": []}
+        code = {"env": task["id"], "algorithm": algorithm}
+        code |= {f"wrapper {number}": each["name"] for number, each in enumerate(task["wrappers"], 1)}
         inputs = self._inputs | {
             name: each for name, each in code.items() if isinstance(each, str) and ":" in each
         }

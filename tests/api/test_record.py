@@ -13,8 +13,8 @@ from tests.helpers import assert_same, awkward_quiz
 def test_the_seed_and_actions_reproduce_an_episode(noise):
     episode = irlkit.record("Pendulum-v1", episodes=2, noise=noise, out="d.h5")[1]
     env = gym.make("Pendulum-v1")
-    seen = [env.reset(seed=episode.seed)[0]] + [env.step(action)[0] for action in episode.actions]
-    assert_same(np.array(seen), episode.observations)
+    observations = [env.reset(seed=episode.seed)[0]] + [env.step(action)[0] for action in episode.actions]
+    assert_same(np.array(observations), episode.observations)
     assert (episode.terminated, episode.truncated, episode.expert) == (False, True, "builtin")
 
 
