@@ -4,6 +4,8 @@ import errno
 import itertools
 import os
 import shutil
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -12,6 +14,7 @@ import pytest
 
 import irlkit
 from irlkit import IrlkitError
+from irlkit.cli.edit import split
 from irlkit.files import DEMOS, claim_output
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
@@ -144,11 +147,13 @@ def test_the_current_folder_can_be_the_output(cli):
     assert len(irlkit.load_demos("d.h5")) == 6
 
 
-@pytest.mark.parametrize("line", ["split d.h5 --out a.h5 b.h5 --force", "fit maxent d.h5 --out run --force"])
-def test_outputs_are_committed_together_whichever_rename_fails(cli, monkeypatch, line):
-    from irlkit.cli import main
-
-    cli("split d.h5 --out a.h5 b.h5 --share 0.5")
+@pytest.mark.parametrize("is_run", [False, True])
+def test_outputs_are_committed_together_whichever_rename_fails(monkeypatch, is_run):
+    parts = Path("a.h5"), Path("b.h5")
+    split(Path("d.h5"), out=parts, share=0.5)
+    write = (
+        partial(irlkit.load_run("reward").save, "run") if is_run else partial(split, Path("d.h5"), out=parts)
+    )
     before, replace = contents(), Path.replace
     for failing in itertools.count():
         calls = itertools.count()
@@ -159,7 +164,8 @@ def test_outputs_are_committed_together_whichever_rename_fails(cli, monkeypatch,
             return replace(source, target)
 
         monkeypatch.setattr(Path, "replace", flaky)
-        if main(line.split()) == 0:
+        with suppress(OSError):
+            write(force=True)
             break
         assert contents() == before
     assert failing >= 4

@@ -21,7 +21,8 @@ from irlkit.experts.keyboard import key_map_for
 def screen(monkeypatch):
     if not (shutil.which("Xvfb") and shutil.which("xdotool")):
         pytest.skip("needs Xvfb and xdotool")
-    command = ["Xvfb", "-displayfd", "1", "-screen", "0", "720x720x24", "-nolisten", "tcp"]
+    # Without -noreset it restarts after each screenshot, and may turn the game away meanwhile.
+    command = ["Xvfb", "-noreset", "-displayfd", "1", "-screen", "0", "720x720x24", "-nolisten", "tcp"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         monkeypatch.setenv("DISPLAY", f":{server.stdout.readline().strip()}")
         monkeypatch.setenv("SDL_VIDEODRIVER", "x11")
