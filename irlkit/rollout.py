@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Space
 
-from irlkit.data.availability import allowing
+from irlkit.data.availability import allowing, flag_positions, is_available, mask_width, with_mask
 from irlkit.data.episode import Episode, success_after
 from irlkit.data.spaces import Leaves, check_values, flatten, leaves, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, time_limit_of
@@ -32,6 +32,7 @@ class StopRecording(Exception):
 class ReadsEnvs(Policy):
     """A policy that asks the environments for more than their observations. `run_episodes` tells it which they are."""
 
+    is_external = True
     envs: Sequence[gym.Env] = ()
 
 
@@ -144,14 +145,23 @@ def run_episodes(
     state, starts = None, np.ones(len(envs), bool)
     while len(finished) < len(envs):
         batch = stack([flatten(policy.observation_space, observation) for observation in observations])
-        actions, state = policy.act(batch, state, starts, deterministic)
+        masks = [None if index in finished else action_mask(env) for index, env in enumerate(envs)]
+        batch = with_mask(batch, _masks_for(policy, envs[0].action_space, masks))
+        actions, state = policy.decide(batch, state, starts, deterministic)
         starts = np.zeros(len(envs), bool)
         for index, (env, builder) in enumerate(zip(envs, builders, strict=True)):
             if index in finished:
                 continue
             chosen = _for_env(env, unflatten(policy.action_space, take(actions, index)))
             action = _for_env(env, intervene(chosen)) if intervene else chosen
-            builder.act(action, chosen if intervene else None, action_mask(env))
+            mask = masks[index]
+            if (
+                intervene
+                and mask is not None
+                and not is_available(env.action_space, mask[None], np.array([action]))[0]
+            ):
+                action = chosen
+            builder.act(action, chosen if intervene else None, mask)
             with user_code_errors("the environment"):
                 observations[index], reward, terminated, truncated, info = env.step(action)
             builder.observe(observations[index], reward, info)
@@ -189,6 +199,20 @@ def opened(task: Task, count: int) -> Iterator[list[gym.Env]]:
         yield [
             stack.enter_context(with_masks(task.make())) for _ in range(count if task.instance is None else 1)
         ]
+
+
+def _masks_for(policy: Policy, space: Space, masks: list[np.ndarray | None]) -> np.ndarray | None:
+    """Stack the environments' masks, for a policy that may know only some of the actions of their `space`."""
+    if all(mask is None for mask in masks):
+        return None
+    rows = np.array([np.ones(mask_width(space), bool) if mask is None else mask for mask in masks])
+    if policy.action_space != space:
+        rows = rows[:, flag_positions(policy.action_space, space)]
+        if not rows.any(1).all():
+            raise IrlkitError(
+                f"The policy knows only the actions {policy.action_space}, and none is available."
+            )
+    return rows
 
 
 def _for_env(env: gym.Env, action: Any) -> Any:

@@ -113,7 +113,6 @@ class AIRL(Algorithm):
     @torch.no_grad()
     def _log_prob(self, batch: Batch) -> Tensor:
         network, device = self.learner.network, self.learner.device
-        features = network.encoder(as_tensors(batch.obs, device))
-        return network.log_prob(features, network.targets(as_tensors(batch.actions, device))).clamp(
-            min=_MIN_LOG_PROB
-        )
+        obs = as_tensors(batch.obs, device)
+        targets = network.targets(as_tensors(batch.actions, device), obs)
+        return network.log_prob(network.encoder(obs), targets).clamp(min=_MIN_LOG_PROB)

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from irlkit.algorithms.representing import RepresentationOptions, describe, find_representation
 from irlkit.data.demos import Demos
-from irlkit.data.spaces import category_ranges, leaves, mismatch
+from irlkit.data.spaces import BLOCK_ROWS, category_ranges, leaves, mismatch
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
@@ -182,6 +182,11 @@ class CloningSetup:
             representation = representation.for_chunks(demos.action_space, self.chunk)
         self.transitions = transitions
         self.network = network or new_network(transitions, options, representation, rng)
+        if transitions.demos.available is not None:
+            for start_row in range(0, len(transitions), BLOCK_ROWS):
+                self.network.masks.note(
+                    as_tensors(transitions[start_row : start_row + BLOCK_ROWS].masked_obs)
+                )
         self.has_images = has_images(demos.observation_space)
         self.batch_size = options.batch_size or (64 if self.has_images else 256)
         self.is_heavy = is_heavy(self.network, self.batch_size)

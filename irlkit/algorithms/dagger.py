@@ -21,6 +21,7 @@ from irlkit.algorithms.bc import BC, BCOptions, LikelihoodOptions
 from irlkit.algorithms.cloning import CloningOptions, new_network
 from irlkit.algorithms.flow import Flow, FlowOptions
 from irlkit.algorithms.representing import describe, find_representation
+from irlkit.data.availability import MASK, allowing
 from irlkit.data.demos import Demos
 from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, concatenate, unflatten
@@ -94,7 +95,7 @@ def disagreement(network: PolicyNetwork, obs: Leaves, actions: Leaves) -> float:
     """The share of the actions that the network would not take, or its squared error as a share of their variance."""
     tensors = as_tensors(obs)
     outputs, targets = (
-        network.outputs(network.encoder(tensors)),
+        network.outputs(network.encoder(tensors), tensors.get(MASK)),
         network.targets(as_tensors(actions), tensors),
     )
     errors = [head.errors(outputs[path], targets[path]) for path, head in network.heads.items()]
@@ -126,7 +127,7 @@ class MixedRolloutPolicy(Policy):
             disagreement(other, obs, action) > self._threshold for other in self._others
         ):
             is_first = np.array([not any(self.queried)])
-            label, self._expert_state = self._expert.act(obs, self._expert_state, is_first, True)
+            label, self._expert_state = self._expert.decide(obs, self._expert_state, is_first, True)
             action = label if self.rng.random() < self._beta else action
         self.queried.append(label is not None)
         self.labels.append(label or action)
@@ -259,6 +260,9 @@ class DAgger(Algorithm):
             episode = replace(
                 episode, expert_actions=labels, expert=describe_input(self.options.expert) or ""
             )
+            if episode.available is not None:
+                masks = allowing(schema.action_space, episode.available, concatenate(policy.labels)[""])
+                episode = replace(episode, available=masks)
             episode = episode.without_unusable_rewards()
             self.expert.take_in(episode)
             whole = Demos.from_episodes([episode], schema)

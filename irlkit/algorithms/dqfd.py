@@ -89,7 +89,9 @@ class DQfDLearner(DQN):
         require_outcomes(demos)
         spaces = (demos.demos.observation_space, demos.demos.action_space)
         network = self.new_network(*spaces, options)
-        network.encoder.adapt(as_tensors(sample_of(demos, np.random.default_rng(seed)).obs))
+        sample = as_tensors(sample_of(demos, np.random.default_rng(seed)).masked_obs)
+        network.encoder.adapt(sample)
+        network.masks.note(sample)
         # Adam adds weight_decay · θ to the gradient, and that of λ₃ ‖θ‖² is 2 λ₃ θ.
         kwargs |= {"demo_bonus": options.demo_bonus, "weight_decay": 2 * options.l2}
         super().__init__(*spaces, options, seed=seed, start=network, demos=demos, **kwargs)

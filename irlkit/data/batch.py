@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from irlkit.data.spaces import Leaves, concatenate, take
+from irlkit.data.availability import MASK
+from irlkit.data.spaces import Leaves, concatenate, row_count, take
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +15,7 @@ class Batch:
     """Transitions in the environment's own units, with one array for each leaf of a space."""
 
     obs: Leaves
+    """With the masks of available actions under `MASK`, where there are any. So is `next_obs`."""
     actions: Leaves
     """Exactly as the environment received them."""
     next_obs: Leaves
@@ -46,12 +48,21 @@ class Batch:
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
         return cls(
-            concatenate([batch.obs for batch in batches]),
+            _joined([batch.obs for batch in batches]),
             concatenate([batch.actions for batch in batches]),
-            concatenate([batch.next_obs for batch in batches]),
+            _joined([batch.next_obs for batch in batches]),
             np.concatenate([batch.rewards for batch in batches]),
             np.concatenate([batch.terminated for batch in batches]),
             np.concatenate([batch.dones for batch in batches]),
             concatenate([batch.extras for batch in batches]),
             np.concatenate([batch.episodes for batch in batches]),
         )
+
+
+def _joined(parts: Sequence[Leaves]) -> Leaves:
+    """Concatenate observations. Where only some have masks, the others allow every action."""
+    if width := next((obs[MASK].shape[1] for obs in parts if MASK in obs), 0):
+        parts = [
+            obs if MASK in obs else obs | {MASK: np.ones((row_count(obs), width), bool)} for obs in parts
+        ]
+    return concatenate(parts)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Space
 
-from irlkit.data.availability import flags_of, mask_width
-from irlkit.data.columns import E, rows_of
+from irlkit.data.availability import flag_positions, mask_width
+from irlkit.data.columns import E
 from irlkit.data.labels import respelled
-from irlkit.data.spaces import category_ranges, discrete_space, discrete_values, flatten, leaves, unflatten
+from irlkit.data.spaces import discrete_space, discrete_values, flatten, leaves, unflatten
 
 
 def with_common_labels(parts: Sequence[E]) -> Sequence[E]:
@@ -39,27 +39,17 @@ def recoded(demos: E, observation_space: Space, action_space: Space) -> E:
                     values = respelled(values, getattr(leaf, "labels", ()))
                 columns[group + path] = flatten(leaf, values)[""]
     if demos.available is not None and action_space != demos.action_space:
-        columns["available"] = _recoded_masks(demos.available, demos.action_space, action_space)
+        masks = np.zeros(
+            (demos.steps, mask_width(action_space)), bool
+        )  # What its log lacks was not available.
+        masks[:, flag_positions(demos.action_space, action_space)] = demos.available
+        columns["available"] = masks
     same_order = list(leaves(demos.observation_space)) == list(leaves(observation_space))
     names = demos.schema.observation_names if same_order else None
     schema = replace(
         demos.schema, observation_space=observation_space, action_space=action_space, observation_names=names
     )
     return replace(demos, schema=schema, columns=columns)
-
-
-def _recoded_masks(masks: np.ndarray, old: Space, new: Space) -> np.ndarray:
-    """Move each flag to its action's place. An action that the old space lacks was not available."""
-    if isinstance(old, Discrete):
-        labels = discrete_values(old)
-        labels = respelled(labels, getattr(new, "labels", ())) if labels.dtype.kind == "U" else labels
-        places = flags_of(new, flatten(new, labels)[""]).ravel()
-    else:
-        start, count = category_ranges(old)
-        places = rows_of(flags_of(new, start[None])[0], count)
-    recoded_masks = np.zeros((len(masks), mask_width(new)), bool)
-    recoded_masks[:, places] = masks
-    return recoded_masks
 
 
 def _union(spaces: Sequence[Space], keep_case: bool) -> Space | None:

@@ -6,6 +6,7 @@ from typing import Generic, Self
 import numpy as np
 from gymnasium.spaces import Space
 
+from irlkit.data.availability import with_mask
 from irlkit.data.batch import Batch
 from irlkit.data.columns import E
 from irlkit.data.spaces import Leaves, clipped, leaves, take, unflatten
@@ -79,6 +80,11 @@ class Transitions(Generic[E]):
         return take(self.demos.leaves("observations"), self.observation_rows[1])
 
     @property
+    def masked_obs(self) -> Leaves:
+        """What a policy acts on: the observations and, where there are any, the masks of available actions."""
+        return with_mask(self.obs, self.available)
+
+    @property
     def acts(self) -> Leaves:
         return take(self.demos.leaves("actions"), self.steps)
 
@@ -117,7 +123,10 @@ class Transitions(Generic[E]):
 
     def batch(self) -> Batch:
         """Read these steps into memory."""
-        return Batch(self.obs, self.clipped_acts, self.next_obs, self.rewards, self.terminated, self.is_last)
+        next_obs = with_mask(self.next_obs, self.next_available)
+        return Batch(
+            self.masked_obs, self.clipped_acts, next_obs, self.rewards, self.terminated, self.is_last
+        )
 
     def sample(self, size: int, rng: np.random.Generator) -> Batch:
         """Draw a batch with replacement."""

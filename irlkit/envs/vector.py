@@ -1,6 +1,8 @@
 """Gymnasium's vector environments, in any autoreset mode, as a stream of real transitions."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -8,8 +10,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from irlkit.data.availability import MASK, made_available, mask_width, with_mask
 from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves, flatten, take, unflatten
+from irlkit.envs.wrappers import as_mask
 from irlkit.errors import IrlkitError, user_code_errors
 
 _VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs")
@@ -27,11 +31,14 @@ class VectorStream:
         self.starts = np.ones(self.num_envs, bool)
         """Which copies are at the start of an episode."""
         self._resetting = np.zeros(self.num_envs, bool)
+        self._has_masks = False
+        self._ask_for_masks = _mask_method(envs)
 
     def reset(self, seed: int | None) -> None:
         with user_code_errors("the environment"):
-            obs, _ = self.envs.reset(seed=seed)
-        self.obs = self._checked(obs)
+            obs, info = self.envs.reset(seed=seed)
+        self._has_masks = any(mask is not None for mask in self._given_masks(info))
+        self.obs = with_mask(self._checked(obs), self._masks(info))
         self.starts = np.ones(self.num_envs, bool)
         self._resetting = np.zeros(self.num_envs, bool)
 
@@ -46,20 +53,40 @@ class VectorStream:
             returned, rewards, terminated, truncated, info = self.envs.step(given)
         terminated = np.array(terminated, bool)
         dones = terminated | np.asarray(truncated, bool)
-        self.obs = next_obs = self._checked(returned)
+        self.obs = next_obs = with_mask(self._checked(returned), self._masks(info))
         self.starts = dones
         if self._mode == AutoresetMode.NEXT_STEP:
             self.starts, self._resetting = self._resetting, dones
         elif dones.any() and self._mode == AutoresetMode.SAME_STEP:
-            next_obs = self._checked(returned)
+            next_obs = with_mask(
+                self._checked(returned), self.obs[MASK] | dones[:, None] if self._has_masks else None
+            )
             for row in np.flatnonzero(dones):
                 for path, final in self._checked(info["final_obs"][row]).items():
                     next_obs[path][row] = final
         elif dones.any():
             with user_code_errors("the environment"):
-                returned, _ = self.envs.reset(options={"reset_mask": dones})
-            self.obs = self._checked(returned)
+                returned, info = self.envs.reset(options={"reset_mask": dones})
+            masks = self._masks(info)
+            if masks is not None:
+                masks[~dones] = next_obs[MASK][~dones]
+            self.obs = with_mask(self._checked(returned), masks)
         return Batch(obs, actions, next_obs, np.array(rewards, float), terminated, dones), is_real
+
+    def _given_masks(self, info: dict[str, Any]) -> list[np.ndarray | None]:
+        with user_code_errors("the environment"):
+            given = self._ask_for_masks() if self._ask_for_masks else info.get("action_mask", ())
+        return [as_mask(each, self.envs.single_action_space) for each in given]
+
+    def _masks(self, info: dict[str, Any]) -> np.ndarray | None:
+        """The masks of the available actions, if the copies gave any when they were first reset."""
+        if not self._has_masks:
+            return None
+        masks = np.ones((self.num_envs, mask_width(self.envs.single_action_space)), bool)
+        for row, mask in enumerate(self._given_masks(info)):
+            if mask is not None:
+                masks[row] = mask
+        return masks
 
     def _checked(self, returned: object) -> Leaves:
         """Copied, since a vector environment may reuse its buffer."""
@@ -69,6 +96,16 @@ class VectorStream:
                 "The environment gave an observation that is not finite. Has its simulation blown up?"
             )
         return {path: array.copy() for path, array in obs.items()}
+
+
+def _mask_method(envs: VectorEnv) -> Callable[[], Any] | None:
+    """Find what calls `action_masks()` of every copy, if they have that method."""
+    core = envs.unwrapped
+    if isinstance(core, SyncVectorEnv | AsyncVectorEnv) and all(
+        core.call("has_wrapper_attr", "action_masks")
+    ):
+        return partial(core.call, "action_masks")
+    return getattr(core, "action_masks", None)
 
 
 class FirstCopy(gym.Env):
@@ -88,10 +125,15 @@ class FirstCopy(gym.Env):
         actions = {
             path: each[None].repeat(count, 0) for path, each in flatten(self.action_space, action).items()
         }
+        for path, others in made_available(self.action_space, self.stream.obs.get(MASK), actions).items():
+            actions[path][1:] = others[1:]
         batch, _ = self.stream.step(actions)
         next_obs = unflatten(self.observation_space, take(batch.next_obs, 0))
         terminated = bool(batch.terminated[0])
         return next_obs, batch.rewards[0], terminated, bool(batch.dones[0]) and not terminated, {}
+
+    def action_masks(self) -> np.ndarray | None:
+        return self.stream.obs[MASK][0] if MASK in self.stream.obs else None
 
 
 def as_single_env(envs: VectorEnv) -> gym.Env:

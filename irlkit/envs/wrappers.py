@@ -114,11 +114,16 @@ def action_mask(env: gym.Env) -> np.ndarray | None:
         return None
     with user_code_errors("the environment"):
         given = env.get_wrapper_attr("action_masks")()
+    return as_mask(given, env.action_space)
+
+
+def as_mask(given: Any, space: gym.Space) -> np.ndarray | None:
+    """Turn what an environment gives as its mask into a flag for each action."""
     if given is None:
         return None
     mask = (np.hstack(given) if isinstance(given, tuple) else np.ravel(given)).astype(bool)
-    if len(mask) != mask_width(env.action_space):
-        warn(f"The environment's action mask is ignored: {len(mask)} flags do not fit {env.action_space}.")
+    if len(mask) != mask_width(space):
+        warn(f"The environment's action mask is ignored: {len(mask)} flags do not fit {space}.")
         return None
     # An environment may allow nothing once its episode is over.
     return mask if mask.any() else ~mask

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
+from irlkit.data.availability import MASK, with_mask
 from irlkit.data.spaces import Leaves, as_batch, check_values, flatten, leaves, shape_of, take, unflatten
 from irlkit.envs.wrappers import ObservationTap
 from irlkit.errors import IrlkitError, user_code_errors
@@ -134,7 +135,7 @@ class PrivilegedExpert(Policy):
 
     def __init__(self, policy: Policy, env: gym.Env, tap: ObservationTap) -> None:
         super().__init__(env.observation_space, policy.action_space)
-        self._policy, self._tap = policy, tap
+        self._policy, self._tap, self.is_external = policy, tap, policy.is_external
 
     def seed(self, seed: int) -> None:
         self._policy.seed(seed)
@@ -143,4 +144,4 @@ class PrivilegedExpert(Policy):
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
         raw_obs, _ = as_batch(self._policy.observation_space, self._tap.raw_obs)
-        return self._policy.act(raw_obs, state, starts, deterministic)
+        return self._policy.act(with_mask(raw_obs, observations.get(MASK)), state, starts, deterministic)

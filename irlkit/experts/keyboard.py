@@ -45,6 +45,8 @@ class Keyboard(InterveningExpert):
     Where no action means "no key", the last one repeats, except in tabular worlds, which wait for a key at every step.
     """
 
+    is_external = True
+
     def __init__(self, env: gym.Env, window: "Window", key_map: "KeyMap", speed: float) -> None:
         super().__init__(env.observation_space, env.action_space)
         self._env, self._window, self._key_map, self._speed = env, window, key_map, speed

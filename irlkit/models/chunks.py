@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, MultiDiscrete, Space, Tuple
 from torch import Tensor
 
+from irlkit.data.availability import MASK, is_available, with_mask
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, category_ranges, leaves, scalar_count, shape_of
 from irlkit.data.transitions import Transitions
@@ -91,6 +92,11 @@ class ChunkedPolicy(Policy):
         chunks: Leaves
         memory, chunks, position = state or (None, {}, 0)
         position = np.where(starts, 0, position) % self._executed
+        if (masks := obs.get(MASK)) is not None:
+            if chunks:  # A chunk is given up at an action that turns out not to be available.
+                position = position * is_available(self.action_space, masks, self._due(chunks, position)[""])
+            later = [(0, 0), (0, (self._length - 1) * masks.shape[1])]
+            obs = with_mask(obs, np.pad(masks, later, constant_values=True))
         if not (position == 0).any():
             memory = self._predictor.observe(obs, memory, starts) if self.has_memory else None
         else:
@@ -99,13 +105,14 @@ class ChunkedPolicy(Policy):
                 path: np.where(position[:, None] == 0, new, (chunks or fresh)[path])
                 for path, new in fresh.items()
             }
-        actions = {
-            path: chunk.reshape(len(position), self._length, *shape_of(leaf))[
-                np.arange(len(position)), position
-            ].astype(leaf.dtype)
+        return self._due(chunks, position), (memory, chunks, position + 1)
+
+    def _due(self, chunks: Leaves, position: np.ndarray) -> Leaves:
+        rows = np.arange(len(position))
+        return {
+            path: chunk.reshape(len(rows), self._length, *shape_of(leaf))[rows, position].astype(leaf.dtype)
             for (path, leaf), chunk in zip(leaves(self.action_space).items(), chunks.values(), strict=True)
         }
-        return actions, (memory, chunks, position + 1)
 
     def as_module(self) -> PolicyModule:
         return ChunkStep(self._predictor.as_module(), self.action_space, self._executed)

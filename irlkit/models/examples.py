@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from irlkit.data.availability import MASK
 from irlkit.data.transitions import Transitions
 from irlkit.models.encoder import Tensors, as_tensors, has_images, sample_of
 from irlkit.models.networks import Change
@@ -91,7 +92,10 @@ class Examples:
     @torch.no_grad()
     def predictions(self) -> dict[str, tuple[Tensor, Tensor]]:
         """For each head, its outputs and its targets on all the examples."""
-        batches = [(self._network.outputs(features), targets) for features, targets in self.batches()]
+        network = self._network
+        batches = [
+            (network.outputs(features, targets.get(MASK)), targets) for features, targets in self.batches()
+        ]
         return {
             path: (
                 torch.cat([outputs[path] for outputs, _ in batches]),
@@ -120,7 +124,7 @@ class Examples:
 
     def _read_rows(self, rows: np.ndarray) -> tuple[Tensor, Tensors]:
         steps = self._transitions[rows]
-        obs = as_tensors(steps.obs, self._device)
+        obs = as_tensors(steps.masked_obs, self._device)
         targets = self._network.targets(as_tensors(steps.expert_acts, self._device), obs)
         return self._network.encoder.standardise(obs), targets
 

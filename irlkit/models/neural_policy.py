@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Space
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from irlkit.data.availability import MASK
 from irlkit.data.batch import Batch
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import BLOCK_ROWS, Leaves, check_values, concatenate, in_blocks, leaves
@@ -18,6 +19,7 @@ from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Encoder, Tensors, UserNetwork, as_tensors, sample_of
 from irlkit.models.flow_head import FlowHead, TwoPassHead
 from irlkit.models.heads import Head, MixtureHead, Style, as_actions, head_for
+from irlkit.models.masks import KnownMasks, masked
 from irlkit.models.networks import (
     Activation,
     MemoryKind,
@@ -89,6 +91,7 @@ class PolicyNetwork(nn.Module):
         }
         self.head_modules = nn.ModuleList(self.heads.values())
         self.encoder = Encoder(observation_space, user_network, representation.obs_angles, camera)
+        self.masks = KnownMasks(observation_space)
         self.memory_form, self.memory = (
             memory,
             memory_of(memory, self.encoder.size, self.encoder.vector_columns),
@@ -175,31 +178,37 @@ class PolicyNetwork(nn.Module):
         features, state = self.unroll(features[:, None], state)
         return features[:, 0], state
 
-    def outputs(self, features: Tensor) -> Tensors:
-        """Each head's share of the last layer."""
-        return self._split(self.body(features), [head.size for head in self.heads.values()])
+    def outputs(self, features: Tensor, mask: Tensor | None = None) -> Tensors:
+        """Each head's share of the last layer. The logits of actions that `mask` rules out are lowered."""
+        return self._split(masked(self.body(features), mask), [head.size for head in self.heads.values()])
 
     def split_actions(self, actions: Tensor) -> Tensors:
-        """Each head's columns of a matrix of actions."""
-        return self._split(actions, [head.numbers for head in self.heads.values()])
+        """Each head's columns of a matrix of actions. Any further columns are their mask."""
+        sizes = [head.numbers for head in self.heads.values()]
+        if actions.shape[1] == sum(sizes):
+            return self._split(actions, sizes)
+        return self._split(actions[:, : sum(sizes)], sizes) | {MASK: actions[:, sum(sizes) :] > 0}
 
     def targets(self, actions: Tensors, obs: Tensors = _NO_OBS) -> Tensors:
-        """Actions in the network's units. `obs` is needed where actions are relative to it."""
-        return {path: self.heads[path].targets(each) for path, each in self._encoded(actions, obs).items()}
+        """Actions in the network's units, with any mask in `obs`. That is also needed for actions relative to it."""
+        targets = {path: self.heads[path].targets(each) for path, each in self._encoded(actions, obs).items()}
+        return targets | {MASK: obs[MASK]} if MASK in obs else targets
 
-    def sample(self, features: Tensor, rng: np.random.Generator | None) -> Tensors:
+    def sample(
+        self, features: Tensor, rng: np.random.Generator | None, mask: Tensor | None = None
+    ) -> Tensors:
         """Sampled actions or, without `rng`, the likeliest: in the network's units, and before any clipping."""
         return {
-            path: self.heads[path].sample(outputs, rng) for path, outputs in self.outputs(features).items()
+            path: self.heads[path].sample(outputs, rng)
+            for path, outputs in self.outputs(features, mask).items()
         }
 
     def log_prob(self, features: Tensor, samples: Tensors) -> Tensor:
-        return _total(
-            [self.heads[path].log_prob(out, samples[path]) for path, out in self.outputs(features).items()]
-        )
+        outputs = self.outputs(features, samples.get(MASK))
+        return _total([self.heads[path].log_prob(out, samples[path]) for path, out in outputs.items()])
 
-    def entropy(self, features: Tensor) -> Tensor:
-        return _total([self.heads[path].entropy(outputs) for path, outputs in self.outputs(features).items()])
+    def entropy(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        return _total([self.heads[path].entropy(out) for path, out in self.outputs(features, mask).items()])
 
     def loss(self, batch: Batch) -> Tensor:
         """The behaviour-cloning loss on a batch, for a network without memory."""
@@ -221,7 +230,7 @@ class PolicyNetwork(nn.Module):
 
     def forward(self, obs: Tensors) -> Tensors:
         """The likeliest actions."""
-        return self.decoded(self.sample(self.encoder(obs), None), obs)
+        return self.decoded(self.sample(self.encoder(obs), None, self.masks(obs)), obs)
 
     def _encoded(self, actions: Tensors, obs: Tensors) -> Tensors:
         encoded = {path: codec.encode(actions[path], obs) for path, codec in self.codecs.items()}
@@ -233,9 +242,8 @@ class PolicyNetwork(nn.Module):
 
 def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> Tensor:
     """−log π(a | s): cross-entropy for discrete actions, and for continuous ones the Gaussian's squared error."""
-    return _total(
-        [network.heads[path].loss(out, targets[path]) for path, out in network.outputs(features).items()]
-    )
+    outputs = network.outputs(features, targets.get(MASK))
+    return _total([network.heads[path].loss(out, targets[path]) for path, out in outputs.items()])
 
 
 def _total(terms: list[Tensor]) -> Tensor:
@@ -274,7 +282,7 @@ class NetworkStep(PolicyModule):
         if network.memory:
             features, state = network.unroll(features[:, None], state)
             features = features[:, 0]
-        return network.decoded(network.sample(features, None), obs), state
+        return network.decoded(network.sample(features, None, network.masks(obs)), obs), state
 
 
 class NeuralPolicy(Policy):
@@ -283,6 +291,7 @@ class NeuralPolicy(Policy):
     def __init__(self, network: PolicyNetwork) -> None:
         super().__init__(network.observation_space, network.action_space)
         self.network, self.has_memory = network, network.memory is not None
+        self.needs_masks = network.masks.is_incomplete
         self._observation_leaves = leaves(self.observation_space)
 
     @property
@@ -305,7 +314,9 @@ class NeuralPolicy(Policy):
         with torch.inference_mode():
             tensors = as_tensors(obs)
             features, state = self._features(tensors, state, starts)
-            samples = self.network.sample(features, None if deterministic else self.rng)
+            samples = self.network.sample(
+                features, None if deterministic else self.rng, self.network.masks(tensors)
+            )
             return self.network.actions(samples, tensors), state
 
     @torch.inference_mode()

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from irlkit.data.availability import MASK, checked_masks, made_available, with_mask
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, flatten, leaves, row_count, take, unflatten, without_huge_bounds
 from irlkit.data.tables.predicting import batch_by_name
+from irlkit.errors import warn
 
 if TYPE_CHECKING:
     from irlkit.models.networks import PolicyModule
@@ -25,6 +27,10 @@ class Policy(ABC):
     """Whether an action depends on the episode's earlier observations."""
     is_soft = False
     """Whether the policy is soft-optimal for its run's reward, and so errs as the expert is believed to."""
+    is_external = False
+    """Whether it is a person or the user's own code, whose actions are taken as they come, available or not."""
+    needs_masks = False
+    """Whether it was trained with masks, and cannot tell from an observation alone which actions are available."""
     schema: Schema | None = None
     """That of its run, by whose names a DataFrame's columns are matched."""
 
@@ -36,17 +42,36 @@ class Policy(ABC):
         self.rng = np.random.default_rng(seed)
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """The action for one observation, or the actions for a batch, and the state to pass back in.
 
-        The signature is that of Stable-Baselines3. A `state` of None starts an episode.
+        The signature is that of Stable-Baselines3. A `state` of None starts an episode. As in sb3-contrib,
+        `action_masks` has a flag for each action, or a row of them for each observation: whether it is available.
         """
         observations, single = batch_by_name(observation, self.observation_space, self.schema)
         starts = np.zeros(row_count(observations), bool)
         starts[:] = state is None if episode_start is None else episode_start
-        actions, state = self.act(observations, state, starts, deterministic)
+        if action_masks is not None:
+            observations = with_mask(
+                observations, checked_masks(self.action_space, action_masks, len(starts))
+            )
+        elif self.needs_masks and MASK not in observations:
+            warn(
+                "This policy was trained with masks, and may choose an unavailable action. Pass action_masks=."
+            )
+        actions, state = self.decide(observations, state, starts, deterministic)
         return unflatten(self.action_space, take(actions, 0) if single else actions), state
+
+    def decide(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
+        """`act`, with no unavailable action even from a policy that does not read `obs[MASK]` itself."""
+        actions, state = self.act(obs, state, starts, deterministic)
+        return made_available(self.action_space, None if self.is_external else obs.get(MASK), actions), state
 
     @abstractmethod
     def act(
@@ -84,12 +109,14 @@ class RandomPolicy(Policy):
                 leaf.bounded_below, leaf.bounded_above = np.isfinite(without_huge_bounds(leaf.low, leaf.high))
 
     def seed(self, seed: int) -> None:
+        super().seed(seed)
         self.action_space.seed(seed)
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
-        return stack([flatten(self.action_space, self.action_space.sample()) for _ in starts]), None
+        actions = stack([flatten(self.action_space, self.action_space.sample()) for _ in starts])
+        return made_available(self.action_space, observations.get(MASK), actions, self.rng), None
 
 
 def stack(rows: list[Leaves]) -> Leaves:

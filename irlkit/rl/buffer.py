@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
+from irlkit.data.availability import MASK, mask_width, with_mask
 from irlkit.data.batch import Batch
 from irlkit.data.frames import holds_frames
 from irlkit.data.spaces import Leaves, leaves, scalar_count, shape_of, take
@@ -58,6 +59,8 @@ class ReplayBuffer:
         self._actions = {
             path: np.zeros((size, *shape_of(leaf)), leaf.dtype) for path, leaf in leaves(action_space).items()
         }
+        self._ruled_out = np.zeros((0, mask_width(action_space)), bool)
+        """The opposite of each row's mask. It has no rows until the first mask comes."""
         self._rewards = np.zeros(size, np.float32)
         self._terminated = np.zeros(size, bool)
         self._next = np.full(size, _NONE)
@@ -80,6 +83,10 @@ class ReplayBuffer:
     @property
     def frame_bytes(self) -> int:
         return sum(column.nbytes for column in self._obs.values() if isinstance(column, SharedFrames))
+
+    @property
+    def has_masks(self) -> bool:
+        return len(self._ruled_out) > 0
 
     def add(self, batch: Batch) -> np.ndarray:
         """Store a rollout, and return the rows that changed."""
@@ -120,7 +127,10 @@ class ReplayBuffer:
         return float(self._terminated[self.step_rows()].mean())
 
     def obs(self, rows: np.ndarray) -> Leaves:
-        return take(self._obs, rows)
+        return with_mask(take(self._obs, rows), self.masks(rows) if self.has_masks else None)
+
+    def masks(self, rows: np.ndarray) -> np.ndarray:
+        return ~self._ruled_out[rows]
 
     def actions(self, rows: np.ndarray) -> Leaves:
         return take(self._actions, rows)
@@ -183,7 +193,8 @@ class ReplayBuffer:
             return {}
         own = slice(self.protected, self.protected + self.collected)
         counts = {"written": self._written, "steps_added": self.steps_added, "protected": self.protected}
-        return counts | {"columns": [column[own] for column in self._columns]}
+        masks = {"masks": ~self._ruled_out[own]} if self.has_masks else {}
+        return counts | masks | {"columns": [column[own] for column in self._columns]}
 
     def load_state_dict(self, state: State) -> None:
         if not state:
@@ -192,6 +203,7 @@ class ReplayBuffer:
         own = slice(self.protected, self.protected + self.collected)
         for column, saved in zip(self._columns, state["columns"], strict=True):
             column[own] = saved
+        self._put_masks(own, state.get("masks"))
         links = self._next[own]
         links[links != _NONE] += self.protected - state["protected"]
         self._previous[links[links != _NONE]] = self.protected + np.flatnonzero(links != _NONE)
@@ -236,6 +248,13 @@ class ReplayBuffer:
                 column.put(rows, obs[path], earlier)
             else:
                 column[rows] = obs[path]
+        self._put_masks(rows, obs.get(MASK))
+
+    def _put_masks(self, rows: np.ndarray | slice, masks: np.ndarray | None) -> None:
+        if masks is not None:
+            if not self.has_masks:
+                self._ruled_out = np.zeros((self.size, masks.shape[1]), bool)
+            self._ruled_out[rows] = ~masks
 
     def _link(
         self,
@@ -257,11 +276,13 @@ class ReplayBuffer:
             rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(source_rows)))
             self._put(rows, take(demos.demos.leaves("observations"), source_rows[rows]), rows - 1)
         rows, next_rows = (source_rows.searchsorted(each) for each in demos.observation_rows)
+        self._put_masks(next_rows, demos.next_available)
+        self._put_masks(rows, demos.available)
         self._link(rows, next_rows, demos.clipped_acts, demos.rewards, demos.terminated)
-        self._expert_actions = {
-            path: column[: self.protected].copy() for path, column in self._actions.items()
-        }
+        self._expert_actions = {}
         for path, actions in demos.expert_acts.items():
+            # Rows that hold no step get some action too, since 0 may not be one.
+            self._expert_actions[path] = actions[:1].repeat(self.protected, 0)
             self._expert_actions[path][rows] = actions
 
 

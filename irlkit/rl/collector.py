@@ -15,12 +15,14 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from irlkit.data.availability import made_available
 from irlkit.data.batch import Batch
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, concatenate, take, unflatten
 from irlkit.envs.task import FALLBACK_TIME_LIMIT, Task, longest_episode, time_limit_of
 from irlkit.envs.vector import FirstCopy, VectorStream
+from irlkit.envs.wrappers import action_mask, with_masks
 from irlkit.errors import Diverged, user_code_errors
 from irlkit.models.policy import Policy
 from irlkit.progress import is_main_process
@@ -61,7 +63,7 @@ class Collector(Stateful):
         """Steps that `collect` leaves for a last evaluation."""
         self._rng = np.random.default_rng([seed, *b"collector"])
         self._open = ExitStack()
-        self.env = self.counted(self._open.enter_context(task.make()))
+        self.env = self._new_env()
         """One environment, whose steps are counted."""
         self._envs = [self.env]
         self.schema = Schema(self.env.observation_space, self.env.action_space, task.to_json())
@@ -129,7 +131,7 @@ class Collector(Stateful):
             waves = (seeds[start : start + self.num_envs] for start in range(0, len(seeds), self.num_envs))
             return [each for wave in waves for each in self._vector_episodes(policy, wave, max_length)]
         while self.task.instance is None and len(self._envs) < min(len(seeds), _EPISODES_AT_ONCE):
-            self._envs.append(self.counted(self._open.enter_context(self.task.make())))
+            self._envs.append(self._new_env())
         return list(run_in_waves(self._envs, policy, seeds, step_limit=max_length))
 
     def cost(self, episodes: int, max_length: int) -> int:
@@ -173,6 +175,9 @@ class Collector(Stateful):
     def close(self) -> None:
         self._open.close()
 
+    def _new_env(self) -> gym.Env:
+        return self.counted(self._open.enter_context(with_masks(self.task.make())))
+
     def _lend_env(self) -> None:
         """The user's own environment object serves both purposes, so its episode in progress is lost."""
         if self.task.instance is not None:
@@ -191,7 +196,7 @@ class Collector(Stateful):
         lengths = np.zeros(self.num_envs, int)
         running = np.arange(self.num_envs) < len(seeds)
         while running.any() and len(batches) < max_length:
-            actions, state = policy.act(stream.obs, state, stream.starts, True)
+            actions, state = policy.decide(stream.obs, state, stream.starts, True)
             batches.append(self._step(stream, actions)[0])
             lengths += running
             running = running & ~batches[-1].dones
@@ -225,6 +230,7 @@ class Collector(Stateful):
             self.task.instance is not None
             or not (spec and spec.vector_entry_point)
             or spec.additional_wrappers
+            or hasattr(self.env.unwrapped, "action_masks")
         ):
             return None
         try:
@@ -254,8 +260,12 @@ class Collector(Stateful):
     def _seconds_of_a_step(self, seed: int) -> float:
         with user_code_errors("the environment"):
             self.env.reset(seed=seed)
-            self.env.action_space.seed(seed)
-            action, start = self.env.action_space.sample(), time.perf_counter()
+            space, mask = self.env.action_space, action_mask(self.env)
+            space.seed(seed)
+            action = space.sample()
+            if mask is not None:
+                action = made_available(space, mask[None], {"": np.array([action])})[""][0]
+            start = time.perf_counter()
             self.env.step(action)
         return time.perf_counter() - start
 
@@ -291,5 +301,5 @@ def _copies_in(env: gym.Env) -> int:
 def _make_copy(task: Task, parent: int) -> gym.Env:
     if os.getpid() != parent:  # Ctrl-C is the parent's to handle.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    env = _WithoutInfo(task.make())
+    env = _WithoutInfo(with_masks(task.make()))
     return env if time_limit_of(env) else gym.wrappers.TimeLimit(env, FALLBACK_TIME_LIMIT)

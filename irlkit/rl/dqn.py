@@ -15,10 +15,12 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from irlkit.data.availability import MASK, made_available
 from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves
 from irlkit.errors import Diverged
 from irlkit.models.encoder import as_tensors
+from irlkit.models.masks import masked
 from irlkit.models.networks import MemoryKind, minimize, mlp
 from irlkit.models.neural_policy import PolicyNetwork
 from irlkit.models.reward import Reward
@@ -147,15 +149,15 @@ class DQN(OffPolicyLearner):
 
     @torch.no_grad()
     def act(self, obs: Leaves, starts: np.ndarray) -> tuple[Leaves, Leaves]:
-        features, self._lstm_state = self.network.features(
-            as_tensors(obs, self.device), self._lstm_state, starts
-        )
-        advantages = self.network.body(features).cpu().numpy()
+        tensors = as_tensors(obs, self.device)
+        features, self._lstm_state = self.network.features(tensors, self._lstm_state, starts)
+        advantages = masked(self.network.body(features), tensors.get(MASK)).cpu().numpy()
         explores = self.rng.random(len(starts)) < self.epsilon
         indices = np.where(
             explores, self.rng.integers(advantages.shape[1], size=len(starts)), advantages.argmax(1)
         )
-        return self.network.actions({"": torch.from_numpy(indices).to(self.device)}), {}
+        actions = self.network.actions({"": torch.from_numpy(indices).to(self.device)})
+        return made_available(self.network.action_space, obs.get(MASK), actions, self.rng), {}
 
     def loss(self, rows: np.ndarray, reward: Reward | None) -> tuple[Tensor, Tensor]:
         """The loss and the absolute TD error of each drawn row."""
@@ -245,6 +247,10 @@ class DQN(OffPolicyLearner):
             np.array([(each.returns, each.discounts) for each in windows])
         ).unbind(1)
         q_taken = q_values.gather(1, self.action_indices(self.buffer.actions(rows)))[:, 0]
+        if self.buffer.has_masks:
+            next_masks = self.buffer.masks(np.array([each.next_rows for each in windows]))
+            selector = masked(selector, self.tensor(next_masks) > 0)
+            q_values = masked(q_values, self.tensor(self.buffer.masks(rows)) > 0)
         return QEstimates(rows, q_values, q_taken, td_target(returns, discounts, next_q, selector), sequences)
 
 

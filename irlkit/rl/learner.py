@@ -11,6 +11,7 @@ from gymnasium.spaces import Space
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from irlkit.data.availability import MASK
 from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves, row_count
 from irlkit.models.encoder import as_tensors
@@ -130,6 +131,8 @@ class Learner(Stateful, ABC):
 
     def update_obs_statistics(self, obs: Leaves) -> None:
         """Keep running means and scales. A trained network keeps the ones that it was trained with."""
+        if MASK in obs:
+            self.network.masks.note(as_tensors(obs, self.device))
         if self.is_fine_tuning:
             return
         sample, count = as_tensors(obs, self.device), row_count(obs)

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor
 
+from irlkit.data.availability import MASK, with_mask
 from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves
 from irlkit.models.encoder import Tensors, as_tensors
@@ -56,7 +57,7 @@ class Rollout:
 
     inputs: Tensor
     samples: Tensors
-    """The sampled actions, in the network's units and before any clipping."""
+    """The sampled actions, in the network's units and before any clipping; and last their mask, if there is one."""
     values: Tensor
     advantages: Tensor
 
@@ -114,9 +115,10 @@ class OnPolicyLearner(Learner):
             # On raw values the first actions could be so extreme that the update finds them impossible.
             self.network.encoder.centre(as_tensors(obs, self.device))
         self._has_acted = True
-        samples = self.network.sample(self.network.encoder.extract(self.inputs(obs)), self.rng)
-        actions = self.network.actions(samples, as_tensors(obs, self.device))
-        return actions, {path: each.cpu().numpy() for path, each in samples.items()}
+        network, tensors = self.network, as_tensors(obs, self.device)
+        samples = network.sample(network.encoder(tensors), self.rng, tensors.get(MASK))
+        extras = {path: each.cpu().numpy() for path, each in samples.items()}
+        return network.actions(samples, tensors), with_mask(extras, obs.get(MASK))
 
     def update(self, batch: Batch, progress: float, reward: Reward | None = None) -> Metrics:
         self.progress = progress

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from torch import Tensor, nn
 
+from irlkit.data.availability import MASK
 from irlkit.models.neural_policy import Critic, PolicyNetwork
 from irlkit.rl.learner import Metrics
 from irlkit.rl.on_policy import OnPolicyLearner, OnPolicyOptions, Rollout
@@ -53,8 +54,9 @@ class _ActorCritic(ThinPolicy):
     def evaluate_actions(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         network = self.network
         features = network.encoder.extract(inputs)
-        log_probs = network.log_prob(features, network.split_actions(actions))
-        entropy = network.entropy(features) if self._with_entropy else -log_probs.detach()
+        samples = network.split_actions(actions)
+        log_probs = network.log_prob(features, samples)
+        entropy = network.entropy(features, samples.get(MASK)) if self._with_entropy else -log_probs.detach()
         return self.critic(inputs)[0], log_probs, entropy
 
 

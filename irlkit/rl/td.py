@@ -4,6 +4,8 @@ All four methods move an estimate towards r + γ · (the estimate at the next st
 next step; a time limit has, so it bootstraps.
 """
 
+import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 from irlkit.data.episode import Episode
 from irlkit.data.spaces import as_batch, unflatten
 from irlkit.envs.task import longest_episode
+from irlkit.envs.wrappers import action_mask
 from irlkit.errors import IrlkitError, user_code_errors
 from irlkit.models.reward import Reward, checked_rewards
 from irlkit.stateful import Stateful
@@ -87,6 +90,8 @@ class TemporalDifferenceSolver(Stateful):
         self._actions = unflatten(index.action_space, {"": index.action_codes}).tolist()
         self.q = np.zeros((index.n_states, len(self._actions)))
         self._visits = np.zeros(self.q.shape)
+        self._ever_available = np.zeros(self.q.shape, bool)
+        """Of each state, the actions that some mask allowed."""
         self.env_steps = 0
 
     def improve(
@@ -105,9 +110,16 @@ class TemporalDifferenceSolver(Stateful):
         known_rewards: dict[tuple[int, int, int, bool], float] = {}
         returns: list[float] = []
 
+        def available_q(state: int) -> list[float]:
+            """The values in the environment's present state, with −∞ for the actions that it rules out."""
+            if not has_masks or (mask := action_mask(self._env)) is None:
+                return q_values[state]
+            self._ever_available[state] |= mask
+            return np.where(mask, q_values[state], -math.inf).tolist()
+
         def choose(values: list[float], t: int) -> int:
-            best = max(values)
-            candidates = [action for action, value in enumerate(values) if explores[t] or value == best]
+            worst = -sys.float_info.max if explores[t] else max(values)
+            candidates = [action for action, value in enumerate(values) if not value < worst]
             return candidates[int(tie_breaks[t] * len(candidates))]
 
         state, limit, elapsed = None, longest_episode(self._env), 0
@@ -117,7 +129,8 @@ class TemporalDifferenceSolver(Stateful):
                     obs, _ = self._env.reset(seed=int(self._reset_rng.integers(2**31)))
                     state, elapsed = self._state(obs), 0
                     returns.append(0.0)
-                    action = choose(q_values[state], t)
+                    has_masks = action_mask(self._env) is not None
+                    action = choose(available_q(state), t)
                 next_obs, r, terminated, truncated, _ = self._env.step(self._actions[action])
                 next_state = self._state(next_obs)
                 elapsed += 1
@@ -128,8 +141,9 @@ class TemporalDifferenceSolver(Stateful):
                             obs, self._actions[action], next_obs, terminated, self.discount
                         )
                     r = known_rewards[key]
-                next_action = choose(q_values[next_state], t + 1)
-                next_q = q_values[next_state][next_action] if self._on_policy else max(q_values[next_state])
+                next_values = available_q(next_state)
+                next_action = choose(next_values, t + 1)
+                next_q = next_values[next_action] if self._on_policy else max(next_values)
                 td_target = float(r) + (0.0 if terminated else self.discount * next_q)
                 visits[state][action] += 1
                 q_values[state][action] += _step_size(visits[state][action]) * (
@@ -144,8 +158,11 @@ class TemporalDifferenceSolver(Stateful):
         return {"episodes": len(finished)} | ({"return": float(np.mean(finished))} if finished else {})
 
     def policy(self) -> TabularPolicy:
-        """The greedy policy."""
-        return TabularPolicy(self._index, always_best(self.q))
+        """The greedy policy. Under masks, negligible probabilities rank the actions that it falls back on."""
+        if not self._ever_available.any():
+            return TabularPolicy(self._index, always_best(self.q))
+        q = np.where(self._ever_available, self.q, -np.inf)
+        return TabularPolicy(self._index, always_best(q) + 1e-100 * q.argsort(1).argsort(1))
 
     def _state(self, obs: Any) -> int:
         if self._index.grid is None and type(space := self._index.observation_space) is gym.spaces.Discrete:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from irlkit.data.availability import MASK
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves
 from irlkit.models.policy import Policy
@@ -31,11 +32,13 @@ class TabularPolicy(Policy):
         self.greedy = probabilities.argmax(-1) if greedy is None else greedy
         """The deterministic action; by default the likeliest."""
 
-    def action_probabilities(self, obs: Leaves) -> np.ndarray:
-        """Return the (N, A) probabilities of the actions, in the order of their space, at an episode's start."""
-        states = self.index.states(obs)
-        table = self.probabilities if self.probabilities.ndim == 2 else self.probabilities[0]
-        return self.index.by_label(states, table[states])
+    def action_probabilities(self, obs: Leaves, time: np.ndarray | None = None) -> np.ndarray:
+        """Return the (N, A) probabilities of the actions, in the order of their space. `time` is 0 by default."""
+        states, table = self.index.states(obs), self.probabilities
+        rows = (
+            states if table.ndim == 2 else (np.minimum(0 if time is None else time, len(table) - 1), states)
+        )
+        return self.index.by_label(states, self._among_available(table[rows], states, obs))
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
@@ -45,8 +48,22 @@ class TabularPolicy(Policy):
         if self.probabilities.ndim == 3:
             time = np.where(starts, 0, 0 if state is None else state)
             rows, state = (np.minimum(time, len(self.probabilities) - 1), states), time + 1
-        indices = self.greedy[rows] if deterministic else choose(self.probabilities[rows], self.rng)
+        probabilities = self._among_available(self.probabilities[rows], states, observations)
+        indices = self.greedy[rows] if deterministic else choose(probabilities, self.rng)
+        if MASK in observations:
+            indices = np.where(
+                probabilities[np.arange(len(states)), indices], indices, probabilities.argmax(1)
+            )
         return self.index.actions(states, indices), state
+
+    def _among_available(self, probabilities: np.ndarray, states: np.ndarray, obs: Leaves) -> np.ndarray:
+        """Renormalise (N, A) probabilities over the actions that the observations' masks allow."""
+        if MASK not in obs:
+            return probabilities
+        codes = self.index.action_codes
+        places = (codes[None] if codes.ndim == 1 else codes[states]) - self.index.action_space.start
+        odds = (probabilities + 1e-300) * np.take_along_axis(obs[MASK], places, 1)
+        return odds / odds.sum(1, keepdims=True)
 
     def describe(self) -> tuple[Spec, Arrays]:
         return {"is_soft": self.is_soft}, {

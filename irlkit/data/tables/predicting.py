@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from gymnasium.spaces import Dict, Space
 
+from irlkit.data.availability import checked_masks, with_mask
 from irlkit.data.labels import action_labels
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import (
@@ -22,15 +23,16 @@ from irlkit.data.spaces import (
     scalar_count,
     take,
 )
+from irlkit.data.tables.availability import read_masks
 from irlkit.data.tables.boundaries import find_episodes
 from irlkit.data.tables.cells import FILL_IT_IN, CellReader
-from irlkit.data.tables.conventions import IDENTIFIER, matches, next_names, normalised
+from irlkit.data.tables.conventions import IDENTIFIER, matches, next_names, normalised, role_of
 from irlkit.data.tables.files import load_table
 from irlkit.data.tables.options import FILE_OPTIONS, ImportOptions, Reading
 from irlkit.data.tables.roles import assign_roles, select
 from irlkit.data.tables.space_inference import arrange, kinds_of
 from irlkit.data.tables.table import Table, is_arrow, is_blank
-from irlkit.errors import IrlkitError
+from irlkit.errors import IrlkitError, listing, warn
 from irlkit.files import PathLike
 
 _KEYS = ("episode", "time")
@@ -47,7 +49,11 @@ class NewRows:
             table = _load(Path(source), Reading(**schema.reading), options)
             self._index = _ids(table, schema, options)
         self._reader = _reader(table, schema, schema.observation_space, options)
-        self._obs, self._complete = _values(self._reader, schema, schema.observation_space)
+        obs, self._complete = _values(self._reader, schema, schema.observation_space)
+        masks = _masks(self._reader, schema, self._complete)
+        if masks is None and (names := Reading(**schema.reading).columns.get("available")):
+            warn(f"These rows lack the column(s) {listing(names)}, so every action counts as available.")
+        self._obs = with_mask(obs, masks)
 
     def blocks(self) -> list[Leaves]:
         return in_blocks(self._obs)
@@ -111,7 +117,8 @@ def batch_by_name(
     if role == "action" and names[0] in frame:
         frame = frame.assign(**{names[0]: frame[names[0]].astype(object).replace(action_labels(schema))})
     reader = _reader(Table.of_dataframe(frame), schema, space, ImportOptions(obs=names))
-    return _values(reader, schema, space)[0], single
+    values, rows = _values(reader, schema, space)
+    return with_mask(values, _masks(reader, schema, rows) if role == "obs" else None), single
 
 
 def _load(path: Path, reading: Reading, options: ImportOptions) -> Table:
@@ -170,6 +177,20 @@ def _values(reader: CellReader, schema: Schema, space: Space) -> tuple[Leaves, n
             reader.refuse(name, ~gaps, f"is not in {unit!r}, as the demonstrations were", "Convert it.")
     rows = np.flatnonzero(~incomplete)
     return arrange([reader.values(name).take(rows) for name in names], space, "obs"), rows
+
+
+def _masks(reader: CellReader, schema: Schema, rows: np.ndarray) -> np.ndarray | None:
+    """Read which actions are available: from the stated columns, the imported ones, or those of an export."""
+    reading, table = Reading(**schema.reading), reader.table
+    names = reader.options.available or reading.columns.get("available", [])
+    if not (reader.options.available or _present(table, names)):
+        names = [name for name in table.columns if role_of(name) == "available"]
+    if not names:
+        return None
+    labels = reading.options.get("action_labels", ())
+    reader.options = replace(reader.options, action_labels=labels, action_space=schema.action_space)
+    masks = read_masks(reader, select(list(table.columns), names), rows, schema.action_space)
+    return checked_masks(schema.action_space, masks, len(rows))
 
 
 def _present(table: Table, names: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
+from irlkit.data.availability import without_mask
 from irlkit.data.demos import Demos
 from irlkit.data.relabelling import recoded
 from irlkit.data.schema import Schema
@@ -46,7 +47,7 @@ class Planner(Policy):
         if row_count(observations) != 1:
             raise IrlkitError("A planner acts for one environment, and takes no batch.")
         with _forked_global_rngs(int(self.rng.integers(2**32))):
-            action, state = self._plan(observations, None if starts[0] else state)
+            action, state = self._plan(without_mask(observations), None if starts[0] else state)
         space = self.action_space
         return {"": np.asarray(action, space.dtype).reshape(1, *space.shape or ())}, state
 
