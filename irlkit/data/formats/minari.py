@@ -125,9 +125,9 @@ def _demos(
     if not marks:
         raise IrlkitError("The Minari data set holds no episodes.")
     columns = {name: concatenate_rows(each) for name, each in parts.items()}
-    masks = columns.pop("available", None)
-    if masks is not None and len(masks) == len(columns["rewards"]):
-        columns["available"] = allowing(spaces["actions"], masks[:], columns["actions"][:])
+    available = columns.pop("available", None)
+    if available is not None and len(available) == len(columns["rewards"]):
+        columns["available"] = allowing(spaces["actions"], available[:], columns["actions"][:])
     for group, space in spaces.items():
         labelled = {}
         for path in (path for path in leaves(space) if columns[group + path].dtype.kind == "U"):
