@@ -26,7 +26,7 @@ from irlkit.tabular.reward import Edges, actions_for, obs_for, own_table
 Metric = Literal["epic", "starc"]
 METRICS: tuple[Metric, ...] = ("epic", "starc")
 
-_ROUNDING = 1e-10
+_ROUNDING, _BELLMAN_WEIGHT = 1e-10, 0.03
 _MAX_STEPS, _MAX_NUMBERS = 6000, 2**23
 _NEXT_STATES, _DRAWS, _RESAMPLES, _BASIS_SIZE = 32, 16, 200, 256
 
@@ -235,10 +235,16 @@ class SampledDistance:
 
     @cached_property
     def _lstd(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return φ(s) − γ φ(s′), and the matrix that takes rewards to the weights of V.
+
+        The weights minimise the projected Bellman error, as LSTD does, plus a little of the whole Bellman error. Without
+        that, cut-off episodes can make the system nearly singular, and one huge direction then swamps every reward.
+        """
         basis = FourierBasis([self._schema.observation_space], [self._batch.obs], self._rng)
         features = basis(self._batch.obs)
         differences = features - self._discounts[:, None] * basis(self._batch.next_obs)
-        return differences, _ridge_solver(differences, instruments=features)
+        projected = features @ (_ridge_solver(features, features) @ differences)
+        return differences, _ridge_solver(differences, instruments=projected + _BELLMAN_WEIGHT * differences)
 
     @cached_property
     def _pair_regression(self) -> tuple[FourierBasis, np.ndarray, np.ndarray]:

@@ -188,3 +188,12 @@ def test_the_true_reward_is_no_distance_from_itself_read_off_the_next_observatio
     demos = irlkit.record(PaysOnArrival(gym.make("Pendulum-v1")), "random", 5)
     assert reward_distance(on_arrival, "true", demos=demos, metric=metric) < 1e-4
     assert reward_distance(lambda *step: -on_arrival(*step), "true", demos=demos, metric=metric) > 1 - 1e-4
+
+
+def test_no_one_direction_swamps_the_sampled_starc():
+    """A target that is fixed within short episodes makes plain LSTD nearly singular."""
+    pytest.importorskip("mujoco")
+    rewards = {"true": "true", "angle": lambda s, a, after: s[:, 0], "speed": lambda s, a, after: s[:, 7]}
+    for seed in range(3):
+        distances = irlkit.reward_distances(rewards, env="Reacher-v5", seed=seed)["distance"]
+        assert distances.between(0.5, 0.87).all()
