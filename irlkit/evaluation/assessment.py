@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
@@ -13,7 +14,7 @@ from irlkit.evaluation.candidates import EnvTable, env_table
 from irlkit.evaluation.checks import Answer, CheckResults, Question
 from irlkit.evaluation.checks.actions import check_actions, clone_of
 from irlkit.evaluation.checks.behaviour import check_counts, check_coverage, check_likeness
-from irlkit.evaluation.checks.choices import Fold, TableChoices, check_choices, make_folds
+from irlkit.evaluation.checks.choices import Fold, RowChoices, TableChoices, check_choices, make_folds
 from irlkit.evaluation.checks.inputs import check_inputs
 from irlkit.evaluation.checks.planning import (
     check_regret,
@@ -124,14 +125,19 @@ class Assessment:
 
     def of_reward(self, refits: int | None, retrain: int, changed: Task | None) -> dict[Question, Answer]:
         context, results, answers = self.context, self.results, self.results.answers
-        refits = (default_refits(context) if refits is None else refits) * can_refit(context)
+        n_folds, refits = default_refits(context) if refits is None else (refits, refits)
+        if not can_refit(context):
+            n_folds = refits = 0
         folds: list[Fold] = []
         with results.attempt("Ranking episodes by it", "choices"):
             answers["choices"] = self._ranking()
-        if context.choices:
-            with results.attempt("Predicting the choices by it", "choices"):
-                folds = make_folds(context, results, context.choices.view.episode, refits)
+        with results.attempt("Predicting the choices by it", "choices"):
+            if context.choices:
+                folds = make_folds(context, results, context.choices.view.episode, n_folds)
                 answers["choices"] = check_choices(context, results, TableChoices(context), folds)
+            elif context.demos and self._has_row_choices:
+                folds = make_folds(context, results, context.demos.transitions().episode, n_folds)
+                answers["choices"] = check_choices(context, results, RowChoices(context, folds), folds)
         with results.attempt("Measuring its distance from the true reward", "truth"):
             answers["truth"] = self._distance_from_truth()
         with results.attempt("Optimising it", "objective"):
@@ -142,7 +148,7 @@ class Assessment:
             answers["transfer"] = self._transfer(changed, retrain)
 
         self._describe_behaviour()
-        if refits and (context.model or context.task):
+        if refits:
             with results.attempt("Measuring its stability"):
                 check_stability(context, results, refits)
         elif context.n_fitted:
@@ -177,6 +183,11 @@ class Assessment:
 
     def _objective(self, folds: list[Fold], retrain: int) -> Answer:
         context, results, table = self.context, self.results, self._true_table
+        if folds and not context.choices and context.discount == 0:
+            evidence = (
+                "With a discount of 0, to optimise is to choose, so this is the same question as the last."
+            )
+            return replace(results.answers["choices"], evidence=evidence, is_proxy=True)
         if context.task and not (context.is_routing or self._has_exact_model):
             if retrain:
                 return check_retraining(context, results, retrain, self._truth, self._success)
@@ -184,7 +195,7 @@ class Assessment:
                 return check_optimised(context, results, self._planned_policy, self._truth, self._success)
             return Answer.unchecked(_RETRAIN)
         choices = results.answers["choices"]
-        if folds:
+        if folds and context.choices:
             by_likeness = check_reproduction(context, results, folds, choices)
         else:
             by_likeness = (
@@ -253,6 +264,14 @@ class Assessment:
     @cached_property
     def _true_table(self) -> EnvTable | None:
         return _usable_table(self.context.task) if self._truth and self.context.task else None
+
+    @property
+    def _has_row_choices(self) -> bool:
+        """Whether discrete choices can be scored with no table. In a simulator, ranking is quicker than planning on rows."""
+        context = self.context
+        is_discrete = context.demos is not None and isinstance(context.demos.action_space, Discrete)
+        is_soft = context.policy is not None and context.policy.is_soft
+        return is_discrete and context.model is None and (is_soft or context.task is None)
 
     @property
     def _has_exact_model(self) -> bool:

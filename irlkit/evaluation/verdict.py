@@ -42,11 +42,13 @@ def grade_reward(answers: Answers) -> tuple[Grade, str]:
     )
     if objective.result == "partly":
         return "partial", f"{opening} gives only part of the expert's behaviour."
-    if objective.is_proxy and choices.result == "yes":
+    if not objective.is_proxy:
+        return "no-better", f"{opening} does little or no better than a trivial policy."
+    if choices.result == "yes":
         return "partial", f"{opening} does not give the expert's behaviour."
     return (
         "no-better",
-        f"{opening} does little or no better than a trivial policy, so it is no better than the controls.",
+        "The reward is no better than the controls: optimising it does not give the expert's behaviour.",
     )
 
 
@@ -58,7 +60,7 @@ def _reproducing(choices: Answer, objective: Answer, transfer: Answer, truth: An
         if not choices.is_checked:
             return (
                 "untested",
-                f"The reward reproduces the episodes that it was fitted to, and no others were tried. {_UNTESTED}",
+                "The reward reproduces the episodes that it was fitted to, but is untested as an objective on any others.",
             )
         how = "does not explain" if choices.result == "no" else "only partly explains"
         return "partial", f"{opening} roughly, but it {how} the expert's choices."

@@ -20,7 +20,9 @@ from irlkit.evaluation.judging import Judgement
 from irlkit.evaluation.replay import record_gif
 from irlkit.plots.style import NothingToDraw
 from irlkit.rollout import episode_seeds
-from irlkit.runs.display import MOST_WEIGHTS, has_weights
+from irlkit.runs.display import has_weights
+
+_FEW_WEIGHTS = 6
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,10 @@ def pictures_of(judgement: Judgement) -> Iterator[Picture]:
     ranked = judgement.tables["inputs"].index if "inputs" in judgement.tables else []
     names = [name for name in ranked if name in context.observation_names]
     x, y = sorted(names[:2], key=context.observation_names.index) if len(names) > 1 else (None, None)
-    if context.reward and has_weights(run) and len(run.summary()) <= MOST_WEIGHTS:
+    maps = list(_maps_of(judgement))
+    if context.reward and has_weights(run) and (not maps or len(run.summary()) <= _FEW_WEIGHTS):
         yield from weights
-    if maps := list(_maps_of(judgement)):
+    if maps:
         yield from maps
     elif context.reward:
         caption = "The reward over the two inputs that matter most, under the demonstrations."

@@ -19,8 +19,10 @@ def has_weights(run: "Run") -> bool:
 
 
 def largest_weights(run: "Run", most: int = MOST_WEIGHTS) -> pd.DataFrame:
-    """Return the rows of `run.summary()` with the largest weights, without the empty columns."""
+    """Return the rows of `run.summary()` with the largest weights, without empty columns or unselected features."""
     table = run.summary().dropna(axis="columns", how="all").drop(columns="identified", errors="ignore")
+    if "selected" in run.diagnostics:
+        table = table[table["weight"] != 0]
     if len(table) <= most:
         return table
     return table.iloc[np.argsort(-table["weight"].abs().to_numpy(), kind="stable")[:most]]

@@ -100,7 +100,10 @@ def test_a_constant_reward_is_reported_as_such(metric, constant):
 
 def test_a_run_a_function_an_array_and_the_truth_agree():
     task = irlkit.Task("irlkit/Gridworld-v0", {"absorbing": True}, time_limit=20)
-    run, (mdp, truth) = irlkit.fit("maxent", irlkit.record(task, episodes=20)), read_table(task.make())
+    run, (mdp, truth) = (
+        irlkit.fit("maxent", irlkit.record(task, episodes=20), features="one-hot"),
+        read_table(task.make()),
+    )
     expected = reward_distance(run.reward.table, truth, mdp, discount=0.9)
     assert 0.01 < expected < 0.5
     assert reward_distance(run, "true") == pytest.approx(expected)

@@ -169,7 +169,7 @@ def test_routes_are_judged_by_the_links_that_they_share():
 
 def test_a_run_finds_its_demonstrations_but_holds_no_copy(cli):
     irlkit.record(HAZARDS, episodes=20, out="project/d.h5")
-    cli("fit maxent project/d.h5 --out project/run")
+    cli("fit maxent project/d.h5 --features one-hot --out project/run")
     assert str(Path.cwd()) not in Path("project/run/run.json").read_text()
     assert not list(Path("project/run").glob("*.h5"))
     shutil.move("project", "moved")
@@ -210,7 +210,7 @@ def test_a_reward_that_explains_another_aim_than_the_environments_is_only_partly
     away = irlkit.train(
         "value-iteration", irlkit.Task(HAZARDS.id, {**HAZARDS.kwargs, "goal_reward": -1, "pit_reward": 1})
     )
-    run = irlkit.fit("maxent", irlkit.record(HAZARDS, away, 60))
+    run = irlkit.fit("maxent", irlkit.record(HAZARDS, away, 60), features="one-hot")
     judgement = irlkit.judge(run, refits=1, episodes=2)
     assert judgement.grade == "partial"
     assert "--no-truth" in judgement.answers["evidence"]["truth"]
@@ -221,7 +221,7 @@ def test_regret_is_exact_in_a_table_and_follows_a_changed_world(cli, demos):
     table = irlkit.regret(2 * TRUTH, HAZARDS)
     assert table["regret"]["reward"] == pytest.approx(0, abs=1e-9)
     assert table["score"]["constant"] == pytest.approx(0, abs=1e-9)
-    irlkit.fit("maxent", demos, out="run")
+    irlkit.fit("maxent", demos, features="one-hot", out="run")
     slippery, reversed_ = (
         cli(f"eval run --json --env-kwargs {each}").json for each in ("noise=0.3", "goal_reward=-1.0")
     )
@@ -241,6 +241,39 @@ def test_a_run_whose_own_task_cannot_be_made_is_still_scored_in_another(cli):
 
 def test_a_plan_on_a_coarse_grid_is_tried_in_the_simulator():
     demos = irlkit.record("MountainCar-v0", lambda obs: 2 * int(obs[1] > 0), 5)
-    judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9), refits=0, episodes=2)
+    judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9, features="rbf:4+step"), refits=0, episodes=2)
     assert judgement.checks["cloning"]["action agreement"] > 0.9
     assert "played in the simulator" in judgement.answers["evidence"]["objective"]
+
+
+def wide_log(weights, episodes=60):
+    rng = np.random.default_rng(0)
+    columns = rng.standard_normal((episodes * 25, 6))
+    chosen = rng.random(len(columns)) < 1 / (1 + np.exp(-columns @ weights))
+    return irlkit.Demos.from_arrays(columns, chosen.astype(int), episode=np.arange(len(columns)) // 25)
+
+
+def test_a_reward_on_rows_is_judged_by_held_out_choices_and_is_untested_as_an_objective(cli):
+    log = wide_log([2, -1, 0, 0, 0, 0])
+    log.save("log.h5")
+    irlkit.fit("maxent", "log.h5", discount=0.9, out="run")
+    printed = cli("eval run --json --refits 1").json
+    assert (printed["grade"], printed["answers"]["choices"]["answer"], printed["findings"]) == (
+        "untested",
+        "yes",
+        [],
+    )
+    assert "held-out" in printed["answers"]["choices"]["evidence"]
+    cli("report run --out r.html --refits 0")
+    assert irlkit.judge(irlkit.fit("maxent", log, discount=0), refits=0).grade == "good"
+    assert irlkit.judge("run", wide_log([0, 0, 2, 0, 0, 0], 30), refits=0).grade == "no-better"
+    assert irlkit.judge(lambda s, a, after: a * (2 * s[:, 0] - s[:, 1]), log).grade == "untested"
+
+
+def test_the_true_reward_of_a_very_noisy_expert_is_good():
+    task = irlkit.Task("irlkit/Objectworld-v0", {"size": 8, "density": 0.15}, 30)
+    (mdp, truth), rng = read_table(task.make()), np.random.default_rng(0)
+    policy = policy_iteration(mdp, 0.5 * truth, 0.9, soft=True).policy
+    demos = irlkit.record(task, lambda state: rng.choice(5, p=policy[state]), 100)
+    assert irlkit.judge(truth, demos, truth=False).grade == "good"
+    assert irlkit.judge(rng.permutation(truth), demos, truth=False).grade == "no-better"

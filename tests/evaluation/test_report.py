@@ -67,9 +67,9 @@ def test_users_labels_stay_text():
 
 def test_runs_are_compared_and_nothing_is_overwritten(cli):
     irlkit.record(HAZARDS, episodes=20, out="d.h5")
-    cli("fit maxent d.h5 --out a/run")
+    cli("fit maxent d.h5 --features one-hot --out a/run")
     cli("fit lp d.h5 --out b/run")
-    cli("report a/run b/run --out r.html --refits 0")
+    cli("report a/run b/run --out r.html --refits 0 --episodes 2")
     assert [each.text for each in page().table.tr.select("th")[1:]] == ["run (1)", "run (2)"]
     assert page().select("img[alt*='rank policies']")
     assert "--force" in cli("report a/run --out r.html", code=2).err
@@ -108,7 +108,7 @@ def test_the_page_fits_a_real_browser(width, tmp_path):
 
 def test_maps_mask_what_was_never_reached_and_centre_their_scale():
     demos = irlkit.record(HAZARDS, episodes=5)
-    run, ax = irlkit.fit("maxent", demos), new_axes()
+    run, ax = irlkit.fit("maxent", demos, features="one-hot"), new_axes()
     assert plots.reward_map(run, ax=ax) is ax
     mesh, seen = ax.collections[0], np.unique(np.concatenate([episode.observations for episode in demos]))
     np.testing.assert_array_equal(np.flatnonzero(~mesh.get_array().mask), seen)

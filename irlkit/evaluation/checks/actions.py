@@ -43,16 +43,21 @@ def _episodes_of(steps: Transitions) -> Demos:
     return stretches(demos, np.isin(np.arange(demos.steps), steps.time)) if len(demos) == 1 else demos
 
 
-def action_probabilities(policy: Policy, steps: Transitions, n_training: int) -> np.ndarray | None:
-    """Return (steps, actions) probabilities for one discrete action. None is rarer than training could have shown."""
+def log_probabilities(policy: Policy, steps: Transitions) -> np.ndarray | None:
+    """Return the (steps, actions) log-probabilities of one discrete action, if the policy gives any."""
     space, obs = steps.demos.action_space, steps.obs
     if not isinstance(space, Discrete):
         return None
     columns = [policy.log_prob(obs, {"": np.full(len(steps), space.start + a)}) for a in range(space.n)]
-    if columns[0] is None:
+    return None if columns[0] is None else np.array(columns).T
+
+
+def action_probabilities(policy: Policy, steps: Transitions, n_training: int) -> np.ndarray | None:
+    """Return those probabilities, with none rarer than the training steps could have shown."""
+    if (log_probs := log_probabilities(policy, steps)) is None:
         return None
     floor = 1 / (n_training + 2)
-    return (1 - floor) * np.exp(np.array(columns).T) + floor / space.n
+    return (1 - floor) * np.exp(log_probs) + floor / log_probs.shape[1]
 
 
 def check_actions(context: EvalContext, results: CheckResults, may_refit: bool) -> Answer:

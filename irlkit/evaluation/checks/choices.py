@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from scipy.special import log_softmax
 
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.evaluation.candidates import constants, untrained
 from irlkit.evaluation.checks import Answer, CheckResults
-from irlkit.evaluation.checks.actions import PREDICTS_WELL, action_probabilities, clone_of
-from irlkit.evaluation.checks.stability import refit
+from irlkit.evaluation.checks.actions import PREDICTS_WELL, action_probabilities, clone_of, log_probabilities
+from irlkit.evaluation.checks.stability import refit_weights
 from irlkit.evaluation.context import EvalContext
+from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.progress import progress_bar
+from irlkit.rows.dynamics import LoggedDynamics
+from irlkit.runs.display import has_weights
 from irlkit.tabular.indexed import destinations
 from irlkit.tabular.planning import backward_induction, policy_iteration
 from irlkit.tabular.routes import RoutePolicy, network_of, successors
@@ -28,7 +32,7 @@ from irlkit.tabular.routes import RoutePolicy, network_of, successors
 _FOLDS = 4
 _BETAS = np.append(0, np.geomspace(1e-2, 1e4, 43))
 _SMALL_MODEL = 20_000
-_STEPS_A_WEIGHT = 100
+_STEPS_A_WEIGHT = 20
 """With this many steps for each weight, a fit cannot flatter itself much."""
 _LEAST_SPAN = {"log-likelihood": 1e-12, "action agreement": 0.2}
 
@@ -39,6 +43,7 @@ class Fold:
     """A mask of the steps that are held out."""
     reward: Reward
     """A fit that has not seen them or, where there is none, the reward itself."""
+    policy: Policy | None
 
 
 def make_folds(context: EvalContext, results: CheckResults, episode: np.ndarray, refits: int) -> list[Fold]:
@@ -46,7 +51,7 @@ def make_folds(context: EvalContext, results: CheckResults, episode: np.ndarray,
     assert context.demos
     assert context.reward
     if context.n_fitted and (unseen := episode >= context.n_fitted).any() and not unseen.all():
-        return [Fold(unseen, context.reward)]
+        return [Fold(unseen, context.reward, context.policy)]
     distinct, unit = np.unique(episode, return_inverse=True)
     if len(distinct) == 1:
         unit = np.arange(len(episode)) * _FOLDS // len(episode)
@@ -54,9 +59,15 @@ def make_folds(context: EvalContext, results: CheckResults, episode: np.ndarray,
     tests = [fold == each for each in np.unique(fold)]
     if refits and len(distinct) > 1 and episode.min() < context.n_fitted:
         with results.attempt("Fitting without held-out episodes"), progress_bar("Fitting on folds", None):
-            runs = [refit(context, context.demos[np.unique(episode[~test])]) for test in tests[:refits]]
-            return [Fold(test, run.reward) for test, run in zip(tests, runs, strict=False) if run.reward]
-    return [Fold(test, context.reward) for test in tests]
+            runs = [
+                refit_weights(context, context.demos[np.unique(episode[~test])]) for test in tests[:refits]
+            ]
+            return [
+                Fold(test, run.reward, run.policy)
+                for test, run in zip(tests, runs, strict=False)
+                if run.reward
+            ]
+    return [Fold(test, context.reward, context.policy) for test in tests]
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,6 +166,39 @@ class TableChoices:
         ]
 
 
+class RowChoices:
+    """The choices in a log with no table, where each row is a situation of its own."""
+
+    n_controls = 0  # Planning on rows takes seconds for each.
+    revisits = False
+
+    def __init__(self, context: EvalContext, folds: list[Fold]) -> None:
+        assert context.demos
+        space = context.demos.action_space
+        assert isinstance(space, Discrete)
+        self._context, self.steps = context, context.demos.transitions()
+        self.action, self.situation = self.steps.expert_acts[""] - space.start, np.arange(len(self.steps))
+        soft = {fold.reward: fold.policy for fold in folds if fold.policy and fold.policy.is_soft}
+        self._log_probs = {reward: log_probabilities(policy, self.steps) for reward, policy in soft.items()}
+        first = next(iter(self._log_probs.values()), None)
+        self.available = (
+            np.ones((len(self.steps), int(space.n)), bool) if first is None else np.isfinite(first)
+        )
+        self.available[self.situation, self.action] = True
+
+    def q_values(self, reward: Reward, sign: float = 1) -> list[np.ndarray]:
+        """A fit's own soft-optimal policy gives them. Any other reward is planned for by regressions on the log."""
+        if (q_values := self._log_probs.get(reward)) is None:
+            context = self._context
+            q_values = LoggedDynamics(self.steps, context.discount, context.config.get("horizon")).q_values(
+                reward
+            )
+        return [sign * q_values]
+
+
+Choices = TableChoices | RowChoices
+
+
 def route_policy(context: EvalContext, table: np.ndarray) -> RoutePolicy:
     """Return the path model's policy. A reward under which trips would never end is made costlier until they do."""
     assert context.model
@@ -165,9 +209,7 @@ def route_policy(context: EvalContext, table: np.ndarray) -> RoutePolicy:
     return RoutePolicy(context.model.index, network_of(next_states, table - table.max() - 2))
 
 
-def check_choices(
-    context: EvalContext, results: CheckResults, choices: TableChoices, folds: list[Fold]
-) -> Answer:
+def check_choices(context: EvalContext, results: CheckResults, choices: Choices, folds: list[Fold]) -> Answer:
     reward, episode, available = context.reward, choices.steps.episode, choices.available
     assert reward
     tested = np.logical_or.reduce([fold.test for fold in folds])
@@ -198,19 +240,21 @@ def check_choices(
     def likelihood(each: dict[str, np.ndarray]) -> float:
         return float(each["log-likelihood"].mean())
 
-    rng = context.rng("controls")
-    with progress_bar("Planning for the controls", None):
-        own, negated = acting_on([fold.reward for fold in folds]), acting_on([reward], -1)
-        constant = max((acting_on([each]) for each in constants(reward)), key=likelihood)
-        drawn = [acting_on([untrained(reward, rng, choices.steps)]) for _ in range(choices.n_controls)]
-    chance = scores([_frequencies(each, available) for each in counts])
-    # Soft planning favours staying alive and keeping options open, which is no credit to any reward.
-    floor = max(chance, acting_on([reward], 0), key=likelihood)
+    own = acting_on([fold.reward for fold in folds])
+    floor = negated = chance = scores([_frequencies(each, available) for each in counts])
     cloning = scores(
         [_cloned(context, choices, fold, each) for fold, each in zip(folds, counts, strict=True)]
     )
-    columns = {"constant": constant, "untrained": sorted(drawn, key=likelihood)[len(drawn) // 2]}
-    columns |= {"cloning": cloning, "chance": chance}
+    columns = {"cloning": cloning, "chance": chance}
+    if choices.n_controls:
+        rng = context.rng("controls")
+        with progress_bar("Planning for the controls", None):
+            negated = acting_on([reward], -1)
+            # Soft planning favours staying alive and keeping options open, which is no credit to any reward.
+            floor = max(chance, acting_on([reward], 0), key=likelihood)
+            drawn = [acting_on([untrained(reward, rng, choices.steps)]) for _ in range(choices.n_controls)]
+            columns["untrained"] = sorted(drawn, key=likelihood)[len(drawn) // 2]
+            columns["constant"] = max((acting_on([each]) for each in constants(reward)), key=likelihood)
     in_sample = folds[0].reward is reward and episode[tested].min() < context.n_fitted
     which = "the episodes that it was fitted to" if in_sample else "held-out episodes"
     meanings = {
@@ -231,7 +275,11 @@ def check_choices(
         for name, least in _LEAST_SPAN.items():
             gains = candidate[name] - floor[name]
             span = max(
-                least, *((each[name] - floor[name]).mean() for each in (own, negated, constant, cloning))
+                least,
+                *(
+                    (each[name] - floor[name]).mean()
+                    for each in (own, negated, cloning, columns.get("constant", own))
+                ),
             )
             if gains.mean() > _three_standard_errors(gains, episode[tested]) + 1e-9:
                 shares.append(float(gains.mean() / span))
@@ -245,7 +293,7 @@ def check_choices(
         if skill(negated) >= PREDICTS_WELL:
             return Answer("no", f"{evidence} Its negative explains them.", "backwards")
         return Answer("no", evidence + " A clone does not clearly beat that either." * (not skill(cloning)))
-    n_weights = len(context.features) if context.features and not context.config.get("hidden") else np.inf
+    n_weights = len(context.run.summary()) if context.run and has_weights(context.run) else np.inf
     if in_sample and n_weights * _STEPS_A_WEIGHT > len(episode):
         return Answer.unchecked(
             f"It was not fitted again without some episodes: give others with --demos, or allow --refits 1. {evidence}"
@@ -258,7 +306,7 @@ def _frequencies(counts: np.ndarray, available: np.ndarray) -> np.ndarray:
     return odds / odds.sum(1, keepdims=True)
 
 
-def _cloned(context: EvalContext, choices: TableChoices, fold: Fold, counts: np.ndarray) -> np.ndarray:
+def _cloned(context: EvalContext, choices: Choices, fold: Fold, counts: np.ndarray) -> np.ndarray:
     """Return a clone's probabilities in each situation: by counting or, where few recur, by a network."""
     if not choices.revisits and (clone := clone_of(choices.steps[~fold.test], context.seed)):
         first = np.unique(choices.situation, return_index=True)[1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from irlkit.envs.mdp import TabularMDP
 from irlkit.evaluation.candidates import EnvTable
-from irlkit.evaluation.checks import GOOD, POOR, Answer, CheckResults, result_of
+from irlkit.evaluation.checks import GOOD, Answer, CheckResults, result_of
 from irlkit.evaluation.checks.choices import Boltzmann, Fold, route_policy
 from irlkit.evaluation.context import EvalContext
 from irlkit.evaluation.regret import Yardstick, constant_policy, planned_returns
@@ -155,8 +155,7 @@ def _visit_scores(context: EvalContext, folds: list[Fold], sign: float) -> tuple
     if floor.min() > 1 - _LEAST_SPAN:
         return np.nan, np.nan
     trivial, *scores = ((own - floor) / np.maximum(ceiling - floor, (1 - floor) / 2)).clip(max=1)
-    # Noise can help a plan to resemble the expert, but not make up for one that goes elsewhere.
-    return max(scores) if scores[0] > POOR else scores[0], trivial
+    return max(scores), trivial
 
 
 def _overlaps(

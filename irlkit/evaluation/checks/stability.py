@@ -1,9 +1,11 @@
 """Fit a run again, on other episodes or with another seed, and measure how much its reward changes."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from irlkit.algorithms import ALGORITHMS
 from irlkit.api.fit import fit
@@ -19,19 +21,37 @@ from irlkit.runs.run import Run
 from irlkit.training.destination import reusable_options
 
 _QUICK_PAIRS, _BEARABLE_PAIRS = 5_000, 100_000
+_QUICK_ROWS = 5_000
 _UNSTABLE = 0.4
 
 
-def default_refits(context: EvalContext) -> int:
-    """Return 4 where a fit takes about a second, 1 for a larger one, and 0 where it steps a simulator."""
-    if context.config.get("solver", "value-iteration") != "value-iteration":
-        return 0
+def default_refits(context: EvalContext) -> tuple[int, int]:
+    """Return how many folds to hold out, and how many refits to measure stability by.
+
+    That is 4 where a fit takes well under a second, 1 for a slower one, and 0 where it steps a simulator.
+    """
+    if context.config.get("solver", "value-iteration") != "value-iteration" or context.demos is None:
+        return 0, 0
     if context.model is None:
-        return 1
+        return 4 if context.demos.steps <= _QUICK_ROWS and not context.config.get("hidden") else 1, 0
     cost = context.model.mdp.available.size * (
         20 if context.is_routing or context.config.get("hidden") else 1
     )
-    return 4 if cost <= _QUICK_PAIRS else int(cost <= _BEARABLE_PAIRS)
+    count = 4 if cost <= _QUICK_PAIRS else int(cost <= _BEARABLE_PAIRS)
+    return count, min(count, 1) if _selected(context) else count
+
+
+def _selected(context: EvalContext) -> list[str]:
+    return context.run.diagnostics.get("selected", []) if context.run else []
+
+
+def refit_weights(context: EvalContext, demos: Demos) -> Run:
+    """Fit to other episodes. Features that were selected in a table are kept, since selecting again is slow."""
+    if not (context.features and (selected := _selected(context))):
+        return refit(context, demos)
+    columns = pd.Index(context.features.names).get_indexer(selected)
+    features = replace(context.features, matrix=context.features.matrix[:, columns], names=selected)
+    return refit(context, demos, features=features, select=False)
 
 
 def _refit_options(context: EvalContext) -> dict[str, Any] | None:
