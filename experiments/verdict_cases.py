@@ -136,7 +136,7 @@ class TableTask:
                 if kind == "real fit, no episodes held out"
                 else {"demos": held_out, "refits": 0}
             )
-            env = {} if isinstance(subject, irlkit.Run) else {"env": self.task}
+            env = {"episodes": 1} if isinstance(subject, irlkit.Run) else {"env": self.task}
             yield Case(kind, subject, table.score(reward), changed.score(reward), options | env)
 
     def policies(self, seed: int) -> Iterator[Case]:
@@ -259,7 +259,7 @@ class SimulatorTask:
     steps: int = 0
     """For each training."""
 
-    def mean_return(self, act: Callable[[Any], Any], episodes: int = 60) -> float:
+    def mean_return(self, act: Callable[[Any], Any], episodes: int = 40) -> float:
         total = 0.0
         with self.task.make() as env:
             for seed in range(episodes):
@@ -383,7 +383,7 @@ TASKS: dict[str, dict[str, TableTask | SimulatorTask]] = {
         "macrocells": TableTask(
             Task("irlkit/MacrocellGrid-v0", {"size": 15, "macrocell": 3}, 50), {"noise": 0.1}
         ),
-        "Pendulum": SimulatorTask(Task("Pendulum-v1"), pendulum_terms, 150_000),
+        "Pendulum": SimulatorTask(Task("Pendulum-v1"), pendulum_terms, 120_000),
         "MountainCar": SimulatorTask(Task("MountainCar-v0")),
     },
 }

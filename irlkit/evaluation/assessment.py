@@ -267,7 +267,7 @@ class Assessment:
 
     @property
     def _has_row_choices(self) -> bool:
-        """Whether discrete choices can be scored with no table. In a simulator, ranking is quicker than planning on rows."""
+        """Whether discrete choices can be scored with no table. In a simulator, ranking is quicker."""
         context = self.context
         is_discrete = context.demos is not None and isinstance(context.demos.action_space, Discrete)
         is_soft = context.policy is not None and context.policy.is_soft

@@ -237,8 +237,8 @@ class SampledDistance:
     def _lstd(self) -> tuple[np.ndarray, np.ndarray]:
         """Return φ(s) − γ φ(s′), and the matrix that takes rewards to the weights of V.
 
-        The weights minimise the projected Bellman error, as LSTD does, plus a little of the whole Bellman error. Without
-        that, cut-off episodes can make the system nearly singular, and one huge direction then swamps every reward.
+        The weights minimise the projected Bellman error, as LSTD does, plus a little of the whole Bellman error.
+        Without that, cut-off episodes can make the system nearly singular, and one direction swamps every reward.
         """
         basis = FourierBasis([self._schema.observation_space], [self._batch.obs], self._rng)
         features = basis(self._batch.obs)

@@ -60,7 +60,7 @@ def _reproducing(choices: Answer, objective: Answer, transfer: Answer, truth: An
         if not choices.is_checked:
             return (
                 "untested",
-                "The reward reproduces the episodes that it was fitted to, but is untested as an objective on any others.",
+                "The reward reproduces the fitted episodes, but is untested as an objective on any others.",
             )
         how = "does not explain" if choices.result == "no" else "only partly explains"
         return "partial", f"{opening} roughly, but it {how} the expert's choices."

@@ -1,7 +1,6 @@
 """Fit a run again, on other episodes or with another seed, and measure how much its reward changes."""
 
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,7 @@ def refit_weights(context: EvalContext, demos: Demos) -> Run:
     """Fit to other episodes. Features that were selected in a table are kept, since selecting again is slow."""
     if not (context.features and (selected := _selected(context))):
         return refit(context, demos)
-    columns = pd.Index(context.features.names).get_indexer(selected)
-    features = replace(context.features, matrix=context.features.matrix[:, columns], names=selected)
+    features = context.features.subset(pd.Index(context.features.names).get_indexer(selected))
     return refit(context, demos, features=features, select=False)
 
 
