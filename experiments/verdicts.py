@@ -51,7 +51,8 @@ def grade(half: Literal["tuning", "test"], subjects: Literal["rewards", "policie
         for case in getattr(TASKS[half][name], subjects)(SEEDS[half]):
             with mock.patch.object(retraining, "train", partial(_train_once, {}, on_truth)):
                 grades = [
-                    irlkit.judge(case.subject, truth=truth, **case.options).grade for truth in (True, False)
+                    irlkit.judge(case.subject, truth=truth, brief=True, **case.options).grade
+                    for truth in (True, False)
                 ]
             print(
                 f"{name}: {case.kind}, {case.score:.2f}, {case.changed_score:.2f}:", *grades, file=sys.stderr

@@ -120,17 +120,15 @@ class Assessment:
                     else None
                 )
                 answers["actions"] = skip or check_actions(context, results, may_refit=refits != 0)
-        self._describe_behaviour()
         return answers
 
     def of_reward(self, refits: int | None, retrain: int, changed: Task | None) -> dict[Question, Answer]:
         context, results, answers = self.context, self.results, self.results.answers
-        n_folds, refits = default_refits(context) if refits is None else (refits, refits)
-        if not can_refit(context):
-            n_folds = refits = 0
+        n_folds = self._refits(refits)[0]
         folds: list[Fold] = []
-        with results.attempt("Ranking episodes by it", "choices"):
-            answers["choices"] = self._ranking()
+        if not context.choices:
+            with results.attempt("Ranking episodes by it", "choices"):
+                answers["choices"] = self._ranking()
         with results.attempt("Predicting the choices by it", "choices"):
             if context.choices:
                 folds = make_folds(context, results, context.choices.view.episode, n_folds)
@@ -146,11 +144,24 @@ class Assessment:
             answers["choices"] = replace(answers["choices"], diagnosis="length")
         with results.attempt("Optimising it in a changed world", "transfer"):
             answers["transfer"] = self._transfer(changed, retrain)
+        return answers
 
-        self._describe_behaviour()
-        if refits:
+    def describe(self, refits: int | None) -> None:
+        """Run the checks that say more about the reward or the policy, and have no part in the grade."""
+        context, results, rollouts = self.context, self.results, self._rollouts
+        with results.attempt("Describing its behaviour"):
+            if context.demos:
+                check_coverage(context, results, self.reproduced)
+            if rollouts and rollouts.demos and self.reproduced:
+                check_counts(context, results, rollouts.demos, self.reproduced, rollouts.horizons)
+        if context.reward is None:
+            return
+        if context.choices:
+            with results.attempt("Ranking episodes by it"):
+                self._ranking()
+        if count := self._refits(refits)[1]:
             with results.attempt("Measuring its stability"):
-                check_stability(context, results, refits)
+                check_stability(context, results, count)
         elif context.n_fitted:
             results.gaps.append(
                 "Stability over seeds and resampled episodes, which takes fitting again: --refits 2."
@@ -159,7 +170,11 @@ class Assessment:
         if episodes := Demos.concatenate(list(rivals.values())) if rivals else context.demos:
             with results.attempt("Finding what it depends on"):
                 check_inputs(context, results, episodes.transitions())
-        return answers
+
+    def _refits(self, given: int | None) -> tuple[int, int]:
+        if not can_refit(self.context):
+            return 0, 0
+        return default_refits(self.context) if given is None else (given, given)
 
     def _ranking(self) -> Answer:
         context, rollouts = self.context, self._rival_rollouts
@@ -252,14 +267,6 @@ class Assessment:
         if context.task and self._truth:
             return Answer.unchecked("Give a changed world with --env or --env-kwargs.")
         return Answer.unchecked("Without a true reward, nothing says what the expert would do there.")
-
-    def _describe_behaviour(self) -> None:
-        context, rollouts = self.context, self._rollouts
-        with self.results.attempt("Describing its behaviour"):
-            if context.demos:
-                check_coverage(context, self.results, self.reproduced)
-            if rollouts and rollouts.demos and self.reproduced:
-                check_counts(context, self.results, rollouts.demos, self.reproduced, rollouts.horizons)
 
     @cached_property
     def _true_table(self) -> EnvTable | None:

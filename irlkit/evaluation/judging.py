@@ -109,6 +109,7 @@ def judge(
     success: Measure | None = None,
     measures: Measures = (),
     evaluation: Evaluation | None = None,
+    brief: bool = False,
 ) -> Judgement:
     """Judge a run's reward or, if it has none, its policy.
 
@@ -127,6 +128,7 @@ def judge(
         success: As for `evaluate`.
         measures: As for `evaluate`.
         evaluation: The result of `evaluate`, if you have it already.
+        brief: Leave out the checks that have no part in the grade, which take most of the time in a table.
     """
     if min(refits or 0, retrain, seed) < 0:
         raise IrlkitError("The refits, the steps to retrain for and the seed cannot be negative.")
@@ -147,6 +149,8 @@ def judge(
         grade, verdict = grade_reward(assessment.of_reward(refits, retrain, changed))
     else:
         grade, verdict = grade_policy(assessment.of_policy(evaluation, refits, changed), task is not None)
+    if not brief:
+        assessment.describe(refits)
     results = assessment.results
     if results.errors and not any(each.is_checked for each in results.answers.values()):
         raise results.errors[0]
@@ -172,7 +176,7 @@ def judge(
         results.tables,
         evaluation,
         context,
-        assessment.reproduced,
+        None if brief else assessment.reproduced,
     )
 
 
