@@ -51,12 +51,9 @@ class Assessment:
     def __init__(self, context: EvalContext, truth: bool = True, success: Measure | None = None) -> None:
         self.context, self.results = context, CheckResults()
         self._truth, self._success = truth, success
-        if (
-            context.demos is None
-            and context.run
-            and context.run.manifest.demos
-            and "subsample" in context.config
-        ):
+        # A run that was trained on a recovered reward notes that reward's demonstrations, but was not fitted to them.
+        was_fitted = context.run and context.run.manifest.demos and "subsample" in context.config
+        if was_fitted and context.demos is None:
             self.results.gaps.append(
                 "Whatever needs the demonstrations, which were not found. Give their file: --demos."
             )
@@ -83,9 +80,7 @@ class Assessment:
             policy, deterministic=not (policy.is_soft or isinstance(policy, TabularPolicy))
         )
 
-    def of_policy(
-        self, played: Evaluation | None, refits: int | None, changed: Task | None
-    ) -> dict[Question, Answer]:
+    def of_policy(self, played: Evaluation | None, changed: Task | None) -> dict[Question, Answer]:
         context, results, answers = self.context, self.results, self.results.answers
         assert context.policy
         if played:
@@ -119,7 +114,7 @@ class Assessment:
                     if context.n_fitted == len(context.demos)
                     else None
                 )
-                answers["actions"] = skip or check_actions(context, results, may_refit=refits != 0)
+                answers["actions"] = skip or check_actions(context, results)
         return answers
 
     def of_reward(self, refits: int | None, retrain: int, changed: Task | None) -> dict[Question, Answer]:

@@ -138,7 +138,7 @@ def judge(
         source = replace(source, schema=replace(source.schema, task=None))
     context = open_context(source, demos, None if changed else env, mdp, seed)
     run, task = context.run, changed or context.task
-    if evaluation is None and context.policy and task and (truth or success):
+    if evaluation is None and context.policy and task and (truth or success or measures):
         expert = None if run and run.manifest.demos else context.demos
         evaluation = evaluate(
             run or context.policy, task, episodes, seed=seed, success=success, measures=measures, demos=expert
@@ -148,7 +148,7 @@ def judge(
     if assessment.has_reward:
         grade, verdict = grade_reward(assessment.of_reward(refits, retrain, changed))
     else:
-        grade, verdict = grade_policy(assessment.of_policy(evaluation, refits, changed), task is not None)
+        grade, verdict = grade_policy(assessment.of_policy(evaluation, changed), task is not None)
     if not brief:
         assessment.describe(refits)
     results = assessment.results

@@ -102,8 +102,8 @@ class Evaluation:
 
     @property
     def trivial_policy(self) -> str:
-        """The name of the trivial policy that does best."""
-        return str(self.baselines.index[-1])
+        """The name of the trivial policy with the highest return."""
+        return str(self.baselines["return"].fillna(-np.inf).idxmax())
 
     @property
     def trivial_return(self) -> float:

@@ -99,7 +99,14 @@ def _fit_and_score(job: Job, folder: Path) -> Outcome:
         }
         outcome["measures"] = evaluation.measures["mean"].to_dict()
     judgement = judge(
-        run, demos, env=job.env, refits=0, seed=job.seed, success=job.success, evaluation=evaluation
+        run,
+        demos,
+        env=job.env,
+        refits=0,
+        seed=job.seed,
+        success=job.success,
+        evaluation=evaluation,
+        brief=True,
     )
     return outcome | {"grade": judgement.grade, "verdict": " ".join([judgement.verdict, *judgement.findings])}
 

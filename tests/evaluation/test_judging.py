@@ -58,7 +58,7 @@ def test_the_grade_follows_what_planning_on_the_reward_achieves(reward, with_tru
     judgement = irlkit.judge(reward, demos)
     assert 1 - judgement.checks["value"]["regret"] == pytest.approx(Table(HAZARDS).score(reward), abs=1e-6)
     assert judgement.grade == with_truth
-    blind = irlkit.judge(reward, demos, truth=False)
+    blind = irlkit.judge(reward, demos, truth=False, brief=True)
     assert blind.grade == without
     assert not blind.checks.index.str.contains("STARC|regret|correlation").any()
 
@@ -67,13 +67,13 @@ def test_the_grade_follows_what_planning_on_the_reward_achieves(reward, with_tru
 def test_a_reward_that_memorises_the_route_fails_in_a_changed_world(truth):
     lake = irlkit.record("FrozenLake8x8-v1", episodes=50)
     memorised = irlkit.judge(
-        irlkit.fit("maxent", lake, features="one-hot"), truth=truth, refits=1, episodes=2
+        irlkit.fit("maxent", lake, features="one-hot"), truth=truth, refits=1, episodes=2, brief=True
     )
     assert memorised.grade == "partial"
     assert list(memorised.answers["answer"][["choices", "objective", "transfer"]]) == ["yes", "yes", "no"]
     # The environment's own table is a mean over outcomes, and is not blamed when their odds change.
     for reward in (1.0 * (np.arange(64) == 63), read_table(irlkit.Task("FrozenLake8x8-v1").make())[1]):
-        assert irlkit.judge(reward, lake, truth=truth).grade == "good"
+        assert irlkit.judge(reward, lake, truth=truth, brief=True).grade == "good"
 
 
 def test_a_trivial_policy_sets_the_floor_of_regret():
@@ -186,7 +186,7 @@ def test_a_run_finds_its_demonstrations_but_holds_no_copy(cli):
 
 def test_only_held_out_episodes_can_stand_in_for_the_truth(demos):
     run = irlkit.fit("maxent", demos[:30], features="one-hot")
-    options = {"refits": 0, "truth": False}
+    options = {"refits": 0, "truth": False, "brief": True}
     assert irlkit.judge(run, demos[30:], **options).grade == "good"
     assert irlkit.judge(run, irlkit.record(HAZARDS, "random", 20, seed=1), **options).grade == "no-better"
     assert irlkit.judge(run, **options).grade == "untested"
@@ -241,7 +241,9 @@ def test_a_run_whose_own_task_cannot_be_made_is_still_scored_in_another(cli):
 
 def test_a_plan_on_a_coarse_grid_is_tried_in_the_simulator():
     demos = irlkit.record("MountainCar-v0", lambda obs: 2 * int(obs[1] > 0), 5)
-    judgement = irlkit.judge(irlkit.fit("maxent", demos, bins=9, features="rbf:4+step"), refits=0, episodes=2)
+    judgement = irlkit.judge(
+        irlkit.fit("maxent", demos, bins=9, features="rbf:4+step"), refits=0, episodes=2, brief=True
+    )
     assert judgement.checks["cloning"]["action agreement"] > 0.9
     assert "played in the simulator" in judgement.answers["evidence"]["objective"]
 
@@ -254,9 +256,9 @@ def wide_log(weights, episodes=60):
 
 
 def test_a_reward_on_rows_is_judged_by_held_out_choices_and_is_untested_as_an_objective(cli):
-    log = wide_log([2, -1, 0, 0, 0, 0])
+    log = wide_log([2, -1, 0, 0, 0, 0], 40)
     log.save("log.h5")
-    irlkit.fit("maxent", "log.h5", discount=0.9, out="run")
+    irlkit.fit("maxent", "log.h5", features="columns:action", discount=0.9, out="run")
     printed = cli("eval run --json --refits 1").json
     assert (printed["grade"], printed["answers"]["choices"]["answer"], printed["findings"]) == (
         "untested",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import pandas as pd
+from numpy.linalg import LinAlgError
 
 from irlkit.errors import IrlkitError
 
@@ -48,7 +49,7 @@ class CheckResults:
     findings: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """What could not be checked, other than the questions, and how to make up for it."""
-    errors: list[IrlkitError] = field(default_factory=list)
+    errors: list[Exception] = field(default_factory=list)
 
     def add(self, check: str, meaning: str, value: float, **beside: float | None) -> None:
         numbers = {name: float(each) for name, each in beside.items() if each is not None}
@@ -59,7 +60,7 @@ class CheckResults:
         """Run a check. If it fails, say so among the findings and go on with the others."""
         try:
             yield
-        except IrlkitError as error:
+        except (IrlkitError, LinAlgError) as error:
             self.errors.append(error)
             self.findings.append(f"{what} failed: {error}")
             if question:

@@ -60,7 +60,7 @@ def action_probabilities(policy: Policy, steps: Transitions, n_training: int) ->
     return (1 - floor) * np.exp(log_probs) + floor / log_probs.shape[1]
 
 
-def check_actions(context: EvalContext, results: CheckResults, may_refit: bool) -> Answer:
+def check_actions(context: EvalContext, results: CheckResults) -> Answer:
     assert context.demos
     assert context.policy
     steps, policy = context.demos.transitions(), context.policy
@@ -68,13 +68,7 @@ def check_actions(context: EvalContext, results: CheckResults, may_refit: bool) 
     which, is_held_out = "held-out episodes.", context.n_fitted < len(context.demos)
     if is_held_out and context.n_fitted:
         training, test = steps[steps.episode < context.n_fitted], steps[steps.episode >= context.n_fitted]
-    elif (
-        not is_held_out
-        and may_refit
-        and can_refit(context)
-        and "max_updates" in context.config
-        and len(steps) >= 10
-    ):
+    elif not is_held_out and can_refit(context) and "max_updates" in context.config and len(steps) >= 10:
         training, test = steps.split(0.25, context.rng("split"))
         ceiling = _IMAGE_UPDATES if has_images(policy.observation_space) else _STAND_IN_UPDATES
         updates = min(ceiling, context.config["max_updates"] or ceiling)

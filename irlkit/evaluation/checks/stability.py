@@ -86,6 +86,7 @@ def refit(context: EvalContext, demos: Demos, **changes: Any) -> Run:
 
 def check_stability(context: EvalContext, results: CheckResults, refits: int) -> None:
     assert context.demos
+    assert context.reward
     demos, rng = context.demos[: context.n_fitted], context.rng("resamples")
     space: ExactDistance | SampledDistance
     if context.model and context.choices:
@@ -94,7 +95,7 @@ def check_stability(context: EvalContext, results: CheckResults, refits: int) ->
     else:
         space = SampledDistance(demos, context.discount, context.seed)
     metric: Metric = "starc" if context.choices or demos.has_actions else "epic"
-    own = space.canonical(context.run or "", (metric,))[metric]
+    own = space.canonical(context.reward, (metric,))[metric]
     seed = context.config["seed"]
     trials = {"other seeds": [(demos, seed + 1 + each) for each in range(-(-refits // 2))]}
     if len(demos) > 1:
