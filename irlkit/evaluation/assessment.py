@@ -48,8 +48,10 @@ _MAX_COUNTED_STEPS = 20_000
 
 
 class Assessment:
-    def __init__(self, context: EvalContext, truth: bool = True, success: Measure | None = None) -> None:
-        self.context, self.results = context, CheckResults()
+    def __init__(
+        self, context: EvalContext, truth: bool = True, success: Measure | None = None, brief: bool = False
+    ) -> None:
+        self.context, self.results = context, CheckResults(brief)
         self._truth, self._success = truth, success
         # A run that was trained on a recovered reward notes that reward's demonstrations, but was not fitted to them.
         was_fitted = context.run and context.run.manifest.demos and "subsample" in context.config

@@ -144,7 +144,7 @@ def judge(
             run or context.policy, task, episodes, seed=seed, success=success, measures=measures, demos=expert
         )
 
-    assessment = Assessment(context, truth, success)
+    assessment = Assessment(context, truth, success, brief)
     if assessment.has_reward:
         grade, verdict = grade_reward(assessment.of_reward(refits, retrain, changed))
     else:

@@ -31,7 +31,8 @@ from irlkit.tabular.planning import policy_iteration, policy_values
 from irlkit.tabular.reward import TabularReward, reward_table
 
 RETRAINING_STEPS = 150_000
-_UNTRAINED_PLANS, _MAX_CONSTANT_ACTIONS, _EPISODES = 5, 8, 30
+UNTRAINED_PLANS = 5
+_MAX_CONSTANT_ACTIONS, _EPISODES = 8, 30
 _LEAST_SPAN = 0.01
 
 
@@ -117,7 +118,7 @@ def regret(
     else:
         discount = default_discount([source], task) if discount is None else discount
         yardstick = Yardstick(table.model.mdp, table.rewards, discount)
-        returns = planned_returns(candidate, table.model, yardstick, seed)
+        returns = planned_returns(candidate, table.model, yardstick, seed, UNTRAINED_PLANS)
     result = pd.Series(returns, name="return").rename_axis("policy for").to_frame()
     best, span = returns["true"], returns["true"] - returns["random"]
     score = (result["return"] - returns["random"]) / span if span > 1e-9 * abs(best) else np.nan
@@ -141,7 +142,9 @@ def _table_for(task: Task, reward: Reward | None, seed: int) -> EnvTable | None:
     return EnvTable(FittedModel(mdp, TabularIndex.of(mdp, env.observation_space)), rewards)
 
 
-def planned_returns(reward: Reward, model: FittedModel, yardstick: Yardstick, seed: int) -> dict[str, float]:
+def planned_returns(
+    reward: Reward, model: FittedModel, yardstick: Yardstick, seed: int, n_untrained: int
+) -> dict[str, float]:
     rng = np.random.default_rng([seed, *b"controls"])
 
     def value(each: Reward) -> float:
@@ -150,7 +153,7 @@ def planned_returns(reward: Reward, model: FittedModel, yardstick: Yardstick, se
     return {
         "reward": value(reward),
         "constant": max(map(value, constants(reward))),
-        "untrained": float(np.median([value(untrained(reward, rng)) for _ in range(_UNTRAINED_PLANS)])),
+        "untrained": float(np.median([value(untrained(reward, rng)) for _ in range(n_untrained)])),
         "true": yardstick.optimal,
         "random": yardstick.random,
         "trivial": yardstick.trivial,

@@ -43,6 +43,8 @@ def result_of(score: float, good: float = GOOD, poor: float = POOR) -> Result:
 
 @dataclass(eq=False)
 class CheckResults:
+    brief: bool = False
+    """Whether one untrained control will do, where the controls have no part in the answer."""
     answers: dict[Question, Answer] = field(default_factory=dict)
     rows: dict[str, dict[str, float | str]] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)

@@ -252,7 +252,10 @@ def check_choices(context: EvalContext, results: CheckResults, choices: Choices,
             negated = acting_on([reward], -1)
             # Soft planning favours staying alive and keeping options open, which is no credit to any reward.
             floor = max(chance, acting_on([reward], 0), key=likelihood)
-            drawn = [acting_on([untrained(reward, rng, choices.steps)]) for _ in range(choices.n_controls)]
+            drawn = [
+                acting_on([untrained(reward, rng, choices.steps)])
+                for _ in range(1 if results.brief else choices.n_controls)
+            ]
             columns["untrained"] = sorted(drawn, key=likelihood)[len(drawn) // 2]
             columns["constant"] = max((acting_on([each]) for each in constants(reward)), key=likelihood)
     in_sample = folds[0].reward is reward and episode[tested].min() < context.n_fitted

@@ -13,7 +13,7 @@ from irlkit.evaluation.candidates import EnvTable
 from irlkit.evaluation.checks import GOOD, Answer, CheckResults, result_of
 from irlkit.evaluation.checks.choices import Boltzmann, Fold, route_policy
 from irlkit.evaluation.context import EvalContext
-from irlkit.evaluation.regret import Yardstick, constant_policy, planned_returns
+from irlkit.evaluation.regret import UNTRAINED_PLANS, Yardstick, constant_policy, planned_returns
 from irlkit.models.reward import Reward
 from irlkit.tabular.indexed import IndexedTransitions, destinations
 from irlkit.tabular.planning import Resolvent, policy_iteration
@@ -31,7 +31,9 @@ _MAX_TRIPS = 100
 def check_regret(context: EvalContext, results: CheckResults, table: EnvTable, where: str = "") -> Answer:
     assert context.reward
     model, yardstick = table.model, Yardstick(table.model.mdp, table.rewards, context.discount)
-    returns = planned_returns(context.reward, model, yardstick, context.seed)
+    returns = planned_returns(
+        context.reward, model, yardstick, context.seed, 1 if results.brief else UNTRAINED_PLANS
+    )
     scores = {name: yardstick.score(value) for name, value in returns.items()}
     if np.isnan(score := scores["reward"]):
         return Answer.unchecked(f"By the true reward{where}, a trivial policy is as good as any.")

@@ -34,7 +34,7 @@ def check_truth(context: EvalContext, results: CheckResults, table: EnvTable | N
     if np.isnan(true["starc"].distance(true["starc"])):
         return Answer.unchecked("The true reward is constant on the steps that could be compared.")
     rng = context.rng("controls")
-    drawn = [untrained(context.reward, rng, sample) for _ in range(_UNTRAINED)]
+    drawn = [untrained(context.reward, rng, sample) for _ in range(1 if results.brief else _UNTRAINED)]
     controls = [space.canonical(each, METRICS) for each in (*constants(context.reward), *drawn)]
     for metric in METRICS:
         value, bonus, cost, *others = (each[metric].distance(true[metric]) for each in (own, *controls))
