@@ -5,10 +5,12 @@ Install the task with `pip install --no-deps gym-pusht==0.1.8` and `pip install 
 
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import cyclopts
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 
 import irlkit
 from experiments.common import SEEDS, by_name, report, timed
@@ -36,18 +38,38 @@ def scores(
     return {"score": best.mean(), "success": np.mean(best >= 1)}
 
 
+def exported(run: irlkit.Run, obs: np.ndarray) -> dict[str, float]:
+    """The CPU time of a step of the ONNX file, which predicts a whole chunk, and its largest error in pixels."""
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    with TemporaryDirectory() as folder:
+        irlkit.export_policy(run, path := Path(folder, "policy.onnx"))
+        session = onnxruntime.InferenceSession(path, settings)
+    seconds, errors, state = 0.0, [], None
+    carried = np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
+    for row in obs:
+        took, (action, carried) = timed(partial(session.run, None, {"obs": row[None], "state": carried}))
+        own, state = run.policy.predict(row, state)
+        seconds += took
+        errors.append(np.abs(action[0] - own).max())
+    return {"onnx_ms": 1000 * seconds / len(obs), "onnx_error": max(errors)}
+
+
 def outcome(
     algorithm: str, demos: irlkit.Demos, obs_type: str = "state", **options: object
 ) -> dict[str, float]:
     seconds, run = timed(partial(irlkit.fit, algorithm, demos, **options))
-    return scores(run, obs_type=obs_type) | {"seconds": seconds}
+    row = scores(run, obs_type=obs_type) | {"seconds": seconds}
+    return row | exported(run, demos[0].observations) if (algorithm, obs_type) == ("flow", "state") else row
 
 
 @app.command
 def state(data: Path, algorithm: str = "flow", episodes: int = 206, seeds: int = 3) -> None:
     demos = irlkit.import_demos(data / "pusht_human.csv")[:episodes]
-    rows = [outcome(algorithm, demos, seed=seed) for seed in SEEDS[:seeds]]
-    report("pusht", {f"{algorithm}, {episodes} episodes": by_name(rows)})
+    rows = []
+    for seed in SEEDS[:seeds]:
+        rows.append(outcome(algorithm, demos, seed=seed))
+        report("pusht", {f"{algorithm}, {episodes} episodes": by_name(rows)})
 
 
 @app.command

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 import irlkit
+from irlkit.envs.task import as_task
+from irlkit.rollout import episode_seeds, opened, run_in_waves
 
 HOPPER = ("hopper.csv", "Hopper-v5", (3717, 23))
 HALF_CHEETAH = ("halfcheetah.csv", "HalfCheetah-v5", (4035, -262))
@@ -14,9 +17,11 @@ HALF_CHEETAH = ("halfcheetah.csv", "HalfCheetah-v5", (4035, -262))
 
 
 def mean_return(run: irlkit.Run, episodes: int = 50, env: Any = None) -> float:
-    """On starts that no fit sees."""
-    task = env or irlkit.Task.from_json(run.schema.task)
-    return irlkit.record(task, run, episodes, seed=1000 + run.config["seed"]).mean_return
+    """On the starts of `anchors`, which no fit sees."""
+    task = as_task(env) if env else irlkit.Task.from_json(run.schema.task)
+    seeds = list(islice(episode_seeds(1000 + run.config["seed"], "record"), episodes))
+    with opened(task, 25) as envs:
+        return float(np.mean([episode.rewards.sum() for episode in run_in_waves(envs, run.policy, seeds)]))
 
 
 def anchors(env: Any, seed: int, episodes: int = 50) -> tuple[float, float]:

@@ -13,6 +13,7 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, category_ranges, leaves, scalar_count, shape_of
 from irlkit.data.transitions import Transitions
 from irlkit.models.encoder import Tensors
+from irlkit.models.flow_head import TIME
 from irlkit.models.networks import PolicyModule
 from irlkit.models.neural_policy import NeuralPolicy
 from irlkit.models.policy import Policy
@@ -46,7 +47,7 @@ def in_chunks(steps: Transitions, length: int) -> Transitions:
 
 
 class ChunkStep(PolicyModule):
-    """Carries out a predictor's chunks. The state is the predictor's own, the position, and the chunk's actions."""
+    """Carries out a predictor's chunks. The state is the predictor's own, the time, and the chunk's actions."""
 
     def __init__(self, predictor: PolicyModule, action_space: Space, executed: int) -> None:
         super().__init__()
@@ -56,22 +57,21 @@ class ChunkStep(PolicyModule):
         self.state_size = sum(self._parts)
 
     def forward(self, obs: Tensors, state: Tensor) -> tuple[Tensors, Tensor]:
-        memory, position, waiting = state.split(self._parts, 1)
-        predicted, memory = self.predictor(obs, memory)
+        memory, time, waiting = state.split(self._parts, 1)
+        predicted, memory = self.predictor(obs | {TIME: time[:, 0]}, memory)
         by_step = [
             chunk.float().unflatten(1, (-1, size))
             for chunk, size in zip(predicted.values(), self._sizes.values(), strict=True)
         ]
         fresh = torch.cat(by_step, 2)[:, : self._executed].flatten(1)
-        waiting = torch.where(position == 0, fresh, waiting)
+        waiting = torch.where(time.long() % self._executed == 0, fresh, waiting)
         sizes = list(self._sizes.values())
         actions = dict(zip(self._sizes, waiting[:, : sum(sizes)].split(sizes, 1), strict=True))
-        position = torch.where(position + 1 < self._executed, position + 1, 0)
-        return actions, torch.cat([memory, position, waiting.roll(-sum(sizes), 1)], 1)
+        return actions, torch.cat([memory, time + 1, waiting.roll(-sum(sizes), 1)], 1)
 
 
 class ChunkedPolicy(Policy):
-    """Its state holds the chunks that are being carried out, and how far each has got."""
+    """Its state holds the chunks that are being carried out, how far each has got, and the time in each episode."""
 
     kind: ClassVar[str] = "chunks"
 
@@ -90,7 +90,8 @@ class ChunkedPolicy(Policy):
 
     def act(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
         chunks: Leaves
-        memory, chunks, position = state or (None, {}, 0)
+        memory, chunks, position, time = state or (None, {}, 0, 0)
+        time = np.where(starts, 0, time)
         position = np.where(starts, 0, position) % self._executed
         if (masks := obs.get(MASK)) is not None:
             if chunks:  # A chunk is given up at an action that turns out not to be available.
@@ -100,12 +101,12 @@ class ChunkedPolicy(Policy):
         if not (position == 0).any():
             memory = self._predictor.observe(obs, memory, starts) if self.has_memory else None
         else:
-            fresh, memory = self._predictor.act(obs, memory, starts, deterministic)
+            fresh, memory = self._predictor.act(obs | {TIME: time}, memory, starts, deterministic)
             chunks = {
                 path: np.where(position[:, None] == 0, new, (chunks or fresh)[path])
                 for path, new in fresh.items()
             }
-        return self._due(chunks, position), (memory, chunks, position + 1)
+        return self._due(chunks, position), (memory, chunks, position + 1, time + 1)
 
     def _due(self, chunks: Leaves, position: np.ndarray) -> Leaves:
         rows = np.arange(len(position))

@@ -17,7 +17,7 @@ from irlkit.data.spaces import BLOCK_ROWS, Leaves, check_values, concatenate, in
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
 from irlkit.models.encoder import Encoder, Tensors, UserNetwork, as_tensors, sample_of
-from irlkit.models.flow_head import FlowHead, TwoPassHead
+from irlkit.models.flow_head import TIME, FlowHead, TwoPassHead
 from irlkit.models.heads import Head, MixtureHead, Style, as_actions, head_for
 from irlkit.models.masks import KnownMasks, masked
 from irlkit.models.networks import (
@@ -195,13 +195,21 @@ class PolicyNetwork(nn.Module):
         return targets | {MASK: obs[MASK]} if MASK in obs else targets
 
     def sample(
-        self, features: Tensor, rng: np.random.Generator | None, mask: Tensor | None = None
+        self,
+        features: Tensor,
+        rng: np.random.Generator | None,
+        mask: Tensor | None = None,
+        time: Tensor | None = None,
     ) -> Tensors:
-        """Sampled actions or, without `rng`, the likeliest: in the network's units, and before any clipping."""
-        return {
-            path: self.heads[path].sample(outputs, rng)
-            for path, outputs in self.outputs(features, mask).items()
-        }
+        """Sampled actions or, without `rng`, deterministic ones: in the network's units, and before any clipping."""
+        samples = {}
+        for path, outputs in self.outputs(features, mask).items():
+            head = self.heads[path]
+            if isinstance(head, FlowHead) and rng is None and time is not None:
+                samples[path] = head.sample_at(outputs, time)
+            else:
+                samples[path] = head.sample(outputs, rng)
+        return samples
 
     def log_prob(self, features: Tensor, samples: Tensors) -> Tensor:
         outputs = self.outputs(features, samples.get(MASK))
@@ -282,7 +290,7 @@ class NetworkStep(PolicyModule):
         if network.memory:
             features, state = network.unroll(features[:, None], state)
             features = features[:, 0]
-        return network.decoded(network.sample(features, None, network.masks(obs)), obs), state
+        return network.decoded(network.sample(features, None, network.masks(obs), obs.get(TIME)), obs), state
 
 
 class NeuralPolicy(Policy):
@@ -315,7 +323,7 @@ class NeuralPolicy(Policy):
             tensors = as_tensors(obs)
             features, state = self._features(tensors, state, starts)
             samples = self.network.sample(
-                features, None if deterministic else self.rng, self.network.masks(tensors)
+                features, None if deterministic else self.rng, self.network.masks(tensors), tensors.get(TIME)
             )
             return self.network.actions(samples, tensors), state
 

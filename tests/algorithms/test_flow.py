@@ -230,3 +230,16 @@ def test_info_suggests_it_for_several_modes_and_not_for_noise_or_sharp_switches(
 def test_info_suggests_it_for_peoples_pushing_and_not_for_an_agents_hopping(real_data):
     assert suggests_flow(irlkit.import_demos(real_data / "pusht_human.csv"))
     assert not suggests_flow(irlkit.import_demos(real_data / "hopper.csv"))
+
+
+def test_chunks_start_from_noise_that_changes_with_time_and_repeats(reacher):
+    def chunk_starts():
+        state, actions = None, []
+        for _ in range(9):
+            action, state = reacher.policy.predict(np.float32([1, 1, 0.5, 1]), state)
+            actions.append(action.tolist())
+        return actions[0], actions[8]
+
+    first, second = chunk_starts()
+    assert first != second
+    assert (first, second) == chunk_starts()
