@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from irlkit.api.record import record as record
     from irlkit.api.replan import replan as replan
     from irlkit.api.train import train as train
+    from irlkit.api.what_if import what_if as what_if
     from irlkit.data.batch import Batch as Batch
     from irlkit.data.demos import Demos as Demos
     from irlkit.data.episode import Episode as Episode
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from irlkit.reporting.page import report as report
     from irlkit.rl import make_learner as make_learner
     from irlkit.rl.collector import Collector as Collector
+    from irlkit.runs.comparison import compare_runs as compare_runs
     from irlkit.runs.exports import export_policy as export_policy
     from irlkit.runs.run import Run as Run
     from irlkit.runs.run import load_run as load_run
@@ -69,6 +71,7 @@ _HOMES = {
     "Schema": "data.schema",
     "TabularMDP": "envs.mdp",
     "Task": "envs.task",
+    "compare_runs": "runs.comparison",
     "evaluate": "evaluation.returns",
     "export_demos": "api.exchange",
     "export_policy": "runs.exports",
@@ -87,6 +90,7 @@ _HOMES = {
     "reward_distances": "evaluation.distances",
     "sweep": "sweeping",
     "train": "api.train",
+    "what_if": "api.what_if",
 }
 
 __all__ = ["IrlkitError", "IrlkitWarning"]

@@ -10,6 +10,7 @@ In a table, likelihood/causal.py has the log-likelihood and its derivatives, and
 optimiser. On the rows of a log, likelihood/ccp.py replaces the table by regressions.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -17,8 +18,10 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from irlkit.algorithms.likelihood.discount import with_estimated_discount
 from irlkit.algorithms.likelihood.on_rows import fit_on_rows
 from irlkit.algorithms.likelihood.on_table import fit_on_table
+from irlkit.algorithms.likelihood.weighting import is_column, sampling_weights
 from irlkit.algorithms.needs import MAX_COLUMNS
 from irlkit.algorithms.tabular_problem import PAIRS_NEED_PATHS, POLYNOMIAL_NOTE, ModelOptions, tabular_problem
 from irlkit.data.demos import Demos
@@ -27,8 +30,8 @@ from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table
 from irlkit.envs.mdp import MAX_GRID_AXES, has_few_states
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError, unknown
-from irlkit.options import Input
-from irlkit.progress import progress_bar
+from irlkit.options import Input, KeyValues
+from irlkit.progress import Advance, progress_bar
 from irlkit.rows.features import RowFeatures, action_labels, works_on_rows
 from irlkit.tabular.discretise import can_discretise
 from irlkit.tabular.estimate import grid_for
@@ -45,8 +48,14 @@ class Options(ModelOptions):
     """The model: a table of transitions or of a graph's edges, or an .npz of arrays. "logs" estimates a table,
     and "rows" does without one. By default the environment's, else whichever of those two suits the data."""
     features: Input = None
-    """Columns by name, columns, one-hot, step, action, grid:N, rbf:N or polynomial:N, joined by +, where
-    NAME:action varies by action; a table; or file.py:function. By default the model's own, else a selection."""
+    """A formula like 'action + time + cost:income + I(wait / 60)', which may also hold columns, one-hot, step, grid:N,
+    rbf:N or polynomial:N; a table; or file.py:function. By default the model's own, else a selection."""
+    fixed: KeyValues = None
+    """Weights that are known, like cost=-1."""
+    sampling_weights: Input = None
+    """An observation's column, or a table of episode ids and `weight`; from Python, also one number an episode."""
+    estimate_discount: bool = False
+    """Estimate the discount too, with a profile interval. If it is not identified, --discount stands."""
     select: bool | None = None
     """Keep only the features that the choices call for. By default, if neither features nor l2 are given."""
     available: Literal["all", "seen"] = "all"
@@ -73,6 +82,7 @@ class Options(ModelOptions):
     @property
     def selects(self) -> bool:
         is_open = self.features is None and self.l2 is None and not self.hidden and self.model == "causal"
+        is_open &= not (self.fixed or self.estimate_discount)
         return is_open if self.select is None else self.select
 
     @property
@@ -90,6 +100,18 @@ class Options(ModelOptions):
             raise IrlkitError("--select goes with a linear reward and the causal model.")
         if self.is_anchored and not self.hidden:
             raise IrlkitError("--anchor and --anchor-reward go with a neural reward. Add --hidden 32 32.")
+        if (self.fixed or self.estimate_discount) and (self.hidden or self.select):
+            raise IrlkitError(
+                "--fixed and --estimate-discount go with a linear reward, and without --select."
+            )
+        if self.estimate_discount and (self.model == "paths" or self.l2 or self.sampling_weights is not None):
+            raise IrlkitError(
+                "--estimate-discount needs the causal model, with no penalty and no sampling weights."
+            )
+        for name, value in (self.fixed or {}).items():
+            if not (isinstance(value, int | float) and np.isfinite(value)):
+                raise IrlkitError(f"The fixed weight of {name} must be a number, not {value!r}.")
+        sampling_weights(self.sampling_weights, demos.transitions())
         super().check(demos, task)
         if choose_rows(self, demos, task)[0]:
             labels = [str(label) for label in action_labels(demos.schema)]
@@ -110,14 +132,13 @@ def fit(problem: Problem, options: Options) -> Result:
         options = options.model_copy(update={"discount": 1.0})
     on_rows, reason = choose_rows(options, problem.demos, problem.task)
     with progress_bar("Maximising the likelihood", None) as advance:
-        if on_rows:
-            result = fit_on_rows(problem, options, _discount(options, problem.task), advance)
-        else:
-            trips = options.model == "paths"
-            tabular = tabular_problem(
-                problem, options, trips=trips, seen_only=trips or options.available == "seen"
-            )
-            result = fit_on_table(tabular, options, problem.rng, advance)
+        fit_with = _fitter(problem, options, on_rows, advance)
+        result = (
+            with_estimated_discount(fit_with, options) if options.estimate_discount else fit_with(options)
+        )
+    if is_column(options.sampling_weights):
+        result.diagnostics["weighted_by_column"] = True
+        result.resolved["sampling_weights"] = options.sampling_weights
     diagnostics = {"model": result.diagnostics["model"], "why": reason} | result.diagnostics
     if isinstance(options.features, str) and "polynomial" in options.features and on_rows:
         diagnostics["notes"].append(POLYNOMIAL_NOTE)
@@ -127,6 +148,22 @@ def fit(problem: Problem, options: Options) -> Result:
             "end, the features need one for being alive (add +step); otherwise try other features."
         )
     return replace(result, diagnostics=diagnostics)
+
+
+def _fitter(
+    problem: Problem, options: Options, on_rows: bool, advance: Advance
+) -> Callable[[Options], Result]:
+    """Set the problem up once, for fits that may differ in their discount."""
+    if on_rows:
+        return lambda each: fit_on_rows(problem, each, _discount(each, problem.task), advance)
+    trips = options.model == "paths"
+    tabular = tabular_problem(problem, options, trips=trips, seen_only=trips or options.available == "seen")
+
+    def fit_with(each: Options) -> Result:
+        model = tabular.model if each.discount is None else replace(tabular.model, discount=each.discount)
+        return fit_on_table(replace(tabular, model=model), each, problem.rng, advance)
+
+    return fit_with
 
 
 def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool, str]:
@@ -160,6 +197,8 @@ def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool
                 f"A table takes discrete states or at most {MAX_GRID_AXES} numbers, not {space}, but {wants_table}."
             )
         return False, wants_table
+    if not _masks_follow_the_state(demos):
+        return True, "the available actions differ from row to row"
     if isinstance(space, Discrete):
         return False, "the states are discrete, so a table loses nothing"
     if not has_few_states(space):
@@ -174,6 +213,14 @@ def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool
     if grid.size * _STEPS_A_CELL > len(steps):
         return True, f"the columns have {grid.size:,} combinations, too many for {len(steps):,} steps"
     return False, "the columns are whole numbers with few combinations, so a table loses nothing"
+
+
+def _masks_follow_the_state(demos: Demos) -> bool:
+    if demos.available is None or not has_few_states(demos.observation_space):
+        return True
+    steps = demos.transitions()
+    states = steps.obs[""].reshape(len(steps), -1)
+    return len(np.unique(states, axis=0)) == len(np.unique(np.hstack([states, demos.available]), axis=0))
 
 
 def _need_of_a_table(options: Options, demos: Demos) -> str | None:

@@ -13,6 +13,7 @@ import pandas as pd
 from gymnasium.spaces import Discrete
 from pydantic import Field, PositiveInt
 
+from irlkit.data.availability import flag_labels
 from irlkit.data.demos import Demos
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Categories, discrete_values
@@ -20,7 +21,7 @@ from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read
 from irlkit.envs.mdp import MAX_GRID_AXES, TabularMDP, has_few_states
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError, listing
-from irlkit.models.feature_sources import build_features, check_source, is_named
+from irlkit.models.feature_sources import build_features, check_source, is_named, parts_in_model
 from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
@@ -57,8 +58,8 @@ class ModelOptions(FitOptions):
     terminal: tuple[str | int, ...] = ()
     """States where episodes end, for a model given as a file."""
     features: Input = None
-    """one-hot, step, action, grid:N, rbf:N or polynomial:N, alone or joined by +; a table; or file.py:function.
-    By default the model's own, else one-hot for discrete states and rbf for continuous ones."""
+    """A formula of columns, one-hot, step, action, grid:N, rbf:N or polynomial:N, joined by +; a table; or
+    file.py:function. By default the model's own, else one-hot for discrete states and rbf for continuous ones."""
     per_action: bool = False
     """Give each action its own weight for each feature."""
     bins: PositiveInt | None = None
@@ -73,7 +74,8 @@ class ModelOptions(FitOptions):
         if self.terminal and (self.mdp is None or is_word):
             raise IrlkitError("--terminal goes with a model that is given as a file.")
         if isinstance(self.features, str | os.PathLike):
-            check_source(os.fspath(self.features), demos.schema.observation_columns)
+            has_model = not is_word and (self.mdp is not None or task is not None)
+            check_source(os.fspath(self.features), demos.schema, has_model)
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ class TabularProblem:
     notes: list[str]
     has_named_features: bool
     """Whether the features can be built again from their names."""
+    formula: str | None = None
+    """The features' text, if it reads columns and names no file or code."""
 
     @property
     def mdp(self) -> TabularMDP:
@@ -212,7 +216,7 @@ class TabularProblem:
         return self.features.scaled(self.units)
 
     def with_features(self, named: str) -> "TabularProblem":
-        return replace(self, features=build_features(named, self.mdp), has_named_features=True)
+        return replace(self, features=build_features(named, self.mdp), has_named_features=True, formula=None)
 
     def agreement(self, policy: np.ndarray) -> float:
         """The share of demonstrated actions that are the policy's likeliest."""
@@ -245,7 +249,9 @@ class TabularProblem:
         resolved = {"discount": model.discount} | {
             name: diagnostics[name] for name in ("l2",) if name in diagnostics
         }
-        kept = FittedModel(self.mdp, self.index, None if self.has_named_features else self.features)
+        resolved |= {"features": self.formula} if self.formula else {}
+        features = None if self.has_named_features else self.features
+        kept = FittedModel(self.mdp, self.index, features, self.formula)
         steps = model.env_steps + env_steps
         return Result(
             policy, metrics, diagnostics, reward, steps, resolved, model=kept if kept.is_small else None
@@ -268,10 +274,13 @@ def tabular_problem(
     if has_destination(demos.observation_space) and not trips:
         raise IrlkitError(PAIRS_NEED_PATHS)
     model = find_model(problem, options, only_shape, seen_only)
-    mdp = model.mdp
-    index = TabularIndex.of(mdp, state_space_of(demos.observation_space))
+    index = TabularIndex.of(model.mdp, state_space_of(demos.observation_space))
     index = index.with_destinations() if trips else index
-    steps, notes = IndexedTransitions.of(problem.transitions, mdp, index), []
+    steps, notes = IndexedTransitions.of(problem.transitions, model.mdp, index), []
+    # An environment's masks are only advice, and a model that keeps to what was seen has no need of any.
+    if not (problem.task or (model.estimate and seen_only)) and (masks := steps.view.available) is not None:
+        model = replace(model, mdp=_offering(model.mdp, index, steps, masks))
+    mdp = model.mdp
     after_end, unavailable = mdp.is_terminal[steps.state], ~mdp.available[steps.state, steps.action]
     if after_end.any():
         notes.append(
@@ -302,14 +311,35 @@ def tabular_problem(
         notes.append(
             "Features are taken at the centres of cells, which can bias the weights. --mdp rows does not."
         )
-    features = build_features(
-        options.features, mdp, tuple(demos.schema.observation_columns), options.per_action
-    )
-    source = options.features
+    source, axes = options.features, tuple(demos.schema.observation_columns)
+    features = build_features(source, mdp, axes, options.per_action)
     if isinstance(source, str) and is_named(source) and "polynomial" in source:
         notes.append(POLYNOMIAL_NOTE)
     named = mdp.features is None if source is None else isinstance(source, str) and is_named(source)
-    return TabularProblem(model, index, features, steps, notes, named)
+    is_formula = isinstance(source, str) and not named and not parts_in_model(source, mdp, axes).outside
+    return TabularProblem(model, index, features, steps, notes, named, source if is_formula else None)
+
+
+def _offering(
+    mdp: TabularMDP, index: TabularIndex, steps: IndexedTransitions, masks: np.ndarray
+) -> TabularMDP:
+    """Take from each visited state the actions that the demonstrations' masks rule out there."""
+    offered = np.zeros(mdp.available.shape, bool)
+    labels = flag_labels(steps.view.demos.action_space).astype(str)
+    columns = pd.Index(labels).get_indexer(
+        np.broadcast_to(mdp.action_labels, offered.shape).astype(str).ravel()
+    )
+    # An action that the demonstrations do not know stays as the model has it.
+    by_step = np.take_along_axis(
+        np.column_stack([masks, np.ones(len(masks), bool)]), columns.reshape(offered.shape)[steps.state], 1
+    )
+    np.logical_or.at(offered, steps.state, by_step)
+    if (varying := (offered[steps.state] != by_step).any(1)).any():
+        raise IrlkitError(
+            f"The available actions differ between visits to state {mdp.state_name(steps.state[varying][0])}, "
+            "which a table cannot hold. Use maxent with --mdp rows."
+        )
+    return mdp.offering(offered | ~offered.any(1, keepdims=True))
 
 
 def require_discounting(tabular: TabularProblem) -> TabularProblem:

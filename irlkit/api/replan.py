@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from gymnasium.spaces import Discrete
 
 from irlkit.algorithms.tabular_problem import as_mdp, with_labels
 from irlkit.data.demos import Demos
-from irlkit.data.relabelling import recoded
-from irlkit.data.spaces import Leaves, mismatch
+from irlkit.data.spaces import Leaves
 from irlkit.data.store import as_demos
 from irlkit.envs.env_table import has_table, read_table
 from irlkit.envs.mdp import TabularMDP
@@ -20,11 +18,13 @@ from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError, listing, warn
 from irlkit.files import PathLike
 from irlkit.models.feature_sources import build_features
+from irlkit.models.features import Features
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.rows.dynamics import LoggedDynamics
 from irlkit.rows.features import RowFeatures
 from irlkit.rows.reward import LinearRowReward, RowPolicy, RowReward
+from irlkit.runs.probabilities import in_spaces_of
 from irlkit.runs.run import Run, features_of
 from irlkit.tabular.discretise import discretise
 from irlkit.tabular.index import TabularIndex, state_space_of
@@ -109,7 +109,7 @@ def _in_model(
             "This reward reads columns, which the model's states lack. Give logs with --demos instead."
         )
     else:
-        reward = _with_features(run, old, features, obs_for(old, index, np.arange(index.n_states)))
+        reward = reward_with_features(run, old, features, obs_for(old, index, np.arange(index.n_states)))
     table, soft = reward_table(reward, model, index, discount), run.policy.is_soft
     if isinstance(run.policy, RoutePolicy):
         return RoutePolicy(index, network_of(successors(model), table)), reward, True
@@ -131,23 +131,13 @@ def _on_rows(
     if not (0 <= discount < 1 or (discount == 1 and horizon)):
         raise IrlkitError(f"The discount must be at least 0 and below 1, not {discount}.")
     logs = as_demos(source)
-    if problem := mismatch(logs.observation_space, old.observation_space) or mismatch(
-        logs.action_space, old.action_space
-    ):
-        raise IrlkitError(f"The logs do not fit the reward: {problem}.")
-    if logs.schema.observation_columns != run.schema.observation_columns:
-        raise IrlkitError(
-            f"The logs need the columns {listing(run.schema.observation_columns)}, in that order."
-        )
-    dynamics = LoggedDynamics(
-        recoded(logs, old.observation_space, old.action_space).transitions(), discount, horizon
-    )
-    reward = _with_features(run, old, features, dynamics.rows.obs)
+    dynamics = LoggedDynamics(in_spaces_of(run, logs).transitions(), discount, horizon)
+    reward = reward_with_features(run, old, features, dynamics.rows.obs)
     continuation, converged = dynamics.plan(reward)
     return RowPolicy(reward, continuation), reward, converged
 
 
-def _with_features(run: Run, old: RowReward, source: Any, obs: Leaves) -> RowReward:
+def reward_with_features(run: Run, old: RowReward, source: Any, obs: Leaves) -> RowReward:
     """Apply the old weights to changed features."""
     if source is None:
         return old
@@ -166,30 +156,35 @@ def _given_or_stored(run: Run, mdp: Any, terminal: Sequence[Any] | None, demos: 
         if run.model is None or demos is not None:
             raise IrlkitError("Give the changed world as a model (--mdp) or as an environment (--env).")
         return run.model.mdp
+    return given_model(run, mdp, terminal)
+
+
+def given_model(run: Run, mdp: Any, terminal: Sequence[Any] | None) -> TabularMDP:
     stored = () if isinstance(mdp, TabularMDP) else run.config["terminal"]
     return with_labels(as_mdp(mdp, tuple(stored if terminal is None else terminal)), run.schema)
+
+
+def features_in(run: Run, names: list[str], model: TabularMDP, source: Any) -> Features | None:
+    """Build these features in a model, from `source` or else as the run did. Returns None if that cannot be done."""
+    axes = tuple(run.schema.observation_columns)
+    built = (
+        features_of(run, model)
+        if source is None
+        else build_features(source, model, axes, run.config["per_action"])
+    )
+    if built is not None and set(names) <= set(built.names):
+        return built.named(names)
+    if built is not None and source is not None:
+        raise IrlkitError(f"The reward is over the features {listing(names)}, not {listing(built.names)}.")
+    return None
 
 
 def _carried_over(
     run: Run, old: TabularReward, model: TabularMDP, index: TabularIndex, features: Any
 ) -> TabularReward:
     """Apply the old weights to the new model's features or, if those cannot be built, keep the old table."""
-    if features is None:
-        built = features_of(run, model)
-    else:
-        built = build_features(
-            features, model, tuple(run.schema.observation_columns), run.config["per_action"]
-        )
-    if built is not None:
-        if set(old.form.names) <= set(built.names):
-            columns = pd.Index(built.names).get_indexer(old.form.names)
-            return TabularReward.over(
-                replace(built, matrix=built.matrix[:, columns], names=old.form.names), index, old.form
-            )
-        if features is not None:
-            raise IrlkitError(
-                f"The reward is over the features {listing(old.form.names)}, not {listing(built.names)}."
-            )
+    if (built := features_in(run, old.form.names, model, features)) is not None:
+        return TabularReward.over(built, index, old.form)
     same_states = index.state_space == old.index.state_space and model.n_states == len(old.table)
     same_actions = old.table.ndim == 1 or np.array_equal(index.action_codes, old.index.action_codes)
     if not (same_states and same_actions):

@@ -1,7 +1,8 @@
 """Flags and printing that several commands share."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from irlkit.envs.task import TaskOptions
+from irlkit.errors import IrlkitError
 from irlkit.options import BaseOptions, parse_literal
 
 if TYPE_CHECKING:
@@ -71,6 +73,19 @@ def given_options(options: BaseOptions) -> dict[str, Any]:
     return given | {
         name: {key: parse_literal(text) for key, text in table.items()} for name, table in tables.items()
     }
+
+
+def assignments(texts: Iterable[str], required: bool = False) -> dict[str, str]:
+    """Read words like 'name = expression'. An expression that is alone is its own name, unless one is `required`."""
+    named = {}
+    for text in texts:
+        match = re.fullmatch(r"\s*(?:`([^`]*)`|([^=<>!]*?))\s*=(?!=)(.*)", text, re.DOTALL)
+        if not match and required:
+            raise IrlkitError(
+                f"Write a change as 'name = new value', like 'fare = 1.1 * fare', not {text!r}."
+            )
+        named |= {match[1] or match[2]: match[3].strip()} if match else {text: text}
+    return named
 
 
 def print_json(content: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ def predict(
     table: Path,
     /,
     *,
+    probabilities: bool = False,
     options: Annotated[ImportOptions, Parameter(name="*", group="Reading")] = _DEFAULTS,
 ) -> None:
     """Print, as CSV, the policy's action for each row of a table, beside the row's ids.
@@ -26,7 +27,8 @@ def predict(
     Args:
         run: The run's folder.
         table: A table with the observation's columns.
+        probabilities: Print each action's probability instead.
     """
-    answers = irlkit.load_run(run).predict(table, **vars(options))
+    answers = irlkit.load_run(run).predict(table, probabilities=probabilities, **vars(options))
     has_ids = answers.index.names != [None]
     spreadsheet_safe(answers.reset_index(drop=not has_ids)).to_csv(sys.stdout, index=False)

@@ -112,6 +112,17 @@ class TabularMDP:
     def terminal(self) -> np.ndarray:
         return np.flatnonzero(self.is_terminal)
 
+    def offering(self, available: np.ndarray) -> "TabularMDP":
+        """Keep only the actions that the (S, A) mask also allows. A state that is left with none is terminal."""
+        available = self.available & available
+        names = ("states", "actions", "coordinates", "features", "grid")
+        rest = {name: getattr(self, name) for name in names}
+        mdp = TabularMDP(
+            self.transitions, self.initial, self.is_terminal | ~available.any(1), available=available, **rest
+        )
+        mdp.is_estimated = self.is_estimated
+        return mdp
+
     def state_name(self, state: int) -> str:
         return str(
             state if self.states is None else self.states[state] if state < len(self.states) else "end"

@@ -1,28 +1,34 @@
-"""Build a model's features from a name, an array, a table or a function."""
+"""Build a model's features from a name, a formula, an array, a table or a function."""
 
 import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Dict, Discrete, Space, Tuple
 from scipy import sparse
 
 from irlkit.data.hdf5 import reporting_damage
 from irlkit.data.labels import respelled
-from irlkit.data.spaces import Leaves, row_count, take, unflatten
+from irlkit.data.schema import Schema
+from irlkit.data.spaces import Leaves, discrete_values, row_count, take, unflatten
 from irlkit.data.tables.plain import PlainTable
 from irlkit.envs.mdp import TabularMDP
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, unknown, user_code_errors
+from irlkit.models.expressions import with_backticks
 from irlkit.models.features import KINDS, FeatureMap, Features, dense
+from irlkit.models.formulas import Variables, evaluate_formula, families, parse_formula, split_sum
 
-_NAMED = ("one-hot", "step", "action", "columns", *KINDS)
+_MAPS = ("one-hot", "columns", *KINDS)
+_NAMED = ("step", "action", *_MAPS)
+_MAX_OWN_COLUMNS = 200
 BY_ACTION = ":action"
 """A suffix that gives each action but the first its own copy of some features."""
 
@@ -41,21 +47,107 @@ def build_features(
     return _without_actions_at_the_end(_for_each_action(features, mdp) if per_action else features, mdp)
 
 
+def is_file(text: str) -> bool:
+    return os.path.isfile(text)  # noqa: PTH113 (pathlib raises an error for a text as long as a formula)
+
+
 def is_named(source: str, columns: Sequence[str] = ()) -> bool:
-    """Whether the text names only built-in features and these columns, and so no file and no code."""
-    parts = [part.strip().removesuffix(BY_ACTION) for part in source.split("+")]
+    """Whether the text is a plain sum of built-in features and these columns."""
+    parts = [part.removesuffix(BY_ACTION) for part in split_sum(source, columns)]
     return all(part in columns or re.fullmatch(rf"({'|'.join(_NAMED)})(:[\dx]+)?", part) for part in parts)
 
 
-def check_source(text: str, columns: Sequence[str]) -> None:
-    """Refuse text that names no features, column, file or code, without building any."""
-    for part in [] if Path(text).is_file() else map(str.strip, text.split("+")):
-        name = part.removesuffix(BY_ACTION)
-        if Path(part).is_file() or name in columns or name.partition(":")[0] in _NAMED:
-            continue
-        if ":" not in name:
-            raise unknown("file, column or kind of features,", name, [*_NAMED, *columns])
-        import_object(part)
+@dataclass(frozen=True)
+class Parts:
+    """The parts of a sum of features, by what provides them."""
+
+    named: list[str]
+    formula: str
+    """The terms that need a formula. If there are any, the plain columns, `step` and `action` join them."""
+    outside: list[str]
+    """Files and code."""
+
+    @classmethod
+    def of(cls, text: str, columns: Sequence[str], always_formula: bool = False) -> "Parts":
+        parts = [text] if is_file(text) else split_sum(text, columns)
+        outside = [part for part in parts if _is_outside(part, columns)]
+        inside = [part for part in parts if part not in outside]
+        maps = [part for part in inside if part not in columns and part.partition(":")[0] in _MAPS]
+        terms = [part for part in inside if part not in maps]
+        if not always_formula and all(is_named(term, columns) for term in terms):
+            return cls(inside, "", outside)
+        return cls(maps, " + ".join(terms), outside)
+
+
+def _is_outside(part: str, columns: Sequence[str]) -> bool:
+    """Whether a part names a file or code. module:function is told from price:income by the columns."""
+    sides = part.split(":")
+    if is_named(part, columns) or (any(side in (*columns, *_NAMED) for side in sides) and ".py:" not in part):
+        return False
+    return is_file(part) or ".py:" in part or bool(re.fullmatch(r"[\w.]+:[\w.]+", part))
+
+
+def check_source(text: str, schema: Schema, has_model: bool) -> None:
+    """Refuse text that names no features, column, file or code, without building any.
+
+    A model may bring columns of its own, so with one a formula's names are left for later.
+    """
+    columns = readable_names(schema)
+    parts = Parts.of(text, columns)
+    for part in parts.outside:
+        if not is_file(part) and (".py:" in part or not has_model):
+            import_object(part)
+    if has_model or not parts.formula:
+        return
+    for part in split_sum(parts.formula, columns):
+        if re.fullmatch(r"[\w./\\-]+", part) and part not in (*columns, *_NAMED):
+            raise unknown("file, column or kind of features,", part, [*_NAMED, *columns])
+    parse_formula(with_backticks(parts.formula, columns))
+
+
+def readable_names(schema: Schema) -> list[str]:
+    """Return the observation's columns, and the attributes that some of them hold for each action."""
+    space, columns = schema.action_space, schema.observation_columns
+    return [*columns, *families(columns, discrete_values(space) if isinstance(space, Discrete) else ())]
+
+
+def model_variables(mdp: TabularMDP, axes: tuple[str, ...]) -> Variables:
+    """Gather what a formula can read in a model: the observation's columns, and the model's own features."""
+    states = _state_values(mdp)
+    labels, living = mdp.action_labels, ~mdp.is_terminal[: len(states), None]
+    values = {"step": 1.0 * living, "action": labels if labels.ndim == 1 else labels[: len(states)]}
+    levels = {"action": pd.unique(labels.ravel()).tolist()}
+    if mdp.grid is not None and len(axes) == states.shape[1]:
+        values |= {axis: states[:, [j]] for j, axis in enumerate(axes)}
+    elif mdp.grid is None and axes:
+        values[axes[0]] = states[:, None]
+        levels |= {axes[0]: states.tolist()} if states.dtype.kind == "U" else {}
+    if (own := own_features(mdp)) is not None:
+        table = own.of_states(np.arange(len(states)))
+        values = values | {name: table[..., k] for k, name in enumerate(own.names) if name != "action"}
+    return Variables(values, levels, mdp.available[: len(states)] & living)
+
+
+def own_features(mdp: TabularMDP) -> Features | None:
+    """Return the model's own features, such as an edge table's columns, if they are few enough for a formula."""
+    if mdp.features is None or isinstance(mdp.features, str | os.PathLike):
+        return None
+    own = _build(mdp.features, mdp, ())
+    return own if len(own) <= _MAX_OWN_COLUMNS else None
+
+
+def formula_features(formula: str, variables: Variables, mdp: TabularMDP) -> Features:
+    features, rows = evaluate_formula(formula, variables), len(variables.values["step"])
+    columns = np.broadcast_arrays(np.ones((rows, 1)), *(each.values * each.pattern for each in features))[1:]
+    table = np.stack(columns, 2)
+    return _from_array(table if table.shape[1] > 1 else table[:, 0], mdp, [each.name for each in features])
+
+
+def parts_in_model(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Parts:
+    """Split a sum of features. The model's own columns can be read only by a formula."""
+    if is_named(text, axes):
+        return Parts.of(text, axes)
+    return Parts.of(text, model_variables(mdp, axes).names, always_formula=True)
 
 
 def each_value(space: Space, batch: Leaves) -> list[Any]:
@@ -115,13 +207,26 @@ def _build(source: Any, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
 
 
 def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
-    if Path(text).is_file():
-        if not text.lower().endswith(".npy"):
-            return _from_table(text, mdp)
-        with reporting_damage(Path(text)):
-            return _from_array(np.array(np.load(text, "r")), mdp)
-    if "+" in text:
-        return Features.concatenate([_from_text(part.strip(), mdp, axes) for part in text.split("+")])
+    parts = parts_in_model(text, mdp, axes)
+    built = {part: _from_outside(part, mdp, axes) for part in parts.outside}
+    built |= {part: _from_name(part, mdp, axes) for part in parts.named}
+    if parts.formula:
+        built[split_sum(parts.formula)[0]] = formula_features(parts.formula, model_variables(mdp, axes), mdp)
+    order = {part: position for position, part in enumerate(split_sum(text))}
+    in_order = [built[part] for part in sorted(built, key=lambda part: order.get(part, 0))]
+    return Features.concatenate(in_order) if in_order[1:] else in_order[0]
+
+
+def _from_outside(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
+    if not is_file(text):
+        return _build(import_object(text), mdp, axes)
+    if not text.lower().endswith(".npy"):
+        return _from_table(text, mdp)
+    with reporting_damage(Path(text)):
+        return _from_array(np.array(np.load(text, "r")), mdp)
+
+
+def _from_name(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
     kind, states, living = text.partition(":")[0], mdp.n_states, ~mdp.is_terminal
     if text == "one-hot":
         return _from_array(
@@ -132,7 +237,7 @@ def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
     if text == "action":
         return _for_each_action(_from_array(np.ones((states, 1)), mdp, ["action"]), mdp, first=1)
     if text.endswith(BY_ACTION) and is_named(text, axes):
-        return _for_each_action(_from_text(text.removesuffix(BY_ACTION), mdp, axes), mdp, first=1)
+        return _for_each_action(_from_name(text.removesuffix(BY_ACTION), mdp, axes), mdp, first=1)
     if text in axes and len(axes) == 1 and mdp.grid is None:
         return _from_array(_numbers(mdp), mdp, [text])
     if kind in KINDS or text in ("columns", *axes):
@@ -144,8 +249,6 @@ def _from_text(text: str, mdp: TabularMDP, axes: tuple[str, ...]) -> Features:
             return _from_array(points[:, chosen], mdp, [axes[j] for j in chosen])
         feature_map = FeatureMap.parse(text, low, high, axes)
         return _from_array(feature_map(points), mdp, feature_map.names)
-    if ":" in text:
-        return _build(import_object(text), mdp, axes)
     raise unknown("file, or kind of features,", text, _NAMED)
 
 

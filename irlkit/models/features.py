@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement, product
 from typing import Any, Self
@@ -58,6 +58,13 @@ class Features:
     def subset(self, indices: np.ndarray) -> "Features":
         names = [self.names[k] for k in indices]
         return Features(self.matrix[:, indices], names, self.n_actions, self.per_action, self.scale[indices])
+
+    def named(self, names: list[str]) -> "Features":
+        """Take the features with these names, in that order."""
+        position = {name: k for k, name in enumerate(self.names)}
+        return replace(
+            self, matrix=self.matrix[:, [position[name] for name in names]], names=names, units=None
+        )
 
     @property
     def suits_newton(self) -> bool:

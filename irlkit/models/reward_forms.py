@@ -1,16 +1,16 @@
 """A reward as a function of features: linear, or a small network."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
-from irlkit.errors import unknown
+from irlkit.errors import IrlkitError, unknown
 from irlkit.models.features import Matrix, dense
 from irlkit.models.stored import Arrays, Spec, nested, part
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ERRORS = ("sandwich", "hessian", "opg")
+MAX_COVARIANCE = 500
+"""A run keeps the covariance of at most this many weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,14 @@ class LinearForm:
     """Standard errors by kind, if the method gives them. They are NaN for weights that are not identified."""
     clusters: int = 0
     """The number of independent units behind the sandwich errors."""
+    covariances: Arrays = field(default_factory=dict)
+    """By kind. They hold for functions of the weights that do not change along the `null_space`."""
+    null_space: np.ndarray | None = None
+    """A row for each way of changing the weights that alters no choice, of about a nat's size."""
+    fixed: tuple[str, ...] = ()
+    """The features whose weights were given."""
+    discount_shift: np.ndarray | None = None
+    """If the discount was estimated: how the weights, and last the discount, move with one standard error of it."""
 
     def __call__(self, features: Matrix) -> np.ndarray:
         return features @ self.weights
@@ -36,38 +46,93 @@ class LinearForm:
         """Return random weights, for features whose sizes are `scale`."""
         return LinearForm(self.names, rng.standard_normal(len(self.names)) / scale)
 
-    def among(self, names: list[str]) -> "LinearForm":
-        """Return the same reward over more features, the others having weight 0 and no standard error."""
+    def among(self, names: list[str], fixed: Mapping[str, float] | None = None) -> "LinearForm":
+        """Return the same reward over more features. The others have no error, and weight 0 unless `fixed`."""
+        source = pd.Index(self.names).get_indexer(pd.Index(names))
 
-        def spread(values: np.ndarray, fill: float) -> np.ndarray:
-            return pd.Series(values, self.names, float).reindex(names, fill_value=fill).to_numpy()
+        def spread(values: np.ndarray, fill: float = 0.0) -> np.ndarray:
+            return np.concatenate([values, np.full((*values.shape[:-1], 1), fill)], -1)[..., source]
 
-        errors = {kind: spread(values, np.nan) for kind, values in self.std_errors.items()}
-        return LinearForm(names, spread(self.weights, 0.0), errors, self.clusters)
+        shift, has_room = self.discount_shift, len(names) <= MAX_COVARIANCE
+        return LinearForm(
+            names,
+            spread(self.weights) + [(fixed or {}).get(name, 0.0) for name in names],
+            {kind: spread(values, np.nan) for kind, values in self.std_errors.items()},
+            self.clusters,
+            {kind: spread(spread(values).T) for kind, values in self.covariances.items() if has_room},
+            None if self.null_space is None else spread(self.null_space),
+            (*self.fixed, *(fixed or ())),
+            None if shift is None else np.append(spread(shift[:-1]), shift[-1]),
+        )
 
-    def summary(self, errors: str) -> pd.DataFrame:
+    def with_discount_shift(self, shift: np.ndarray) -> "LinearForm":
+        """Add the error of an estimated discount."""
+        return replace(
+            self,
+            std_errors={kind: np.hypot(errors, shift[:-1]) for kind, errors in self.std_errors.items()},
+            covariances={
+                kind: each + np.outer(shift[:-1], shift[:-1]) for kind, each in self.covariances.items()
+            },
+            discount_shift=shift,
+        )
+
+    def degrees_of_freedom(self, errors: str) -> float:
+        """Those of the t distribution behind intervals and p-values."""
         if errors not in ERRORS:
             raise unknown("kind of standard error", errors, ERRORS)
+        return self.clusters - 1 if errors == "sandwich" else np.inf
+
+    def covariance(self, errors: str) -> np.ndarray:
+        self.degrees_of_freedom(errors)
+        if errors not in self.covariances:
+            raise IrlkitError(
+                f"This run has no covariance. maxent gives one for up to {MAX_COVARIANCE} features; a run from an "
+                "earlier irlkit must be fitted again."
+            )
+        return self.covariances[errors]
+
+    def summary(self, errors: str) -> pd.DataFrame:
         error = self.std_errors.get(errors, np.full(len(self.names), np.nan))
-        half_width = error * stdtrit(self.clusters - 1 if errors == "sandwich" else np.inf, 0.975)
-        columns = {
-            "weight": self.weights,
-            "std_error": error,
-            "low": self.weights - half_width,
-            "high": self.weights + half_width,
-        }
-        table = pd.DataFrame(columns, pd.Index(self.names, name="feature"))
-        return table.assign(identified=~np.isnan(error)) if self.std_errors else table
+        table = intervals(self.weights, error, self.degrees_of_freedom(errors))
+        table = table.rename(columns={"estimate": "weight"}).set_axis(pd.Index(self.names, name="feature"))
+        if not self.std_errors:
+            return table.drop(columns=["z", "p"])
+        table["identified"] = ~np.isnan(error)
+        return table.assign(fixed=table.index.isin(self.fixed)) if self.fixed else table
 
     def describe(self) -> tuple[Spec, Arrays]:
-        return {"names": self.names, "clusters": self.clusters}, {
-            "weights": self.weights,
-            **nested("error", self.std_errors),
+        optional = {"null_space": self.null_space, "discount_shift": self.discount_shift}
+        arrays = {"weights": self.weights} | {
+            name: each for name, each in optional.items() if each is not None
         }
+        arrays |= nested("error", self.std_errors) | nested("covariance", self.covariances)
+        return {"names": self.names, "clusters": self.clusters, "fixed": self.fixed}, arrays
 
     @classmethod
     def restore(cls, spec: Spec, arrays: Arrays) -> Self:
-        return cls(spec["names"], arrays["weights"], part("error", arrays), spec["clusters"])
+        return cls(
+            spec["names"],
+            arrays["weights"],
+            part("error", arrays),
+            spec["clusters"],
+            part("covariance", arrays),
+            arrays.get("null_space"),
+            tuple(spec.get("fixed", ())),
+            arrays.get("discount_shift"),
+        )
+
+
+def intervals(estimates: np.ndarray, errors: np.ndarray, degrees_of_freedom: float) -> pd.DataFrame:
+    """Tabulate estimates with their 95% intervals, and the two-sided test of each against 0."""
+    half_width = errors * stdtrit(degrees_of_freedom, 0.975)
+    z = estimates / np.where(errors > 0, errors, np.nan)
+    columns = {
+        "estimate": estimates,
+        "std_error": errors,
+        "low": estimates - half_width,
+        "high": estimates + half_width,
+    }
+    return pd.DataFrame(columns | {"z": z, "p": 2 * stdtr(degrees_of_freedom, -np.abs(z))})
 
 
 @dataclass(frozen=True, eq=False)

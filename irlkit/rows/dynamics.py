@@ -12,6 +12,7 @@ prices would swamp. So f(s′) is split into f(t), where the twin t keeps only t
 All actions share one regression of f(t), on the exogenous terms, and its errors cancel in every difference.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -208,20 +209,31 @@ class LoggedDynamics:
         rows = Rows.of(transitions, horizon)
         behaviour = logged_behaviour(rows)
         self.rows, self.discount = rows.with_twins(behaviour), discount
-        self._logged = self.rows.tabulated(behaviour, rows.n_actions)
+        self._logged = self.rows.logged_policy(behaviour)
+
+    def offering(self, is_kept: np.ndarray) -> "LoggedDynamics":
+        """Return the same dynamics with only these of the actions on offer."""
+        other = copy.copy(self)
+        other.rows = self.rows.offering(is_kept)
+        other._logged = softmax(other.rows.restricted(np.log(self._logged + 1e-30)), 1)
+        return other
 
     def plan(self, reward: Reward) -> tuple[Continuation, bool]:
         """Return the soft-optimal policy's continuation, and whether policy iteration converged."""
-        rewards = self._rewards(reward)
+        dynamics, w, converged = self.solve(self._rewards(reward))
+        return dynamics.continuation(w), converged
+
+    def solve(self, rewards: np.ndarray) -> tuple[Dynamics, np.ndarray, bool]:
+        """Plan for (S, A) rewards. Return the regression, the continuation's coefficients, and whether they settled."""
         basis = self.rows.basis(np.hstack([rewards, np.log(self._logged + 1e-9)]))
         dynamics = Dynamics(self.rows, basis, self.discount)
         dynamics = dynamics.fitted_to((self._logged * rewards).sum(1) + entropy(self._logged))
         for _ in range(5):
             w, converged = self._iterate(dynamics, rewards)
-            continuation, previous = dynamics.continuation(w), dynamics
-            if (dynamics := dynamics.fitted_to(logsumexp(rewards + dynamics.ahead(w), 1))) is previous:
+            previous, values = dynamics, logsumexp(self.rows.restricted(rewards + dynamics.ahead(w)), 1)
+            if (dynamics := dynamics.fitted_to(values)) is previous:
                 break
-        return continuation, converged
+        return previous, w, converged
 
     def q_values(self, reward: Reward) -> np.ndarray:
         """Return the (N, A) soft action values at each transition."""
@@ -236,7 +248,7 @@ class LoggedDynamics:
         policy, steps = self._logged, []
         for _ in range(15):
             steps.append(dynamics.evaluate(policy, (policy * rewards).sum(1) + entropy(policy)))
-            previous, policy = policy, softmax(rewards + dynamics.ahead(steps[-1]), 1)
+            previous, policy = policy, softmax(self.rows.restricted(rewards + dynamics.ahead(steps[-1])), 1)
             if has_settled(policy, previous):
                 return steps[-1], True
         return steps[0], False

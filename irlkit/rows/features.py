@@ -5,32 +5,45 @@ each action. The loadings T say which input is which feature for each action.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 from scipy.linalg import block_diag
 
+from irlkit.data.availability import MASK
+from irlkit.data.dataframe import scalar_columns
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import (
+    Categories,
     Leaves,
     category_ranges,
     check_values,
     discrete_values,
     leaves,
     row_count,
+    scalar_count,
     take,
     unflatten,
 )
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, listing, warn
-from irlkit.models.feature_sources import BY_ACTION, call_features, each_value, is_named, takes_an_action
+from irlkit.models.feature_sources import (
+    BY_ACTION,
+    Parts,
+    call_features,
+    each_value,
+    is_file,
+    is_named,
+    readable_names,
+    takes_an_action,
+)
 from irlkit.models.features import KINDS, FeatureMap, dense
+from irlkit.models.formulas import Feature, Variables, evaluate_formula, find_levels, split_sum
 from irlkit.models.stored import Arrays, Spec, nested, part
 from irlkit.rows.basis import Basis, blocks, storage
 
@@ -75,6 +88,30 @@ class Columns:
             parts.append((obs[path] if values.dtype.kind == "U" else values).reshape(len(values), -1))
         return np.hstack(parts, dtype=float)
 
+    def with_values(self, obs: Leaves, changed: Mapping[str, np.ndarray]) -> Leaves:
+        """Return the observations with new values in some columns, given as users write them."""
+        result, start = dict(obs), 0
+        for path, leaf in leaves(self.schema.observation_space).items():
+            names = self.names[start : (start := start + scalar_count(leaf))]
+            for name in changed.keys() & set(names):
+                if (changed[name].dtype.kind == "U") != self.is_text[self.names.index(name)]:
+                    raise IrlkitError(f"A change must keep the column {name} as it is, numbers or text.")
+                if isinstance(leaf, Categories):
+                    result[path] = leaf.codes(changed[name])
+                else:
+                    result[path] = result[path].astype(float, order="C")
+                    result[path].reshape(len(obs[path]), -1)[:, names.index(name)] = changed[name]
+        return result
+
+    def variables(self, obs: Leaves) -> Variables:
+        """Return what a formula can read: the columns, with text as text, and `step` and `action`."""
+        columns = scalar_columns(self.schema.observation_space, obs)
+        labels = action_labels(self.schema)
+        values = {"step": np.ones((row_count(obs), 1))}
+        values |= {name: column[:, None] for name, column in zip(self.names, columns, strict=True)}
+        levels = {self.names[j]: np.asarray(self.levels[j]).tolist() for j in np.flatnonzero(self.is_text)}
+        return Variables(values | {"action": np.array(labels)}, levels | {"action": labels})
+
 
 Part = tuple[list[str], Callable[[np.ndarray], np.ndarray]]
 """Some inputs' names, and the function that computes them from the columns."""
@@ -89,7 +126,7 @@ class NamedInputs:
 
     @property
     def parts(self) -> list[tuple[str, Part]]:
-        texts = [each.strip() for each in self.text.split("+")]
+        texts = split_sum(self.text, self.columns.names)
         return [(text, self._part(text.removesuffix(BY_ACTION))) for text in texts]
 
     def __call__(self, obs: Leaves) -> np.ndarray:
@@ -132,6 +169,29 @@ class NamedInputs:
         ]
         column, value = ([entry[i] for entry in entries] for i in (1, 2))
         return [entry[0] for entry in entries], lambda x: x[:, column] == np.array(value)
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaInputs:
+    columns: Columns
+    text: str
+    levels: dict[str, list[Any]]
+    """The values that each discrete variable had in the demonstrations."""
+
+    def features(self, obs: Leaves) -> list[Feature]:
+        # Without the rows' masks, there is no telling which actions need a finite value.
+        used = obs.get(MASK, not self.columns.schema.reading.get("columns", {}).get("available"))
+        variables = self.columns.variables(obs)
+        return evaluate_formula(self.text, Variables(variables.values, self.levels, used))
+
+    def __call__(self, obs: Leaves) -> np.ndarray:
+        rows = row_count(obs)
+        return np.hstack(
+            [np.broadcast_to(each.values, (rows, each.values.shape[1])) for each in self.features(obs)]
+        )
+
+    def describe(self) -> tuple[Spec, Arrays]:
+        return {"formula": self.text, "levels": self.levels}, {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,7 +252,7 @@ class StoredInputs:
         }
 
 
-Inputs = NamedInputs | FunctionInputs | StoredInputs
+Inputs = NamedInputs | FormulaInputs | FunctionInputs | StoredInputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,19 +269,17 @@ class RowFeatures:
     def fit(
         cls, source: Any, schema: Schema, obs: Leaves, per_action: bool = False
     ) -> tuple["RowFeatures", np.ndarray]:
-        """Build features from names joined by +, a function or `file.py:function`. Also return the inputs of `obs`."""
+        """Build features from names or a formula, a function or `file.py:function`. Also return the inputs of `obs`."""
         if isinstance(source, RowFeatures):
             return source, source.inputs_of(obs)
         columns, labels = Columns(schema), action_labels(schema)
         some = slice(None, None, -(-row_count(obs) // _SAMPLE))
-        texts = (
-            [each.strip() for each in os.fspath(source).split("+")]
-            if isinstance(source, str | os.PathLike)
-            else []
-        )
-        named = [text for text in texts if is_named(text, columns.names)]
-        functions = [import_object(text) for text in texts if text not in named] if texts else [source]
+        is_text = isinstance(source, str | os.PathLike)
+        given = _parts_of(os.fspath(source), schema) if is_text else Parts([], "", [])
+        functions, named = list(map(import_object, given.outside)) if is_text else [source], given.named
         parts = [_of_function(function, columns, obs, labels, some) for function in functions]
+        if given.formula:
+            parts.append(_of_formula(columns, given.formula, obs))
         if named:
             box = ranges(columns(take(obs, rows)) for rows in blocks(row_count(obs)))
             parts.append(_of_names(NamedInputs(columns, "+".join(named), box), obs, labels))
@@ -272,12 +330,17 @@ class RowFeatures:
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
         columns = Columns(schema)
         inputs = tuple(
-            NamedInputs(columns, each["named"], own["box"])
-            if "named" in each
-            else StoredInputs(columns, Basis(**part("basis", own)), own["coefficients"], each["error"])
-            for each, own in ((each, part(str(i), arrays)) for i, each in enumerate(spec["inputs"]))
+            _restored_inputs(columns, each, part(str(i), arrays)) for i, each in enumerate(spec["inputs"])
         )
         return cls(columns, inputs, arrays["loadings"], spec["names"], arrays["scale"])
+
+
+def _restored_inputs(columns: Columns, spec: Spec, arrays: Arrays) -> Inputs:
+    if "named" in spec:
+        return NamedInputs(columns, spec["named"], arrays["box"])
+    if "formula" in spec:
+        return FormulaInputs(columns, spec["formula"], spec["levels"])
+    return StoredInputs(columns, Basis(**part("basis", arrays)), arrays["coefficients"], spec["error"])
 
 
 def action_indices(space: Space, actions: Leaves, count: int) -> np.ndarray:
@@ -297,12 +360,14 @@ def action_labels(schema: Schema) -> list[Any]:
 def works_on_rows(source: Any, schema: Schema) -> bool:
     """Whether these features can be computed from a row, as arrays and tables of states cannot."""
     if isinstance(source, str | os.PathLike):
-        texts = [each.strip() for each in os.fspath(source).split("+")]
-        return all(
-            is_named(text, schema.observation_columns) or (":" in text and not Path(text).is_file())
-            for text in texts
-        )
+        return not any(map(is_file, _parts_of(os.fspath(source), schema).outside))
     return source is None or callable(source)
+
+
+def _parts_of(text: str, schema: Schema) -> Parts:
+    parts = Parts.of(text, readable_names(schema), always_formula=True)
+    is_plain = not parts.formula or is_named(parts.formula, schema.observation_columns)
+    return Parts.of(text, schema.observation_columns) if is_plain else parts
 
 
 def ranges(tables: Iterable[np.ndarray]) -> np.ndarray:
@@ -366,6 +431,20 @@ def _of_names(
         features |= zip(names, np.moveaxis(loadings, 2, 0), strict=True)
     _check_count(len(features))
     return inputs, list(features), np.stack(list(features.values()), 2), _in_blocks(inputs, obs, width)
+
+
+def _of_formula(columns: Columns, text: str, obs: Leaves) -> tuple[Inputs, list[str], np.ndarray, np.ndarray]:
+    """Return a formula's inputs, its features' names and loadings, and the inputs of `obs`."""
+    variables = columns.variables(obs)
+    # The levels in C() must come from every row, and the first few then show the layout.
+    inputs = FormulaInputs(columns, text, find_levels(text, variables))
+    features, actions = inputs.features(take(obs, slice(1))), len(variables.levels["action"])
+    own = [
+        (np.eye(actions) if each.values.shape[1] > 1 else np.ones((1, actions))) * each.pattern
+        for each in features
+    ]
+    loadings = np.stack([block_diag(*(each[:, [a]] for each in own)) for a in range(actions)], 1)
+    return inputs, [each.name for each in features], loadings, _in_blocks(inputs, obs, len(loadings))
 
 
 def _for_each_action(

@@ -11,6 +11,7 @@ from scipy.special import chdtrc, logsumexp, softmax
 
 from irlkit.data.spaces import Leaves, category_ranges, row_count, take
 from irlkit.data.transitions import Transitions
+from irlkit.errors import IrlkitError
 from irlkit.rows.basis import HINGE, Basis, blocks, orthonormal, residual, storage
 from irlkit.rows.features import Columns, action_indices, ranges
 from irlkit.tabular.estimate import always_last, outcome_weights
@@ -45,9 +46,14 @@ class Rows:
     """The columns that no action affects, directly or through other columns."""
     twin: np.ndarray | None = None
     """Each step's next observation with all but the exogenous columns set to fixed values."""
+    available: np.ndarray | None = None
+    """(S, A) flags, if not every action is on offer at every observation."""
+    sampling_weight: np.ndarray | None = None
 
     @classmethod
-    def of(cls, view: Transitions, horizon: int | None = None) -> Self:
+    def of(
+        cls, view: Transitions, horizon: int | None = None, sampling_weight: np.ndarray | None = None
+    ) -> Self:
         demos = view.demos
         used, indices = np.unique(np.concatenate(view.observation_rows), return_inverse=True)
         state, next_state = np.split(indices, 2)
@@ -59,7 +65,13 @@ class Rows:
             terminated |= view.time + 1 == horizon
             time = np.empty(len(used))
             time[next_state], time[state] = view.time + 1, view.time
-        weight = outcome_weights(executed, view.has_next, terminated)
+        has_next, available = view.has_next, None
+        if (masks := view.available) is not None and not masks.all():
+            has_next = ~view.is_last  # Nothing says what a final observation offers.
+            available = np.ones((len(used), masks.shape[1]), bool)
+            available[next_state] = view.next_available
+            available[state] = masks
+        weight = outcome_weights(executed, has_next, terminated)
         obs = take(demos.leaves("observations"), used)
         return cls(
             Columns(demos.schema),
@@ -72,6 +84,8 @@ class Rows:
             next_state,
             terminated,
             weight,
+            available=available,
+            sampling_weight=sampling_weight,
         )
 
     def take(self, steps: np.ndarray) -> tuple[Self, np.ndarray]:
@@ -81,11 +95,35 @@ class Rows:
         changes: dict[str, Any] = dict(zip(links, indices.reshape(len(links), -1), strict=True))
         changes |= {
             name: getattr(self, name)[steps]
-            for name in ("episode", "action", "executed", "terminated", "weight")
+            for name in ("episode", "action", "executed", "terminated", "weight", "sampling_weight")
+            if getattr(self, name) is not None
         }
-        return replace(
-            self, obs=take(self.obs, used), time=None if self.time is None else self.time[used], **changes
-        ), used
+        changes |= {
+            name: getattr(self, name)[used]
+            for name in ("time", "available")
+            if getattr(self, name) is not None
+        }
+        return replace(self, obs=take(self.obs, used), **changes), used
+
+    def restricted(self, q_values: np.ndarray) -> np.ndarray:
+        """Set the (S, A) action values to −inf where the action is not on offer."""
+        return q_values if self.available is None else np.where(self.available, q_values, -np.inf)
+
+    def offering(self, is_kept: np.ndarray) -> Self:
+        """Return the same rows with only these of the actions on offer."""
+        if is_kept.all():
+            return self
+        available = is_kept & (
+            np.ones((row_count(self.obs), 1), bool) if self.available is None else self.available
+        )
+        if not available.any(1).all():
+            raise IrlkitError("That would leave some decisions with no action at all.")
+        return replace(self, available=available)
+
+    def logged_policy(self, behaviour: Behaviour) -> np.ndarray:
+        """Return the behaviour's (S, A) probabilities, among the actions on offer."""
+        policy = self.tabulated(behaviour, self.n_actions)
+        return policy if self.available is None else softmax(self.restricted(np.log(policy + 1e-30)), 1)
 
     @property
     def n_actions(self) -> int:
@@ -134,7 +172,7 @@ class Rows:
         is_exogenous = exogenous_columns(self, behaviour)
         if not is_exogenous[: len(self.columns.names)].any():
             return self
-        if is_exogenous.all():
+        if is_exogenous.all() and self.available is None:
             return replace(self, is_exogenous=is_exogenous, twin=self.next_state)
         some = self.state[:: 1 + len(self.state) // 2000]
         x = self.x(some)[:, ~is_exogenous]
@@ -149,7 +187,10 @@ class Rows:
         twin = self.next_state.copy()
         twin[self.continuing] = row_count(self.obs) + np.arange(len(originals))
         time = None if self.time is None else np.append(self.time, self.time[originals])
-        return replace(self, obs=obs, time=time, is_exogenous=is_exogenous, twin=twin)
+        # An action may decide what is on offer next, so a twin offers everything.
+        everything = np.ones((len(originals), self.n_actions), bool)
+        available = None if self.available is None else np.vstack([self.available, everything])
+        return replace(self, obs=obs, time=time, is_exogenous=is_exogenous, twin=twin, available=available)
 
 
 def logged_behaviour(rows: Rows) -> Behaviour:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax, softmax
 
+from irlkit.data.availability import masked
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves, category_ranges, row_count, take
 from irlkit.errors import IrlkitError
@@ -165,15 +166,16 @@ class RowPolicy(Policy):
 
     def action_probabilities(self, obs: Leaves, time: np.ndarray | None = None) -> np.ndarray:
         """Return the (N, A) probabilities of the actions, in the order of their space."""
-        return softmax(self.reward.of_actions(obs) + self.continuation(obs, time), 1)
+        return softmax(self._q_values(obs, time), 1)
+
+    def _q_values(self, obs: Leaves, time: np.ndarray | None) -> np.ndarray:
+        return masked(self.reward.of_actions(obs) + self.continuation(obs, time), obs)
 
     def log_prob(self, obs: Leaves, actions: Leaves) -> np.ndarray | None:
         if self.continuation.reads_time:
             return None
         chosen = action_indices(self.action_space, actions, row_count(obs))
-        return log_softmax(self.reward.of_actions(obs) + self.continuation(obs), 1)[
-            np.arange(len(chosen)), chosen
-        ]
+        return log_softmax(self._q_values(obs, None), 1)[np.arange(len(chosen)), chosen]
 
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool

@@ -1,7 +1,7 @@
 """Run: a policy, perhaps a reward, and how they came about."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,23 +13,25 @@ from typing import Any
 import pandas as pd
 from safetensors import SafetensorError
 
+from irlkit.data.availability import flag_labels
 from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
 from irlkit.data.labels import with_action_labels
 from irlkit.data.schema import Schema
-from irlkit.data.store import load_demos, save_demos
+from irlkit.data.store import as_demos, load_demos, save_demos
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.predicting import NewRows
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
 from irlkit.files import RUN, PathLike, claim_output, replacing
-from irlkit.models.feature_sources import build_features, is_named
+from irlkit.models.feature_sources import build_features, is_named, parts_in_model
 from irlkit.models.features import Features
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.models.stored import Storable, network_factory
-from irlkit.runs import checkpoint
+from irlkit.runs import checkpoint, estimates
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
+from irlkit.runs.probabilities import probabilities_of_rows, step_log_probs
 from irlkit.stateful import State
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.reward import TabularReward
@@ -103,15 +105,61 @@ class Run:
             raise IrlkitError(f"A run of {self.algorithm} has no weights to summarise.")
         return self.reward.summary(errors)  # type: ignore[union-attr]
 
-    def predict(self, table: pd.DataFrame | PathLike, **options: Any) -> pd.DataFrame:
+    @property
+    def covariance(self) -> pd.DataFrame:
+        """The sandwich covariance of a linear reward's weights, feature by feature."""
+        return self.covariance_of("sandwich")
+
+    def covariance_of(self, errors: str) -> pd.DataFrame:
+        """The covariance of a kind: sandwich, hessian or opg. It is NaN for weights that are not identified."""
+        return estimates.covariance(estimates.linear_form(self), errors)
+
+    @property
+    def aic(self) -> float:
+        return estimates.information_criteria(self)["AIC"]
+
+    @property
+    def bic(self) -> float:
+        return estimates.information_criteria(self)["BIC"]
+
+    def estimate(self, functions: estimates.Functions, errors: str = "sandwich") -> pd.DataFrame:
+        """Estimate functions of the weights, with standard errors and 95% intervals by the delta method.
+
+        Args:
+            functions: Arithmetic on the features' names, like "60 * time / cost", or a function of the Series of
+                weights; or several, as a list or by name.
+            errors: sandwich, hessian or opg.
+        """
+        return estimates.estimate(estimates.linear_form(self), functions, errors)
+
+    def wald_test(self, hypotheses: str | Sequence[str], errors: str = "sandwich") -> pd.Series:
+        """Test equations in the weights jointly, like "time = 2 * cost, comfort = 0"."""
+        return estimates.wald_test(estimates.linear_form(self), hypotheses, errors)
+
+    def likelihood_ratio_test(self, other: "Run | PathLike") -> pd.Series:
+        """Test this run against another on the same demonstrations. One must be a special case of the other."""
+        return estimates.likelihood_ratio_test(self, as_run(other))
+
+    def log_likelihood(self, demos: Demos | PathLike) -> float:
+        """Return the mean log-probability of the actions in any demonstrations, in nats a decision."""
+        return float(step_log_probs(self, as_demos(demos)).mean())
+
+    def predict(
+        self, table: pd.DataFrame | PathLike, *, probabilities: bool = False, **options: Any
+    ) -> pd.DataFrame:
         """Return the likeliest action for each row of a table, in the demonstrations' own names and labels.
 
         Args:
             table: A DataFrame, whose index the answers keep, or a file, whose id columns become their index.
+            probabilities: Return each action's probability instead, in a column under its label.
             options: The flags of `irlkit predict --help`, with underscores.
         """
         rows = NewRows(table, self.schema, ImportOptions.checked(options))
-        actions = rows.actions(self.policy.act, self.policy.has_memory)
+        if probabilities:
+            values = probabilities_of_rows(self, rows)
+            labels = with_action_labels(self.schema, flag_labels(self.schema.action_space)).tolist()
+            return rows.answers(dict(zip(labels, values.T, strict=True)))
+        actions = rows.actions(self.policy.decide, self.policy.has_memory)
         columns = scalar_columns(self.schema.action_space, actions)
         named = zip(self.schema.action_columns, columns, strict=True)
         return rows.answers({name: with_action_labels(self.schema, column) for name, column in named})
@@ -250,6 +298,14 @@ def features_of(run: Run, mdp: TabularMDP | None = None) -> Features | None:
             return run.model.features if run.model else None
         mdp = run.model.mdp
     named = "one-hot" if run.config.get("method") == "finite" else run.config["features"]
-    if named is not None and not is_named(named):
+    axes = tuple(run.schema.observation_columns)
+    if run.model and run.model.formula:
+        named = run.model.formula
+        # A model without the formula's columns could make it read as module:function, and a run names no code.
+        if parts_in_model(named, mdp, axes).outside or (
+            mdp.features is None and run.model.mdp.features is not None
+        ):
+            return None
+    elif named is not None and not is_named(named):
         return None
-    return build_features(named, mdp, tuple(run.schema.observation_columns), run.config["per_action"])
+    return build_features(named, mdp, axes, run.config["per_action"])

@@ -42,7 +42,9 @@ class Estimate:
         return covariance + totals.T @ totals
 
 
-def estimate_mdp(steps: Transitions, bins: int | None = None, *, seen_only: bool = False) -> Estimate:
+def estimate_mdp(
+    steps: Transitions, bins: int | None = None, *, seen_only: bool = False, grid: Grid | None = None
+) -> Estimate:
     """Estimate the dynamics from logged steps.
 
     Every action is available everywhere, and its outcomes are shared between states where that predicts
@@ -51,7 +53,7 @@ def estimate_mdp(steps: Transitions, bins: int | None = None, *, seen_only: bool
     """
     space: Any = steps.demos.observation_space
     action_space: Any = steps.demos.action_space
-    grid = None if isinstance(space, Discrete) else grid_for(steps, bins)
+    grid = None if isinstance(space, Discrete) else grid or grid_for(steps, bins)
     named = grid.size if grid else int(space.n)
 
     def states_of(values: np.ndarray) -> np.ndarray:

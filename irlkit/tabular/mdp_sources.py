@@ -89,7 +89,10 @@ def _from_graph(
     available, actions = np.zeros(shape, bool), np.full(shape, label[0], label.dtype)
     actions[state[action == 0]] = label[action == 0, None]  # Unused columns repeat the first.
     available[state, action], actions[state, action] = True, label
-    features |= table.remaining_numbers()
+    columns = table.remaining_numbers()
+    if any(values[0] and not np.ptp(values) for values in columns.values()):
+        del features["step"]  # The user's own constant takes its place.
+    features |= columns
     tables = {
         name: sparse.coo_array((values, (state, action)), shape).toarray()
         for name, values in features.items()

@@ -215,6 +215,23 @@ def occupancy(
     return total + (present * mdp.is_terminal)[:, None] / mdp.n_actions
 
 
+def long_run_visits(mdp: TabularMDP, policy: np.ndarray, initial: np.ndarray) -> np.ndarray:
+    """Each state's long-run share of the time, if a new episode starts from `initial` whenever one ends."""
+    if mdp.n_states <= _ALWAYS_FACTORISE or mdp.has_narrow_cuts:
+        visits = Resolvent(mdp, policy, 1 - 1e-9).visits(initial)
+        return visits / visits.sum()
+    step, shares = mdp.under(policy).T, initial
+    for _ in range(_MAX_SWEEPS):
+        moved = step @ shares
+        previous, shares = (
+            shares,
+            (shares + moved + (1 - moved.sum()) * initial) / 2,
+        )  # Half steps cannot cycle.
+        if np.abs(shares - previous).sum() < 1e-13:
+            break
+    return shares
+
+
 def _over_actions(operation: np.ufunc, table: np.ndarray) -> np.ndarray:
     # NumPy reduces a short last axis several times slower than it combines columns.
     return reduce(operation, table.T) if table.shape[1] <= 8 else operation.reduce(table, axis=1)

@@ -45,6 +45,8 @@ class Network:
 
     next_states: np.ndarray
     log_weights: np.ndarray
+    shaping: np.ndarray | None = None
+    """If the weights are shaped towards a destination, what that adds to each state's log Z."""
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -75,6 +77,18 @@ class Network:
         ends[destinations, np.arange(len(destinations))] = 1
         return self.factors.solve(ends)
 
+    def adjoint(self, balance: sparse.coo_array, sums: np.ndarray) -> np.ndarray:
+        """Return Y = Zᵀ(c / Z), for counts c of states by destination."""
+        ratios = np.zeros(sums.shape, order="F")
+        ratios[balance.coords] = balance.data / sums[balance.coords]
+        return self.factors.solve(ratios, "T")
+
+    def flows(self, adjoint: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """Return M(s, a) Σ_d adjoint(s, d) sums(s′, d)."""
+        adjoint, sums = np.ascontiguousarray(adjoint), np.ascontiguousarray(sums)
+        products = [np.einsum("sd,sd->s", adjoint, sums[next_states]) for next_states in self.next_states.T]
+        return self.weights * np.stack(products, 1)
+
     def towards(self, destination: int) -> "Network":
         """Shape the weights by the cheapest route to one destination, so that path sums cannot underflow."""
         costs = self.matrix(np.maximum(-self.log_weights, 0) + 1e-9)
@@ -84,6 +98,7 @@ class Network:
         return Network(
             self.next_states,
             np.where(usable, self.log_weights + distance[:, None] - distance[self.next_states], -np.inf),
+            distance,
         )
 
     def solved(
@@ -102,6 +117,16 @@ class Network:
             for column in remote:
                 shaped, served = self.towards(distinct[start + column]), pairs[columns == column]
                 yield shaped, served, shaped.path_sums(distinct[[start + column]]), np.zeros(len(served), int)
+
+
+def usable_edges(mdp: TabularMDP, origins: np.ndarray, destinations: np.ndarray) -> np.ndarray:
+    """Return the successors, without the edges that none of these trips could use."""
+    graph, next_states = mdp.under(mdp.uniform_policy), successors(mdp)
+    from_origin, to_destination = (
+        np.isfinite(dijkstra(edges, indices=np.unique(ends), min_only=True))
+        for edges, ends in ((graph, origins), (graph.T, destinations))
+    )
+    return np.where(from_origin[:, None] & to_destination[next_states], next_states, -1)
 
 
 def network_of(next_states: np.ndarray, reward: np.ndarray) -> Network:
@@ -134,11 +159,27 @@ class RoutePolicy(Policy):
             self._cache[destination] = odds / np.maximum(odds.sum(1, keepdims=True), np.finfo(float).tiny)
         return self._cache[destination]
 
+    def towards(self, states: np.ndarray, destinations: np.ndarray) -> np.ndarray:
+        """Return the (N, A) probabilities in each state, on the way to its own destination."""
+        rows = np.empty((len(states), self._network.next_states.shape[1]))
+        for destination in np.unique(destinations).tolist():
+            bound = destinations == destination
+            rows[bound] = self.probabilities(destination)[states[bound]]
+        return rows
+
+    def action_probabilities(self, obs: Leaves, time: np.ndarray | None = None) -> np.ndarray:
+        """Return the (N, A) probabilities of the actions, in the order of their space."""
+        states, destinations = self._ends(obs)
+        return self.index.by_label(states, self.towards(states, destinations))
+
+    def _ends(self, obs: Leaves) -> list[np.ndarray]:
+        return [self.index.states({"": obs[path]}) for path in ("/0", "/1")]
+
     def act(
         self, observations: Leaves, state: Any, starts: np.ndarray, deterministic: bool
     ) -> tuple[Leaves, Any]:
-        states, destinations = (self.index.states({"": observations[path]}) for path in ("/0", "/1"))
-        rows = np.array([self.probabilities(int(d))[s] for s, d in zip(states, destinations, strict=True)])
+        states, destinations = self._ends(observations)
+        rows = self.towards(states, destinations)
         if (lost := np.flatnonzero((rows.sum(1) == 0) & (states != destinations))).size:
             ends = (self.index.state_label(each[lost[0]]) for each in (states, destinations))
             raise IrlkitError("No route leads from {} to {}.".format(*ends))

@@ -43,12 +43,21 @@ class Choices:
     """How often each episode made each choice."""
 
     @classmethod
-    def tally(cls, context: np.ndarray, state: np.ndarray, action: np.ndarray, episode: np.ndarray) -> Self:
+    def tally(
+        cls,
+        context: np.ndarray,
+        state: np.ndarray,
+        action: np.ndarray,
+        episode: np.ndarray,
+        weights: np.ndarray | None = None,
+    ) -> Self:
+        """Count the steps, each once or by its sampling weight."""
         shape = tuple(int(each.max()) + 1 for each in (context, state, action))
         keys, column = np.unique(np.ravel_multi_index((context, state, action), shape), return_inverse=True)
         context, state, action = np.unravel_index(keys, shape)
         row = np.unique(episode, return_inverse=True)[1]
-        return cls(context, state, action, sparse.csr_array((np.ones(len(row)), (row, column))))
+        weights = np.ones(len(row)) if weights is None else weights
+        return cls(context, state, action, sparse.csr_array((weights, (row, column))))
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -103,6 +112,20 @@ class ChoiceModel(Protocol):
 
     def solve(self, reward: np.ndarray) -> Solution | None:
         """Plan for a reward. Returns None if its values do not converge."""
+
+
+@dataclass(frozen=True, eq=False)
+class WithKnownReward(ChoiceModel):
+    """A model in which part of the reward is known, as that of features with fixed weights is."""
+
+    model: ChoiceModel
+    known: np.ndarray
+
+    def accepts(self, reward: np.ndarray) -> bool:
+        return self.model.accepts(reward + self.known)
+
+    def solve(self, reward: np.ndarray) -> Solution | None:
+        return self.model.solve(reward + self.known)
 
 
 def log_likelihood(solution: Solution, choices: Choices) -> float:

@@ -9,7 +9,7 @@ logit back in as π and repeating is the nested pseudo-likelihood of Aguirregabi
 An error in π has no first-order effect on Q, so the intervals need a correction only for the regressions.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from scipy.special import log_softmax, logsumexp, softmax
 from irlkit.algorithms.likelihood.causal import ChoiceModel, Choices, Derivatives
 from irlkit.algorithms.likelihood.estimation import Estimator, Linear, Optimum, per_step
 from irlkit.algorithms.likelihood.selection import Selection, Selector
+from irlkit.algorithms.likelihood.weighting import split_fixed
 from irlkit.models.features import Features
 from irlkit.models.reward_forms import LinearForm
 from irlkit.progress import Advance
@@ -125,8 +126,9 @@ class Sample:
 
     @cached_property
     def choices(self) -> Choices:
+        rows = self.rows
         return Choices.tally(
-            np.zeros_like(self.rows.state), self.rows.state, self.rows.action, self.rows.episode
+            np.zeros_like(rows.state), rows.state, rows.action, rows.episode, rows.sampling_weight
         )
 
     def take(self, steps: np.ndarray) -> "Sample":
@@ -140,14 +142,21 @@ class Sample:
 
     def q_values(self, loadings: np.ndarray, continuation: Continuation) -> np.ndarray:
         """Return Q at each observation, for the reward with these (inputs, A) loadings."""
-        return times(self.inputs, loadings) + continuation(self.rows.obs, self.rows.time)
+        return self.rows.restricted(
+            times(self.inputs, loadings) + continuation(self.rows.obs, self.rows.time)
+        )
 
 
 class PseudoLikelihood(ChoiceModel):
     """The logit whose action values are those of following `policy` from the next step on."""
 
     def __init__(
-        self, dynamics: Dynamics, policy: np.ndarray, inputs: np.ndarray, features: RowFeatures
+        self,
+        dynamics: Dynamics,
+        policy: np.ndarray,
+        inputs: np.ndarray,
+        features: RowFeatures,
+        fixed: Mapping[str, float],
     ) -> None:
         self.dynamics, self.features = dynamics, features
         actions, bonus = policy.shape[1], entropy(policy)[:, None]
@@ -157,11 +166,10 @@ class PseudoLikelihood(ChoiceModel):
         self._resolvent = dynamics.resolvent(policy)
         self._h = lu_solve(self._resolvent, mean_features)
         self._g = lu_solve(self._resolvent, dynamics.regress(bonus.__getitem__, 1))[:, 0]
-        self._offset = dynamics.ahead(self._g)
         later = dynamics.discount * self._h.reshape(actions, len(dynamics.basis), -1).swapaxes(0, 1)
         loadings = np.concatenate([features.loadings, later])
         # What all actions share alters no choice, and near a discount of 1 it would drown the rest in rounding.
-        self.regressors = Regressors(
+        regressors = Regressors(
             inputs,
             features.names,
             actions,
@@ -171,6 +179,15 @@ class PseudoLikelihood(ChoiceModel):
             loadings=loadings - loadings[:, :1],
         )
         self._inputs = inputs
+        self._free, self._fixed = split_fixed(features.names, fixed)
+        self.regressors = regressors.subset(self._free)
+        self._offset = dynamics.rows.restricted(dynamics.ahead(self._g) + regressors.reward(self._fixed))
+
+    def weights(self, parameters: np.ndarray) -> np.ndarray:
+        """Return every feature's weight, given those of the scaled regressors."""
+        weights = self._fixed.copy()
+        weights[self._free] = parameters / self.regressors.scale
+        return weights
 
     def solve(self, reward: np.ndarray) -> LogitSolution:
         return LogitSolution(log_softmax(reward + self._offset, 1))
@@ -180,7 +197,8 @@ class PseudoLikelihood(ChoiceModel):
 
     def values(self, weights: np.ndarray) -> np.ndarray:
         ahead = self.dynamics.ahead(self._h @ weights + self._g)
-        return logsumexp(times(self._inputs, self.features.loadings @ weights) + ahead, 1)
+        rewards = times(self._inputs, self.features.loadings @ weights)
+        return logsumexp(self.dynamics.rows.restricted(rewards + ahead), 1)
 
     def dynamics_covariance(self, optimum: Optimum, weights: np.ndarray) -> np.ndarray | None:
         """Return the covariance that the regressions add to the gradient, from each step's influence on it.
@@ -188,7 +206,7 @@ class PseudoLikelihood(ChoiceModel):
         A change δ in the regressions moves w by (I − γM)⁻¹ δ, and the gradient by −γ uᵀ times that, where
         u = Σ φ(s) π(a | s) ψ(s, a).
         """
-        if not self.dynamics.discount:
+        if not self.dynamics.discount or not len(self._free):
             return None
         dynamics, rows = self.dynamics, self.dynamics.rows
         assert isinstance(optimum.family, Linear)
@@ -217,7 +235,7 @@ class Fit:
 
     @cached_property
     def weights(self) -> np.ndarray:
-        return self.optimum.parameters / self.model.features.scale
+        return self.model.weights(self.optimum.parameters)
 
     @property
     def policy(self) -> np.ndarray:
@@ -238,6 +256,7 @@ class CCP:
     """To select among the features, those that are always kept. None uses them all."""
     max_iterations: int | None
     advance: Advance
+    fixed: Mapping[str, float] = field(default_factory=dict)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     stage: str = "search"
 
@@ -267,7 +286,7 @@ class CCP:
                 "Pseudo-likelihood steps did not settle, so the weights take the logged behaviour as what follows "
                 "each choice. That is a sign that the features miss something, or that the discount is too high."
             )
-        reward = LinearRowReward(features, form.among(features.names))
+        reward = LinearRowReward(features, form.among(features.names, self.fixed))
         return RowPolicy(reward, fit.model.continuation(fit.weights)), diagnostics
 
     def _search(self, features: RowFeatures, training: Sample, held_out: Sample | None) -> tuple[Fit, bool]:
@@ -312,7 +331,7 @@ class CCP:
         start: Optimum | None,
     ) -> Fit:
         """Maximise the pseudo-likelihood for one policy."""
-        model = PseudoLikelihood(dynamics, policy, sample.inputs, features)
+        model = PseudoLikelihood(dynamics, policy, sample.inputs, features, self.fixed)
         estimator, choices = self._estimator(model), sample.choices
         family = Linear(model.regressors, max_unpenalised=max(32, len(sample.rows.state) // 50))
         if start and (optimum := estimator.refit(start, choices, family)).converged:

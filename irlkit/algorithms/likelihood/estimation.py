@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,12 +72,17 @@ class Linear:
     def finish(
         self, optimum: Optimum, choices: Choices, dynamics: np.ndarray | None
     ) -> tuple[LinearForm, dict[str, Any]]:
-        names, weights = self.features.names, optimum.parameters / self.features.scale
         if optimum.derivatives is None:
-            return LinearForm(names, weights), {"notes": ["There are too many features for standard errors."]}
-        inference = infer(optimum.derivatives, choices, self.features, optimum.l2, dynamics)
-        form = LinearForm(names, weights, inference.std_errors, inference.clusters)
-        return form, {"unidentified": inference.unidentified, "notes": inference.notes}
+            form = LinearForm(self.features.names, optimum.parameters / self.features.scale)
+            return form, {"notes": ["There are too many features for standard errors."]}
+        inference = infer(
+            optimum.parameters, optimum.derivatives, choices, self.features, optimum.l2, dynamics
+        )
+        return inference.form, {
+            "parameters": inference.parameters if optimum.l2 else round(inference.parameters),
+            "unidentified": inference.unidentified,
+            "notes": inference.notes,
+        }
 
 
 class Neural:
@@ -142,14 +148,7 @@ class Estimator:
 
     def maximise(self, family: Linear | Neural, choices: Choices, l2: float, start: np.ndarray) -> Optimum:
         """Maximise by Newton's method where the Hessian is affordable, and otherwise by L-BFGS."""
-
-        def report(total: float) -> None:
-            value = total / choices.counts.sum()
-            self.metrics.append(
-                {"iteration": len(self.metrics), "stage": self.stage, "l2": l2, "log_likelihood": value}
-            )
-            self.advance(1, f"log-likelihood {value:.4f}")
-
+        report = partial(self.report, choices=choices, l2=l2)
         if isinstance(family, Linear) and family.suits_newton:
             return newton(
                 self.model, family, choices, l2, start, self.max_iterations or 100, self.tolerance, report
@@ -157,6 +156,13 @@ class Estimator:
         optimum = lbfgs(self.model, family, choices, l2, start, self.max_iterations or 1_000, report)
         report(log_likelihood(optimum.solution, choices))
         return optimum
+
+    def report(self, total: float, choices: Choices, l2: float) -> None:
+        value = total / choices.counts.sum()
+        self.metrics.append(
+            {"iteration": len(self.metrics), "stage": self.stage, "l2": l2, "log_likelihood": value}
+        )
+        self.advance(1, f"log-likelihood {value:.4f}")
 
     def maximise_evidence(
         self, family: Linear | Neural, choices: Choices, l2: float, start: np.ndarray
@@ -205,6 +211,7 @@ class Estimator:
             "converged": optimum.converged,
             "iterations": len(self.metrics),
             "l2": optimum.l2,
+            "decisions": round(choices.counts.sum()),
             "log_likelihood": log_likelihood(optimum.solution, choices),
             "log_likelihood_per_step": per_step(optimum.solution, choices),
         }

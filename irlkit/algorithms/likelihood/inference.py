@@ -1,19 +1,21 @@
 """Standard errors of a linear reward's weights, and which weights the data cannot identify."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from irlkit.algorithms.likelihood.causal import Choices, Derivatives
 from irlkit.errors import listing
 from irlkit.models.features import Features
+from irlkit.models.reward_forms import MAX_COVARIANCE, LinearForm
 from irlkit.rows.basis import blocks
 
 
 @dataclass(frozen=True, eq=False)
 class Inference:
-    std_errors: dict[str, np.ndarray]
-    clusters: int
+    form: LinearForm
+    parameters: float
+    """How many weights the data determine. Under a penalty, each counts for less than 1."""
     unidentified: list[str]
     notes: list[str]
 
@@ -25,20 +27,21 @@ def significant(matrix: np.ndarray, steps: float) -> tuple[np.ndarray, np.ndarra
 
 
 def infer(
+    parameters: np.ndarray,
     derivatives: Derivatives,
     choices: Choices,
     features: Features,
     l2: float,
     dynamics: np.ndarray | None = None,
 ) -> Inference:
-    """Compute standard errors in the user's units, from derivatives for the scaled features.
+    """Compute the weights and their covariance in the user's units, from a fit to the scaled features.
 
     With A the curvature and B the spread of the scores: hessian is A⁻¹, opg is B⁻¹ with each step on its
     own, and sandwich is A⁻¹ B A⁻¹ with each episode's steps added up, which holds if the model is not exact.
     `dynamics` is the covariance D that estimated dynamics add to the gradient, and each kind gains A⁻¹ D A⁻¹.
     """
     counts, notes = choices.counts, []
-    _, vectors, kept = significant(derivatives.information, counts.sum())
+    values, vectors, kept = significant(derivatives.information, counts.sum())
     basis, null_space = vectors[:, kept], vectors[:, ~kept]
     identified = (null_space**2).sum(1) < 1e-8
 
@@ -51,7 +54,7 @@ def infer(
 
     by_step, totals = _score_sums(derivatives, choices)
     bread = inverse(derivatives.curvature)
-    clusters, meat = int(counts.sum()), by_step
+    clusters, meat = round(counts.sum()), by_step
     if choices.episodes > max(int(identified.sum()), 4):
         clusters = choices.episodes
         totals -= totals.mean(0)
@@ -61,14 +64,19 @@ def infer(
             "There are too few episodes to cluster by, so the sandwich errors treat each step on its own."
         )
     covariances = {"sandwich": bread @ meat @ bread, "hessian": bread, "opg": inverse(by_step)}
-    added = 0 if dynamics is None else bread @ dynamics @ bread
-    errors = {
-        kind: np.where(identified, np.sqrt(np.abs(np.diag(covariance + added))) / features.scale, np.nan)
-        for kind, covariance in covariances.items()
-    }
     # A weight that the penalty holds in place has steady scores, and so a small sandwich error that means nothing.
     if l2:
-        errors["sandwich"] = np.maximum(errors["sandwich"], errors["hessian"])
+        shortfall, axes = np.linalg.eigh(bread - covariances["sandwich"])
+        covariances["sandwich"] += axes * shortfall.clip(0) @ axes.T
+    added, scale = 0 if dynamics is None else bread @ dynamics @ bread, features.scale
+    covariances = {kind: (each + added) / np.outer(scale, scale) for kind, each in covariances.items()}
+    errors = {
+        kind: np.where(identified, np.sqrt(np.abs(each.diagonal())), np.nan)
+        for kind, each in covariances.items()
+    }
+    form = LinearForm(features.names, parameters / scale, errors, clusters)
+    if len(features) <= MAX_COVARIANCE:
+        form = replace(form, covariances=covariances, null_space=null_space.T * ~identified / scale)
     unidentified = [name for name, known in zip(features.names, identified, strict=True) if not known]
     if unidentified:
         notes.append(
@@ -76,7 +84,7 @@ def infer(
             "changing them, such as adding a constant to every reward, alter no demonstrated choice. The smallest "
             "weights that fit were taken, and they have no standard errors."
         )
-    return Inference(errors, clusters, unidentified, notes)
+    return Inference(form, float(np.sum(values[kept] / (values[kept] + l2))), unidentified, notes)
 
 
 def is_separated(weights: np.ndarray, information: np.ndarray) -> bool:

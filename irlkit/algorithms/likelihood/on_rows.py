@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from irlkit.algorithms.likelihood.ccp import CCP, Sample
+from irlkit.algorithms.likelihood.weighting import sampling_weights
+from irlkit.data.availability import MASK
 from irlkit.data.transitions import Transitions
-from irlkit.errors import listing
+from irlkit.errors import IrlkitError, listing
 from irlkit.progress import Advance
-from irlkit.rows.features import RowFeatures, action_labels
+from irlkit.rows.features import FormulaInputs, RowFeatures, action_labels
 from irlkit.rows.logs import MAX_SEARCH_ROWS, Rows, logged_behaviour
 from irlkit.training.algorithm import Problem, Result
 
@@ -19,7 +21,17 @@ _FEW_OUTCOMES = 3
 
 
 def fit_on_rows(problem: Problem, options: "Options", discount: float, advance: Advance) -> Result:
-    rows, source = Rows.of(problem.transitions, options.horizon), options.features
+    view, source = problem.transitions, options.features
+    rows = Rows.of(view, options.horizon, sampling_weights(options.sampling_weights, view))
+    offered = (
+        np.full(len(view), rows.n_actions) if rows.available is None else rows.available[rows.state].sum(1)
+    )
+    if not (chance := -float(np.average(np.log(offered), weights=rows.sampling_weight))):
+        raise IrlkitError(
+            "The expert never had a choice: each row offers one action. No reward follows from that."
+        )
+    if options.hidden and (rows.available is not None or rows.sampling_weight is not None):
+        raise IrlkitError("A neural reward on rows takes no masks and no sampling weights. Fit a linear one.")
     if source is None:
         source = "columns" if options.hidden else _candidates(rows, discount, options.per_action)
     behaviour = (
@@ -29,9 +41,16 @@ def fit_on_rows(problem: Problem, options: "Options", discount: float, advance: 
     )
     rows = rows.with_twins(behaviour) if discount else rows
     features, inputs = RowFeatures.fit(source, problem.demos.schema, rows.obs, options.per_action)
-    sample = Sample(rows, inputs, rows.tabulated(behaviour, rows.n_actions))
+    sample = Sample(rows, inputs, rows.logged_policy(behaviour))
+    formulas = [each for each in features.inputs if isinstance(each, FormulaInputs)]
+    for formula in formulas if view.available is not None else ():
+        formula.features(
+            view.obs | {MASK: view.available}
+        )  # Refuses what is not finite for an action on offer.
     training, held_out = _split(sample, problem.transitions, options.holdout, problem.rng)
     resolved: dict[str, Any] = {"discount": discount, "select": options.selects}
+    if isinstance(source, str) and len(features.inputs) == len(formulas) == 1:
+        resolved["features"] = source
     if options.hidden:
         from irlkit.algorithms.likelihood.anchored import Classifier, estimate_anchored
 
@@ -50,7 +69,7 @@ def fit_on_rows(problem: Problem, options: "Options", discount: float, advance: 
     else:
         constants = np.flatnonzero([name == "step" or name.startswith("action: ") for name in features.names])
         kept = tuple(constants.tolist()) if options.selects else None
-        ccp = CCP(discount, options.l2, kept, options.max_iterations, advance)
+        ccp = CCP(discount, options.l2, kept, options.max_iterations, advance, options.fixed or {})
         (policy, diagnostics), metrics = ccp.estimate(features, sample, training, held_out), ccp.metrics
 
     outcomes = np.bincount(rows.executed, rows.weight > 0, rows.n_actions)
@@ -59,7 +78,7 @@ def fit_on_rows(problem: Problem, options: "Options", discount: float, advance: 
     about = {
         "model": "rows",
         "features": len(features),
-        "log_likelihood_of_chance": -float(np.log(rows.n_actions)),
+        "log_likelihood_of_chance": chance,
     }
     if rows.is_exogenous is not None:
         about["exogenous"] = [

@@ -11,12 +11,15 @@ from irlkit.algorithms.likelihood.causal import (
     Discounted,
     FiniteHorizon,
     TabularSolution,
+    WithKnownReward,
     log_likelihood,
 )
 from irlkit.algorithms.likelihood.estimation import Estimator, Linear, Neural, Optimum, per_step
 from irlkit.algorithms.likelihood.on_rows import untold_note
 from irlkit.algorithms.likelihood.paths import Paths
 from irlkit.algorithms.likelihood.selection import Selection, Selector
+from irlkit.algorithms.likelihood.trips import PILOT_DESTINATIONS, TripEstimator
+from irlkit.algorithms.likelihood.weighting import sampling_weights, split_fixed
 from irlkit.algorithms.tabular_problem import TabularProblem, require_discounting
 from irlkit.errors import IrlkitError
 from irlkit.models.feature_sources import build_features
@@ -39,16 +42,23 @@ def fit_on_table(
 ) -> Result:
     mdp, steps = tabular.mdp, tabular.steps
     model, context = _choice_model(tabular, options)
-    choices = Choices.tally(context, steps.state, steps.action, steps.view.episode)
-    chance = float(-np.log(mdp.available.sum(1)[steps.state]).mean())
+    weights = sampling_weights(options.sampling_weights, steps.view)
+    choices = Choices.tally(context, steps.state, steps.action, steps.view.episode, weights)
+    chance = -float(np.average(np.log(mdp.available.sum(1)[steps.state]), weights=weights))
     if chance == 0:
         raise IrlkitError(
             "The expert never had a choice: each visited state has one action. No reward follows from that."
         )
-    family = Neural(tabular.features, options.hidden, rng) if options.hidden else Linear(tabular.features)
+    features = tabular.features
+    if options.fixed:
+        free, fixed = split_fixed(features.names, options.fixed)
+        model, features = WithKnownReward(model, features.reward(fixed)), features.subset(free)
+    family = Neural(features, options.hidden, rng) if options.hidden else Linear(features)
     splits = options.holdout and choices.episodes > 1
     training, held_out = choices.split(options.holdout, rng) if splits else (choices, None)
     estimator = Estimator(model, options.max_iterations, advance)
+    if options.model == "paths" and len(np.unique(context)) > 3 * PILOT_DESTINATIONS:
+        estimator = TripEstimator(model, options.max_iterations, advance, whole=choices)
     selects = _selects(tabular, options)
     selector = _selector(estimator, tabular, options) if selects else None
 
@@ -74,10 +84,17 @@ def fit_on_table(
         if not set(form.names) <= set(tabular.features.names):
             tabular = replace(tabular, features=selector.candidates, has_named_features=False)
         form = _levelled(form.among(tabular.features.names), tabular)
+    if options.fixed:
+        assert isinstance(form, LinearForm)
+        form = form.among(tabular.features.names, options.fixed)
     diagnostics["notes"] += _notes_on_guesses(tabular)
+    visits = np.bincount(steps.state, weights, mdp.n_states)
     policy = cast(TabularSolution, optimum.solution).policy(tabular.index)
     reward = TabularReward.over(tabular.features, tabular.index, form)
     result = tabular.result(policy, reward, estimator.metrics, diagnostics | scores)
+    result = replace(
+        result, model=result.model and replace(result.model, visits=visits, starts=tabular.initial)
+    )
     # The penalty of a few selected features would not suit a refit, which starts from all of them.
     return replace(
         result, resolved=result.resolved | {"select": selects} | ({"l2": options.l2} if selects else {})
@@ -192,12 +209,15 @@ def _levelled(form: LinearForm, tabular: TabularProblem) -> LinearForm:
     change, reward = (tabular.features.matrix @ each for each in (direction, form.weights))
     shift = direction * (change @ reward) / (change @ change)
     errors = {kind: np.where(direction, np.nan, values) for kind, values in form.std_errors.items()}
-    return replace(form, weights=form.weights - shift, std_errors=errors)
+    null_space = None if form.null_space is None else np.vstack([form.null_space, direction])
+    return replace(form, weights=form.weights - shift, std_errors=errors, null_space=null_space)
 
 
 def _dynamics_covariance(tabular: TabularProblem, optimum: Optimum, choices: Choices) -> np.ndarray | None:
     estimate = tabular.model.estimate
     if estimate is None or not estimate.actions or optimum.derivatives is None or not tabular.discount:
+        return None
+    if not len(optimum.parameters):
         return None
     assert isinstance(optimum.family, Linear)
     return estimate.covariance(

@@ -6,32 +6,26 @@ Summed over the choices this is Σ N r + Σ c log Z, where c counts arrivals les
 Z = (I − M)⁻¹ and Y = Zᵀ(c / Z), a change in M changes the second sum by Yᵀ ΔM Z.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import dijkstra
 
 from irlkit.algorithms.likelihood.causal import Choices, Derivatives
 from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features
 from irlkit.tabular.index import TabularIndex
-from irlkit.tabular.routes import Network, RoutePolicy, network_of, successors
+from irlkit.tabular.routes import Network, RoutePolicy, network_of, successors, usable_edges
+
+_MAX_KEPT = 2**24
 
 
 class Paths:
     """The path model, over the edges that some trip could use. Loops elsewhere do not limit the weights."""
 
     def __init__(self, mdp: TabularMDP, origins: np.ndarray, destinations: np.ndarray) -> None:
-        graph, self._next_states = mdp.under(mdp.uniform_policy), successors(mdp)
-        from_origin, to_destination = (
-            np.isfinite(dijkstra(edges, indices=np.unique(ends), min_only=True))
-            for edges, ends in ((graph, origins), (graph.T, destinations))
-        )
-        self._usable = np.where(
-            from_origin[:, None] & to_destination[self._next_states], self._next_states, -1
-        )
+        self._next_states, self._usable = successors(mdp), usable_edges(mdp, origins, destinations)
 
     def accepts(self, reward: np.ndarray) -> bool:
         return self.solve(reward) is not None
@@ -62,23 +56,11 @@ class _Destinations:
         )
         return (arrivals - departures).tocoo()
 
-    def adjoint(self, balance: sparse.coo_array) -> np.ndarray:
-        ratios = np.zeros(self.sums.shape, order="F")
-        ratios[balance.coords] = balance.data / self.sums[balance.coords]
-        return self.network.factors.solve(ratios, "T")
-
-    def flows(self, adjoint: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """Return M(s, a) Σ_d adjoint(s, d) sums(s′, d)."""
-        adjoint, sums = np.ascontiguousarray(adjoint), np.ascontiguousarray(sums)
-        products = [
-            np.einsum("sd,sd->s", adjoint, sums[next_states]) for next_states in self.network.next_states.T
-        ]
-        return self.network.weights * np.stack(products, 1)
-
 
 class PathSolution:
     def __init__(self, network: Network, whole: Network) -> None:
         self.network, self._whole = network, whole
+        self._kept: tuple[Choices, list[_Destinations]] | None = None
 
     def policy(self, index: TabularIndex) -> RoutePolicy:
         return RoutePolicy(index, self._whole if self._whole.factors else self.network)
@@ -96,7 +78,9 @@ class PathSolution:
         total = np.zeros(self.network.next_states.shape)
         np.add.at(total, (choices.state, choices.action), choices.counts)
         for batch in self._batches(choices):
-            total += batch.flows(batch.adjoint(batch.balance(choices)), batch.sums)
+            total += batch.network.flows(
+                batch.network.adjoint(batch.balance(choices), batch.sums), batch.sums
+            )
         return total
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
@@ -105,8 +89,10 @@ class PathSolution:
         scores, hessian = phi[choices.state, choices.action], np.zeros((size, size))
         for batch in self._batches(choices):
             network, balance = batch.network, batch.balance(choices)
-            adjoint, ends = batch.adjoint(balance), np.empty((balance.nnz, size))
-            hessian += np.einsum("sa,sak,sal->kl", batch.flows(adjoint, batch.sums), phi, phi, optimize=True)
+            adjoint, ends = network.adjoint(balance, batch.sums), np.empty((balance.nnz, size))
+            hessian += np.einsum(
+                "sa,sak,sal->kl", network.flows(adjoint, batch.sums), phi, phi, optimize=True
+            )
             for k in range(size):
                 change = network.factors.solve(network.matrix(network.weights * phi[..., k]) @ batch.sums)
                 relative = [
@@ -114,16 +100,23 @@ class PathSolution:
                 ]
                 scores[batch.rows, k] += relative[0] - relative[1]
                 ends[:, k] = relative[2]
-                cross = np.tensordot(batch.flows(adjoint, change), phi, 2)
+                cross = np.tensordot(network.flows(adjoint, change), phi, 2)
                 hessian[k] += cross
                 hessian[:, k] += cross
             hessian -= ends.T @ (balance.data[:, None] * ends)
         return Derivatives(choices.counts @ scores, scores.__getitem__, -hessian, -hessian)
 
-    def _batches(self, choices: Choices) -> Iterator[_Destinations]:
+    def _batches(self, choices: Choices) -> Iterable[_Destinations]:
+        """Solve for each destination. The latest choices' solutions are kept, if they are not too large."""
+        if self._kept and self._kept[0] is choices:
+            return self._kept[1]
         next_states = self.network.next_states[choices.state, choices.action]
-        for network, rows, sums, columns in self.network.solved(choices.context, choices.state):
-            if len(rows):
-                yield _Destinations(
-                    network, rows, sums, (choices.state[rows], columns), (next_states[rows], columns)
-                )
+        batches = (
+            _Destinations(network, rows, sums, (choices.state[rows], columns), (next_states[rows], columns))
+            for network, rows, sums, columns in self.network.solved(choices.context, choices.state)
+            if len(rows)
+        )
+        if len(self.network.next_states) * len(np.unique(choices.context)) > _MAX_KEPT:
+            return batches
+        self._kept = choices, list(batches)
+        return self._kept[1]

@@ -1,0 +1,102 @@
+"""The discount, by profile likelihood: ℓ(γ) is the log-likelihood at the best weights for that γ.
+
+Its 95% interval holds the discounts whose ℓ is within 1.92 of the maximum. The search runs over
+u = −log(1 − γ), the logarithm of the planning horizon, in which ℓ is smooth.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+from scipy.optimize import brentq, minimize_scalar
+
+from irlkit.models.reward_forms import LinearForm
+from irlkit.rows.reward import LinearRowReward
+from irlkit.tabular.reward import TabularReward
+from irlkit.training.algorithm import Result
+
+if TYPE_CHECKING:
+    from irlkit.algorithms.maxent import Options
+
+MAX_DISCOUNT = 0.9999
+
+_Z = 1.959964
+_GRID = -np.log1p(-np.array([0, 0.4, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999, MAX_DISCOUNT]))
+_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    discount: float
+    low: float
+    high: float
+    shift: np.ndarray
+    """How the weights, and last the discount, move with one standard error of the discount."""
+
+    @property
+    def is_identified(self) -> bool:
+        """Whether the choices rule out any discount at all."""
+        return bool(self.low > 0 or self.high < MAX_DISCOUNT)
+
+
+def with_estimated_discount(fit: Callable[["Options"], Result], options: "Options") -> Result:
+    """Fit at the likeliest discount, and add its error to the weights'. If any would do, keep the given one."""
+
+    def profiled(discount: float) -> tuple[float, np.ndarray]:
+        result = fit(options.model_copy(update={"discount": discount, "holdout": 0.0, "l2": 0.0}))
+        return result.diagnostics["log_likelihood"], result.reward.form.weights  # type: ignore[union-attr]
+
+    profile = profile_discount(profiled)
+    result = fit(
+        options.model_copy(update={"discount": profile.discount}) if profile.is_identified else options
+    )
+    facts, reward = result.diagnostics, cast(TabularReward | LinearRowReward, result.reward)
+    if profile.is_identified:
+        assert isinstance(reward.form, LinearForm)
+        reward.form = reward.form.with_discount_shift(profile.shift)
+        facts["parameters"] = facts.get("parameters", len(reward.form.names)) + 1
+    else:
+        facts["notes"].append(
+            f"The discount is not identified: every one from 0 to {MAX_DISCOUNT} explains these choices about as well. "
+            f"The weights assume {result.resolved['discount']:g}; give your own with --discount."
+        )
+    facts["discount"] = result.resolved["discount"]
+    facts["discount_interval"] = [profile.low, profile.high]
+    facts["discount_identified"] = profile.is_identified
+    return result
+
+
+def profile_discount(fit: Callable[[float], tuple[float, np.ndarray]]) -> Profile:
+    """Profile the discount, given a function from it to the maximised log-likelihood and the weights."""
+
+    @cache
+    def at(u: float) -> tuple[float, np.ndarray]:
+        log_likelihood, weights = fit(discount := _discount(u))
+        return log_likelihood, np.append(weights, discount)
+
+    peak = int(np.argmax([at(u)[0] for u in _GRID]))
+    bounds = _GRID[max(peak - 1, 0)], _GRID[min(peak + 1, len(_GRID) - 1)]
+    found = minimize_scalar(lambda u: -at(u)[0], bounds=bounds, options={"xatol": _TOLERANCE}).x
+    best = max(_GRID[peak], found, key=lambda u: at(u)[0])
+
+    def margin(u: float) -> float:
+        """The signed root of the likelihood ratio, less its critical value, which is nearly linear in u."""
+        return _Z - np.sqrt(2 * max(at(best)[0] - at(u)[0], 0))
+
+    points = np.union1d(_GRID, [best])
+    first, last = np.flatnonzero([margin(u) > 0 for u in points])[[0, -1]]
+    low, high = (
+        brentq(margin, points[inside], points[outside], xtol=_TOLERANCE / 3)
+        if 0 <= outside < len(points)
+        else points[inside]
+        for inside, outside in ((first, first - 1), (last, last + 1))
+    )
+    # The end that moves the discount most gives the larger, and so the safer, standard error.
+    end = max(low, high, key=lambda u: abs(_discount(u) - _discount(best)))
+    return Profile(_discount(best), _discount(low), _discount(high), (at(end)[1] - at(best)[1]) / _Z)
+
+
+def _discount(u: float) -> float:
+    return round(float(-np.expm1(-u)), 8) + 0.0

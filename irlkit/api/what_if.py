@@ -1,0 +1,408 @@
+"""what_if: what a fitted reward predicts in a changed world, beside the baseline."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from irlkit.algorithms.likelihood.weighting import sampling_weights
+from irlkit.api.replan import features_in, given_model, reward_with_features
+from irlkit.data.demos import Demos
+from irlkit.data.store import as_demos
+from irlkit.envs.mdp import TabularMDP
+from irlkit.errors import IrlkitError, listing, unknown, warn
+from irlkit.files import PathLike
+from irlkit.models.expressions import Expression
+from irlkit.models.feature_sources import (
+    Parts,
+    build_features,
+    formula_features,
+    model_variables,
+    own_features,
+)
+from irlkit.models.features import Features, dense
+from irlkit.models.formulas import Variables, split_sum
+from irlkit.models.reward_forms import Form, LinearForm
+from irlkit.rows.dynamics import LoggedDynamics
+from irlkit.rows.features import action_labels
+from irlkit.rows.logs import Rows
+from irlkit.rows.reward import AnchoredReward, LinearRowReward, RowReward
+from irlkit.runs.probabilities import in_spaces_of
+from irlkit.runs.run import Run, as_run, features_of
+from irlkit.scenarios.in_model import RouteWorld, TableWorld, read_trips, state_labels
+from irlkit.scenarios.on_rows import ChangedReward, RowWorld
+from irlkit.scenarios.outcomes import Contrast, WhatIf, World, along, compare, numeric
+from irlkit.tabular.estimate import clusters, estimate_mdp
+from irlkit.tabular.indexed import IndexedTransitions, destinations
+from irlkit.tabular.reward import TabularReward
+
+_JACKKNIFE_GROUPS = 10
+
+Worlds = Callable[[float], list[tuple[World, World]]]
+"""Gives the baseline and the scenario for a value of x, and then the same under each jackknifed model."""
+
+
+@dataclass(frozen=True)
+class _Scenario:
+    changes: Mapping[str, str]
+    without: list[str]
+    features: Any
+    mdp: Any
+    demos: Demos | PathLike | None
+
+    def expressions(self, names: Iterable[str]) -> dict[str, Expression]:
+        return {name: Expression(text, list(names)) for name, text in self.changes.items()}
+
+
+def what_if(
+    run: Run | PathLike,
+    change: Mapping[str, str | float] | None = None,
+    *,
+    without: Sequence[Any] = (),
+    features: Any = None,
+    mdp: Any = None,
+    demos: Demos | PathLike | None = None,
+    trips: pd.DataFrame | PathLike | None = None,
+    population: Demos | PathLike | None = None,
+    money: str | None = None,
+    over: Iterable[float] | None = None,
+    errors: str = "sandwich",
+) -> WhatIf:
+    """Predict choices, frequencies, flows and welfare in a changed world, beside the baseline and with intervals.
+
+    Args:
+        run: A run of maxent, or its folder.
+        change: New values for columns or features, as arithmetic on the old: {"fare": "1.1 * fare"}.
+        without: Actions that are no longer on offer. In a model, (state, action) takes one from one state.
+        features: Or the changed world's features as a whole, in any form that `fit` takes.
+        mdp: Changed dynamics, for a fit in a table.
+        demos: Logs that show changed dynamics, for a fit on rows.
+        trips: For the path model, a table of origin, destination and trips. By default the demonstrated trips.
+        population: The demonstrations whose situations are asked about. By default the run's own.
+        money: The feature in whose units welfare is measured. By default it is in units of the reward.
+        over: Values of a variable `x` in `change`, for a curve.
+        errors: sandwich, hessian or opg.
+    """
+    run = as_run(run)
+    if not (run.policy.is_soft and isinstance(run.reward, TabularReward | RowReward)):
+        raise IrlkitError(
+            "A what-if needs a run of maxent with a single reward. For others, use `irlkit replan`."
+        )
+    form: Form = run.reward.logits if isinstance(run.reward, AnchoredReward) else run.reward.form  # type: ignore[union-attr]
+    if money is not None:
+        if not isinstance(form, LinearForm) or money not in form.names:
+            raise unknown("feature", money, form.names if isinstance(form, LinearForm) else ())
+        if not form.weights[form.names.index(money)]:
+            raise IrlkitError(f"The weight of {money} is 0, so it cannot measure welfare.")
+    if trips is not None and run.config["model"] != "paths":
+        raise IrlkitError("An origin–destination table goes with a fit of --model paths.")
+    closed = [without] if isinstance(without, str | int) else without
+    scenario = _Scenario(
+        {name: str(value) for name, value in (change or {}).items()},
+        [" > ".join(map(str, each)) if isinstance(each, tuple | list) else str(each) for each in closed],
+        features,
+        mdp,
+        demos,
+    )
+    values = [np.nan] if over is None else list(map(float, over))
+    if over is not None and not (
+        values and any("x" in each.names for each in scenario.expressions(form.names).values())
+    ):
+        raise IrlkitError("`over` takes values of x, which a change must then read, as in price = price * x.")
+    notes = _notes(run, form, scenario)
+    if isinstance(run.reward, RowReward):
+        worlds = _on_rows(run, run.reward, form, scenario, population)
+    else:
+        worlds = _in_model(run, form, scenario, trips, population, notes)
+    results = {}
+    for x in values:
+        whole, *jackknife = (Contrast(*pair, money) for pair in worlds(x))
+        results[x] = compare(whole, form, run.config["discount"], errors, jackknife)
+    result = next(iter(results.values())) if over is None else along(results)
+    if "long_run" in result.tables and result.long_run["change"].isna().any():
+        notes.append(
+            "The logs do not reach far enough to tell this policy's long run. Fit with a model (--mdp)."
+        )
+    for note in (result := replace(result, notes=notes + result.notes)).notes:
+        warn(note)
+    return result
+
+
+def _logs(run: Run, given: Demos | PathLike | None) -> Demos | None:
+    """Return the given demonstrations or, if they are at hand and unchanged, the run's own."""
+    if given is not None:
+        return as_demos(given)
+    if run.demos is None or (isinstance(run.demos, Path) and not run.demos.exists()):
+        return None
+    own = as_demos(run.demos)
+    return own if run.manifest.demos and own.content_hash() == run.manifest.demos.sha256 else None
+
+
+def _on_rows(
+    run: Run, reward: RowReward, form: Form, scenario: _Scenario, population: Demos | PathLike | None
+) -> Worlds:
+    if scenario.mdp is not None:
+        raise IrlkitError("This run has no table. Show changed dynamics by logs of them, with --demos.")
+    if (logs := _logs(run, population)) is None:
+        raise IrlkitError(
+            "This what-if is worked out on logs, and the run's own are not at hand. Give --population."
+        )
+    discount, horizon = run.config["discount"], run.config["horizon"]
+    view = in_spaces_of(run, logs).transitions()
+    rows = Rows.of(view, horizon, _sampling_weights(run, logs))
+    before = LoggedDynamics(view, discount, horizon) if discount else None
+    after = before
+    if scenario.demos is not None and discount:
+        after = LoggedDynamics(in_spaces_of(run, as_demos(scenario.demos)).transitions(), discount, horizon)
+    labels = [str(label) for label in action_labels(run.schema)]
+    for action in set(scenario.without) - set(labels):
+        raise unknown("action", action, labels)
+    is_kept = ~np.isin(labels, scenario.without)
+    changed = reward_with_features(run, reward, scenario.features, rows.obs)
+    if isinstance(changed, LinearRowReward):
+        order = pd.Index(changed.form.names).get_indexer(pd.Index(form.names))
+        if (order < 0).any():
+            raise IrlkitError(f"The changed features must include all of {listing(form.names)}.")
+        changed = LinearRowReward(changed.features.subset(order), changed.form.among(form.names))
+    changes = scenario.expressions([*run.schema.observation_columns, *form.names])
+
+    def world(
+        rows: Rows,
+        dynamics: LoggedDynamics | None,
+        reward: RowReward,
+        changes: Mapping[str, Expression],
+        x: float,
+    ) -> World:
+        future = dynamics and (dynamics, ChangedReward(reward, dynamics.rows.obs, changes, x))
+        return RowWorld(rows, ChangedReward(reward, rows.obs, changes, x), form, future)
+
+    baseline = world(rows, before, reward, {}, 0)
+    rows, after = rows.offering(is_kept), after and after.offering(is_kept)
+    return lambda x: [(baseline, world(rows, after, changed, changes, x))]
+
+
+def _sampling_weights(run: Run, logs: Demos) -> np.ndarray | None:
+    if (source := run.config.get("sampling_weights")) is None:
+        return None
+    if not run.diagnostics.get("weighted_by_column"):
+        warn("The run does not hold its sampling weights, so shares and welfare count every decision alike.")
+        return None
+    return sampling_weights(source, logs.transitions())
+
+
+def _in_model(
+    run: Run,
+    form: Form,
+    scenario: _Scenario,
+    trips: Any,
+    population: Demos | PathLike | None,
+    notes: list[str],
+) -> Worlds:
+    model, own = run.model, features_of(run)
+    if model is None or own is None or model.visits is None or model.starts is None:
+        raise IrlkitError(
+            "This run does not hold its model: it is too large, or from an earlier irlkit. "
+            "Use `irlkit replan`, or fit again."
+        )
+    if scenario.demos is not None:
+        raise IrlkitError("This run has a table. Give changed dynamics as a model, with --mdp.")
+    own = own.named(form.names)
+    is_routing, visits, starts = run.config["model"] == "paths", model.visits, model.starts
+    if population is not None or (is_routing and trips is None):
+        if (logs := _logs(run, population)) is None:
+            raise IrlkitError(
+                "The run's own trips are not at hand. Give an origin–destination table, with --trips."
+            )
+        steps = IndexedTransitions.of(logs.transitions(), model.mdp, model.index)
+        steps = steps[~model.mdp.is_terminal[steps.state]]
+        is_first = np.diff(steps.view.episode, prepend=-1) > 0
+        visits, starts = (
+            np.bincount(each, minlength=model.mdp.n_states) for each in (steps.state, steps.state[is_first])
+        )
+        if is_routing and trips is None:
+            ends = {"origin": steps.state, "destination": destinations(steps, model.mdp, model.index)}
+            trips = pd.DataFrame(
+                {name: state_labels(model.mdp)[each[is_first]] for name, each in ends.items()}
+            )
+    demand = read_trips(trips) if is_routing else None
+
+    def world(mdp: TabularMDP, features: Features) -> World:
+        if demand is not None:
+            return RouteWorld(mdp, features, form, demand)
+        seen, first = (_carried(each, model.mdp, mdp) for each in (visits, starts))
+        return TableWorld(mdp, features, form, seen, first / first.sum(), run.config["horizon"])
+
+    mdp = model.mdp if scenario.mdp is None else given_model(run, scenario.mdp, None)
+    features = (
+        own
+        if scenario.mdp is None and scenario.features is None
+        else _features_in(run, form, mdp, scenario.features)
+    )
+    models = [model.mdp, *(() if is_routing else _jackknifed(run, notes))]
+    baselines = [world(each, own) for each in models]
+    changed = [
+        _closed(each if scenario.mdp is None else mdp, scenario.without, is_routing) for each in models
+    ]
+
+    def worlds(x: float) -> list[tuple[World, World]]:
+        altered = _changed_features(run, mdp, features, scenario, x)
+        return [(baseline, world(each, altered)) for baseline, each in zip(baselines, changed, strict=True)]
+
+    return worlds
+
+
+def _features_in(run: Run, form: Form, mdp: TabularMDP, source: Any) -> Features:
+    """Build the run's features in another model or, over the same states and actions, keep them as they are."""
+    assert run.model
+    if (built := features_in(run, form.names, mdp, source)) is not None:
+        return built
+    old, own = run.model.mdp, features_of(run)
+    assert own is not None
+    if not (
+        state_labels(old).equals(state_labels(mdp)) and np.array_equal(old.action_labels, mdp.action_labels)
+    ):
+        raise IrlkitError(
+            "The changed model has other states or actions. Give its features, to carry the reward over."
+        )
+    return own.named(form.names)
+
+
+def _carried(counts: np.ndarray, old: TabularMDP, new: TabularMDP) -> np.ndarray:
+    """Move counts of states to another model, by the states' labels."""
+    moved = pd.Series(counts, state_labels(old)).reindex(state_labels(new), fill_value=0).to_numpy(float)
+    if not np.isclose(moved.sum(), counts.sum()):
+        raise IrlkitError(
+            "The changed model lacks states that the logs visit. Give other logs, with --population."
+        )
+    return moved
+
+
+def _closed(mdp: TabularMDP, without: list[str], is_routing: bool) -> TabularMDP:
+    """Take actions away, each written as its label, or as `state > action`."""
+    if not without:
+        return mdp
+    actions = np.broadcast_to(mdp.action_labels, mdp.available.shape).astype(str)
+    states, is_closed = state_labels(mdp).astype(str).to_numpy(), np.zeros(actions.shape, bool)
+    for text in without:
+        state, _, action = (each.strip() for each in text.rpartition(">"))
+        found = (actions == text) | ((actions == action) & (states == state)[:, None])
+        if not (found & mdp.available).any():
+            raise IrlkitError(
+                f"The model has no action {text!r}. Give an action's label, or `state > action`."
+            )
+        is_closed |= found
+    is_stuck = ~(mdp.available & ~is_closed).any(1)
+    if is_stuck.any() and not is_routing:
+        raise IrlkitError(f"That would leave the state {states[is_stuck][0]} with no action at all.")
+    return mdp.offering(~is_closed)
+
+
+def _changed_features(
+    run: Run, mdp: TabularMDP, features: Features, scenario: _Scenario, x: float
+) -> Features:
+    """Recompute the features that read a changed column, and then apply the changes to features themselves."""
+    if not scenario.changes:
+        return features
+    assert run.model
+    axes = tuple(run.schema.observation_columns)
+    variables = model_variables(mdp, axes)
+    changes = scenario.expressions([*variables.values, *features.names])
+    text = None if scenario.features is not None else _formula_of(run, mdp, axes)
+    columns = changes.keys() & variables.values.keys() - {"step", "action"} if text else set()
+    for name in changes.keys() - columns - set(features.names):
+        raise unknown("column or feature to change called", name, [*features.names, *(axes if text else ())])
+    rows, table = (
+        len(variables.values["step"]),
+        dense(features.by_pair()).reshape(*mdp.available.shape, -1).copy(),
+    )
+    readable = {"x": np.array(x)} | {name: table[:rows, :, k].copy() for k, name in enumerate(features.names)}
+    readable |= {
+        name: values for name, values in variables.values.items() if name in columns or name not in readable
+    }
+    new = {name: Variables(readable, variables.levels).evaluate(each) for name, each in changes.items()}
+    if text and columns:
+        parts = Parts.of(text, variables.names, always_formula=True)
+        if maps := [name for name in parts.named if name != "one-hot"]:
+            raise IrlkitError(
+                f"The features {listing(maps)} cannot follow a changed column. Fit with the columns named."
+            )
+        values = {name: new[name] + np.zeros((rows, 1), new[name].dtype) for name in columns}
+        built = formula_features(
+            parts.formula, replace(variables, values=dict(variables.values) | values), mdp
+        )
+        built = build_features(built, mdp, axes, run.config["per_action"])
+        for name in set(built.names) & set(features.names):
+            table[..., features.names.index(name)] = dense(built.named([name]).by_pair()).reshape(
+                table.shape[:2]
+            )
+    for name in changes.keys() - columns:
+        k = features.names.index(name)
+        # A terminal state takes no action, so it keeps the value 0 of a feature that actions have.
+        is_changed = ~(mdp.is_terminal[:rows, None] & (table[:rows, :, k] == 0))
+        table[:rows, :, k] = np.where(is_changed, numeric(new[name], name), 0)
+    if not np.isfinite(table).all():
+        raise IrlkitError("A changed feature is not a finite number in every state.")
+    return Features(table.reshape(-1, len(features)), features.names, mdp.n_actions, per_action=True)
+
+
+def _formula_of(run: Run, mdp: TabularMDP, axes: tuple[str, ...]) -> str | None:
+    """Return a text from which the features that read columns can be computed again, if there is one."""
+    assert run.model
+    if run.model.formula or run.model.features is None:
+        text = run.model.formula or run.config["features"]
+    else:  # These are the candidates that a fit from logs selects among.
+        text = "columns + columns:action" if "selected" in run.diagnostics and not own_features(mdp) else None
+    every = " + ".join(f"`{axis}`" for axis in axes)
+    return text and " + ".join(
+        f"({every}){part.removeprefix('columns')}" if part in ("columns", "columns:action") else part
+        for part in split_sum(text, axes)
+    )
+
+
+def _jackknifed(run: Run, notes: list[str]) -> list[TabularMDP]:
+    """Estimate the dynamics again without each tenth of the steps, if they were estimated from the logs."""
+    assert run.model
+    if run.diagnostics.get("model") != "logs":
+        return []
+    mdp, models = run.model.mdp, []
+    if (logs := _logs(run, None)) is not None and run.config["available"] == "all":
+        view = logs.transitions()
+        group = clusters(view.episode) % _JACKKNIFE_GROUPS
+        for k in np.unique(group) if group.any() else ():
+            again = estimate_mdp(view[group != k], run.config["bins"], grid=mdp.grid).mdp
+            if np.array_equal(again.is_terminal, mdp.is_terminal):
+                models.append(again.offering(mdp.available))
+    if len(models) < 2:
+        notes.append(
+            "The intervals count the error of the estimated dynamics only through the weights, since the dynamics "
+            "could not be estimated again from the run's own logs."
+        )
+    return models if models[1:] else []
+
+
+def _notes(run: Run, form: Form, scenario: _Scenario) -> list[str]:
+    """Name the assumptions behind this scenario that no choice data can test."""
+    notes = []
+    if (
+        run.config["discount"]
+        and run.config["model"] != "paths"
+        and (scenario.mdp is not None or scenario.demos is not None)
+    ):
+        notes.append(
+            "Under other dynamics, the answers depend on a normalisation that the data cannot settle. Rewards that "
+            "differ by shaping explain the logs equally, and only your features, or the anchor, chose among them."
+        )
+    if isinstance(form, LinearForm):
+        if constants := [name for name in scenario.changes if name.startswith("action: ")]:
+            notes.append(
+                f"{listing(constants)} is measured against the first action, and holds every cost and taste that the "
+                "features leave out. Changing it as a price rests on a normalisation that the data cannot settle."
+            )
+        if "selected" in run.diagnostics:
+            notes.append(
+                "The features were selected: the others have no effect here, and the intervals do not allow for that."
+            )
+    return notes

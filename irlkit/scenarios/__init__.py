@@ -1,0 +1,1 @@
+"""What a fitted reward predicts in a changed world, with intervals."""

@@ -1,0 +1,161 @@
+"""Outcomes on the rows of a log, with no model."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import lu_solve
+from scipy.special import logsumexp, softmax
+
+from irlkit.data.spaces import Leaves, row_count
+from irlkit.errors import IrlkitError, unknown
+from irlkit.models.expressions import Expression
+from irlkit.models.formulas import Variables, families
+from irlkit.models.reward_forms import Form, LinearForm
+from irlkit.rows.basis import times
+from irlkit.rows.dynamics import Dynamics, LoggedDynamics, entropy
+from irlkit.rows.features import action_labels
+from irlkit.rows.logs import Rows
+from irlkit.rows.reward import LinearRowReward, RowReward
+from irlkit.scenarios.outcomes import Outcomes, common_labels, numeric
+
+_ALMOST_ONE = 1 - 1e-5
+
+
+class ChangedReward:
+    """The reward at some observations, with columns or features changed."""
+
+    def __init__(self, reward: RowReward, obs: Leaves, changes: Mapping[str, Expression], x: float) -> None:
+        self.reward, features = reward, reward.features
+        columns, variables = features.columns, features.columns.variables(obs)
+        labels = [str(label) for label in variables.levels["action"]]
+        members, named = (
+            families(columns.names, labels),
+            features.names if isinstance(reward, LinearRowReward) else [],
+        )
+        for name in changes.keys() - {*columns.names, *members, *named}:
+            raise unknown(
+                "column or feature to change called", name, dict.fromkeys([*columns.names, *members, *named])
+            )
+        variables = Variables({"x": np.array(x)} | dict(variables.values), variables.levels)
+        changed = {}
+        for name in changes.keys() & {*columns.names, *members}:
+            values = variables.evaluate(changes[name])
+            if name in members:
+                values = np.broadcast_to(values, (row_count(obs), len(labels)))
+                changed |= {column: values[:, labels.index(label)] for label, column in members[name].items()}
+            elif values.shape[-1:] not in ((), (1,)):
+                raise IrlkitError(
+                    f"The column {name} is shared by all actions, so it cannot change by action."
+                )
+            else:
+                changed[name] = np.broadcast_to(values, (row_count(obs), 1))[:, 0]
+        self._obs = columns.with_values(obs, changed)
+        self._inputs = features.inputs_of(self._obs)
+        self._added = {}
+        """What is added to the (S, A) values of each feature that is changed directly."""
+        for name in changes.keys() - {*columns.names, *members}:
+            read = {
+                each: self._feature(named.index(each))
+                for each in {name, *changes[name].names}
+                if each in named
+            }
+            values = replace(variables, values=read | dict(variables.values)).evaluate(changes[name])
+            self._added[named.index(name)] = numeric(values, name) - read[name]
+        if not all(np.isfinite(each).all() for each in self._added.values()):
+            raise IrlkitError("A changed feature is not a finite number in every row.")
+
+    def __call__(self, form: Form) -> np.ndarray:
+        if not isinstance(form, LinearForm):
+            return self.reward.of_actions(self._obs)
+        added = sum(form.weights[k] * values for k, values in self._added.items())
+        return times(self._inputs, form(self.reward.features.loadings)) + added
+
+    def means(self, policy: np.ndarray) -> np.ndarray:
+        """Return the (S, K) mean of the features over the policy's actions."""
+        features = range(len(self.reward.features))
+        return np.column_stack(
+            [(policy * (self._feature(k) + self._added.get(k, 0))).sum(1) for k in features]
+        )
+
+    def _feature(self, k: int) -> np.ndarray:
+        return times(self._inputs, self.reward.features.loadings[..., k])
+
+
+@dataclass(frozen=True, eq=False)
+class RowWorld:
+    """The logged situations under a changed reward.
+
+    It plans once. Values are stationary in the policy, so evaluating that plan gives Q to first order in the weights.
+    """
+
+    rows: Rows
+    rewards: ChangedReward
+    form: Form
+    future: tuple[LoggedDynamics, ChangedReward] | None
+    """The logs that show what follows a choice, and the reward in them. It is None if no one looks ahead."""
+
+    @cached_property
+    def labels(self) -> dict[str, pd.Index]:
+        actions = pd.Index(action_labels(self.rows.columns.schema), name="action")
+        steps = pd.MultiIndex.from_product([range(len(self.rows.state)), actions], names=["step", "action"])
+        long_run = {"long_run": actions} if self.future else {}
+        return {"shares": actions, "probabilities": steps} | long_run | common_labels(self.form)
+
+    def __call__(self, form: Form, discount: float) -> Outcomes:
+        rows, q_values, outcomes = self.rows, self.rewards(form), {}
+        if self.future:
+            dynamics, policy = copy.copy(self._plan[0]), self._plan[1]
+            dynamics.discount, rewards = discount, self.future[1](form)
+            w = dynamics.evaluate(policy, (policy * rewards).sum(1) + entropy(policy))
+            q_values = q_values + dynamics.continuation(w)(rows.obs, rows.time)
+            outcomes = self._long_run(softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1))
+        q_values = rows.restricted(q_values)
+        policy, values = softmax(q_values, 1), logsumexp(q_values[rows.state], 1)
+        weights = np.ones(len(values)) if rows.sampling_weight is None else rows.sampling_weight
+        if "means" in self.labels and not self.future:
+            outcomes["means"] = np.average(self.rewards.means(policy)[rows.state], 0, weights)
+        counted = _is_first(rows) if self.future else slice(None)
+        return outcomes | {
+            "shares": np.average(policy[rows.state], 0, weights),
+            "probabilities": policy[rows.state].ravel(),
+            "welfare": np.array([np.average(values[counted], weights=weights[counted])]),
+        }
+
+    @cached_property
+    def _plan(self) -> tuple[Dynamics, np.ndarray]:
+        assert self.future
+        logs, rewards = self.future[0], self.future[1](self.form)
+        dynamics, w, converged = logs.solve(rewards)
+        if not converged:
+            raise IrlkitError(
+                "Planning on these logs does not settle, as happens far from the logged behaviour. Try a smaller "
+                "change, or fit with a model (--mdp)."
+            )
+        return dynamics, softmax(logs.rows.restricted(rewards + dynamics.ahead(w)), 1)
+
+    @cached_property
+    def _undiscounted(self) -> Dynamics:
+        dynamics, policy = self._plan
+        return Dynamics(dynamics.rows, dynamics.grown(policy[:, 1:]).basis, _ALMOST_ONE)
+
+    def _long_run(self, policy: np.ndarray) -> Outcomes:
+        """Sum each action's probability and each feature over the future, and divide by the number of steps."""
+        assert self.future
+        dynamics, actions = self._undiscounted, policy.shape[1]
+        per_step = np.hstack([policy, self.future[1].means(policy)]) if "means" in self.labels else policy
+        w = lu_solve(dynamics.resolvent(policy), dynamics.regress(per_step.__getitem__, per_step.shape[1]))
+        starts = dynamics.rows.state[_is_first(dynamics.rows)]
+        reached = (policy[starts].T @ dynamics.phi[starts]).ravel()
+        totals = per_step[starts].sum(0) + dynamics.discount * reached @ w
+        totals /= totals[:actions].sum()
+        if (totals[:actions] < -1e-6).any():  # The regressions have extrapolated too far.
+            totals *= np.nan
+        return {"long_run": totals[:actions].clip(0, 1), "means": totals[actions:]}
+
+
+def _is_first(rows: Rows) -> np.ndarray:
+    return np.diff(rows.episode, prepend=-1) != 0

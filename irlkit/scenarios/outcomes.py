@@ -1,0 +1,219 @@
+"""A scenario's outcomes beside the baseline's, with intervals by the delta method."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, logit, stdtrit
+
+from irlkit.errors import IrlkitError, listing, printable
+from irlkit.models.reward_forms import Form, LinearForm
+
+MAX_MEANS = 30
+"""Features' means are reported for at most this many features."""
+
+TITLES = {
+    "shares": "Shares of the actions, in the logged situations",
+    "long_run": "Long-run frequencies of the actions",
+    "means": "Means of the features",
+    "flows": "Flows",
+    "states": "States",
+    "probabilities": "Choice probabilities",
+    "welfare": "Change in welfare",
+}
+_STEP = 1e-3
+"""The step of the finite differences, in standard errors."""
+
+_SHOWN_ROWS = 12
+
+Outcomes = dict[str, np.ndarray]
+
+
+class World(Protocol):
+    """Predicts outcomes from a reward."""
+
+    @property
+    def labels(self) -> dict[str, pd.Index]:
+        """What each number of each outcome is about."""
+
+    def __call__(self, form: Form, discount: float) -> Outcomes: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WhatIf:
+    """Tables of a baseline, a scenario and the change, each with its 95% interval. They are attributes too."""
+
+    tables: dict[str, pd.DataFrame]
+    notes: list[str]
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name in TITLES and name in self.tables:
+            return self.tables[name]
+        raise AttributeError(f"This what-if has no {name!r}. It has {listing(vars(self).get('tables', ()))}.")
+
+    def _brief(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        """Yield the tables that are short enough to read, with each interval beside its number."""
+        for name, table in self.tables.items():
+            title = TITLES[name]
+            if name in ("states", "probabilities"):
+                continue
+            if len(table) > _SHOWN_ROWS and name == "flows":
+                key = "change" if table["change"].any() else "baseline"
+                table = table.iloc[np.argsort(-table[key].abs().to_numpy(), kind="stable")[:_SHOWN_ROWS]]
+                title += f": the {_SHOWN_ROWS} of largest {key}"
+            shown = ["change"] if name == "welfare" else ["baseline", "scenario", "change"]
+            yield (
+                title,
+                pd.DataFrame({column: _with_interval(table, column) for column in shown}, table.index),
+            )
+
+    def __repr__(self) -> str:
+        parts = [f"{title}\n{table.to_string(index_names=False)}" for title, table in self._brief()]
+        return printable("\n\n".join(parts))
+
+    def _repr_html_(self) -> str:
+        parts = [f"<b>{title}</b>\n{table.to_html(index_names=False)}" for title, table in self._brief()]
+        return "\n".join(parts + [f"<p>{escape(note)}</p>" for note in self.notes])
+
+
+def _with_interval(table: pd.DataFrame, column: str) -> list[str]:
+    return [
+        f"{value:.4g}" + ("" if np.isnan(low) else f" [{low:.4g}, {high:.4g}]")
+        for value, low, high in table[[column, f"{column}_low", f"{column}_high"]].to_numpy()
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """The outcomes of two worlds, lined up. What only one of them has counts as 0 in the other."""
+
+    baseline: World
+    scenario: World
+    money: str | None
+    """The feature in whose units welfare is measured."""
+
+    def __call__(self, form: Form, discount: float, labels: dict[str, pd.Index]) -> Outcomes:
+        """Return each outcome as three rows: the baseline, the scenario and the change."""
+        worlds, stacked = (self.baseline, self.scenario), {}
+        found = [world(form, discount) for world in worlds]
+        for name, index in labels.items():
+            before, after = (
+                pd.Series(each[name], world.labels[name]).reindex(index, fill_value=0.0).to_numpy()
+                for world, each in zip(worlds, found, strict=True)
+            )
+            if name == "welfare":  # Its level is arbitrary.
+                before, after = 0 * before, (after - before) / self._value_of_money(form)
+            stacked[name] = np.stack([before, after, after - before])
+        return stacked
+
+    def _value_of_money(self, form: Form) -> float:
+        if self.money is None:
+            return 1.0
+        assert isinstance(form, LinearForm)
+        return abs(form.weights[form.names.index(self.money)])
+
+
+def compare(
+    contrast: Contrast, form: Form, discount: float, errors: str, jackknife: Sequence[Contrast] = ()
+) -> WhatIf:
+    """Tabulate the contrast. `jackknife` holds it under dynamics that were estimated without some episodes."""
+    labels = {
+        name: contrast.baseline.labels[name].union(index, sort=False)
+        for name, index in contrast.scenario.labels.items()
+    }
+    centre, notes = contrast(form, discount, labels), []
+    variance = {name: np.zeros(values.shape) for name, values in centre.items()}
+    is_settled = {name: np.ones(values.shape, bool) for name, values in centre.items()}
+
+    def changes(shift: np.ndarray) -> Outcomes:
+        assert isinstance(form, LinearForm)
+        moved = contrast(replace(form, weights=form.weights + shift[:-1]), discount + shift[-1], labels)
+        return {name: moved[name] - centre[name] for name in centre}
+
+    if isinstance(form, LinearForm) and form.covariances:
+        for shift in _error_directions(form, errors, discount):
+            for name, change in changes(_STEP * shift).items():
+                variance[name] += (change / _STEP) ** 2
+        if form.null_space is not None and len(form.null_space):
+            mixture = np.random.default_rng(0).standard_normal(len(form.null_space)) @ form.null_space
+            for name, change in changes(0.01 * np.append(mixture, 0)).items():
+                is_settled[name] = ~(np.abs(change) > 1e-6 + 1e-8 * np.abs(centre[name]))
+        quantile = stdtrit(form.degrees_of_freedom(errors), 0.975)
+    else:
+        quantile = np.nan
+        notes.append("This reward has no covariance, so the answers have no intervals.")
+    replicates = [each(form, discount, labels) for each in jackknife]
+    for name in centre if replicates else ():
+        variance[name] += (len(replicates) - 1) * np.var([each[name] for each in replicates], 0)
+
+    if unsettled := [name for name, flags in is_settled.items() if not flags.all()]:
+        notes.append(
+            f"Some of the answers ({listing(unsettled)}) depend on a normalisation that the data cannot settle: "
+            "other weights fit just as well, and answer differently. Those have no interval, and `identified` is false."
+        )
+    tables = {}
+    for name, values in centre.items():
+        half_width = np.where(is_settled[name], quantile * np.sqrt(variance[name]), np.nan)
+        scale = "count" if "flows" in centre and name in ("flows", "states") else name
+        tables[name] = _table(values, half_width, scale, labels[name]).assign(
+            identified=is_settled[name][1:].all(0)
+        )
+    return WhatIf({name: tables[name] for name in TITLES if name in tables}, notes)
+
+
+def _error_directions(form: LinearForm, errors: str, discount: float) -> list[np.ndarray]:
+    """Return independent shifts of the weights and the discount, each of one standard error."""
+    covariance, joint = form.covariance(errors), []
+    if (shift := form.discount_shift) is not None:
+        covariance = covariance - np.outer(shift[:-1], shift[:-1])
+        joint = [shift * (1 if 0 <= discount + _STEP * shift[-1] < 1 else -1)]
+    sizes = np.sqrt(np.abs(covariance.diagonal())) + 1e-300
+    values, vectors = np.linalg.eigh(covariance / sizes / sizes[:, None])
+    directions = (sizes[:, None] * vectors * np.sqrt(values.clip(0)))[:, values > 1e-12].T
+    return [np.append(each, 0) for each in directions] + joint
+
+
+def _table(values: np.ndarray, half_width: np.ndarray, scale: str, index: pd.Index) -> pd.DataFrame:
+    """Take intervals of probabilities on the logit scale and of counts on the log scale, so that they stay in range."""
+    sides, levels = np.array([-1, 1])[:, None, None] * half_width, values[:2]
+    ends = values + sides
+    with np.errstate(all="ignore"):
+        if scale == "count":
+            ends[:, :2] = np.where(
+                levels > 1e-9,
+                levels * np.exp((sides[:, :2] / levels).clip(max=50)),
+                levels + 0 * sides[:, :2],
+            )
+        elif scale not in ("welfare", "means"):
+            spread = levels * (1 - levels)
+            ends[:, :2] = np.where(
+                spread > 1e-12, expit(logit(levels) + sides[:, :2] / spread), levels + 0 * sides[:, :2]
+            )
+    columns = {}
+    for row, name in enumerate(("baseline", "scenario", "change")):
+        columns |= {name: values[row], f"{name}_low": ends[0, row], f"{name}_high": ends[1, row]}
+    return pd.DataFrame(columns, index)
+
+
+def along(results: dict[float, WhatIf]) -> WhatIf:
+    """Stack what-ifs for several values of x, which becomes each table's first index level."""
+    names = next(iter(results.values())).tables
+    tables = {
+        name: pd.concat({x: each.tables[name] for x, each in results.items()}, names=["x"]) for name in names
+    }
+    return WhatIf(tables, list(dict.fromkeys(note for each in results.values() for note in each.notes)))
+
+
+def numeric(values: np.ndarray, name: str) -> np.ndarray:
+    if values.dtype.kind == "U":
+        raise IrlkitError(f"{name} holds numbers, and cannot be changed to text.")
+    return values.astype(float)
+
+
+def common_labels(form: Form) -> dict[str, pd.Index]:
+    labels = {"welfare": pd.Index(["welfare"])}
+    has_means = isinstance(form, LinearForm) and len(form.names) <= MAX_MEANS
+    return labels | ({"means": pd.Index(form.names, name="feature")} if has_means else {})
