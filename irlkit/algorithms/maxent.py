@@ -19,10 +19,13 @@ from gymnasium.spaces import Discrete
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from irlkit.algorithms.likelihood.discount import with_estimated_discount
+from irlkit.algorithms.likelihood.on_controls import CONTROL_OPTIONS, fit_on_controls
 from irlkit.algorithms.likelihood.on_rows import fit_on_rows
 from irlkit.algorithms.likelihood.on_table import fit_on_table
+from irlkit.algorithms.likelihood.type_fits import row_fitter, table_fitter
+from irlkit.algorithms.likelihood.types import fit_types
 from irlkit.algorithms.likelihood.weighting import is_column, sampling_weights
-from irlkit.algorithms.needs import MAX_COLUMNS
+from irlkit.algorithms.needs import MAX_COLUMNS, has_continuous_actions
 from irlkit.algorithms.tabular_problem import PAIRS_NEED_PATHS, POLYNOMIAL_NOTE, ModelOptions, tabular_problem
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import scalar_count
@@ -36,7 +39,7 @@ from irlkit.rows.features import RowFeatures, action_labels, works_on_rows
 from irlkit.tabular.discretise import can_discretise
 from irlkit.tabular.estimate import grid_for
 from irlkit.tabular.index import has_destination
-from irlkit.training.algorithm import Problem, Result
+from irlkit.training.algorithm import FitOptions, Problem, Result
 
 _STEPS_A_CELL = 10
 
@@ -56,6 +59,12 @@ class Options(ModelOptions):
     """An observation's column, or a table of episode ids and `weight`; from Python, also one number an episode."""
     estimate_discount: bool = False
     """Estimate the discount too, with a profile interval. If it is not identified, --discount stands."""
+    types: PositiveInt | Literal["auto"] | None = None
+    """Fit this many rewards, one for each kind of decision-maker. auto chooses the number on held-out episodes."""
+    switching: bool = False
+    """Let the type change within an episode. Without --types, their number is chosen."""
+    restarts: PositiveInt = 4
+    """Random starts for a fit of types."""
     select: bool | None = None
     """Keep only the features that the choices call for. By default, if neither features nor l2 are given."""
     available: Literal["all", "seen"] = "all"
@@ -89,7 +98,16 @@ class Options(ModelOptions):
     def is_anchored(self) -> bool:
         return bool(self.anchor or self.anchor_reward)
 
+    @property
+    def has_types(self) -> bool:
+        return self.switching if self.types is None else self.types != 1
+
     def check(self, demos: Demos, task: Task | None) -> None:
+        if has_continuous_actions(demos) and self.mdp is None:
+            self._check_for_controls(demos)
+            return
+        if self.has_types:
+            self._check_for_types()
         if self.model == "paths" and (self.horizon or self.hidden or self.discount not in (None, 1)):
             raise IrlkitError("The path model is linear and undiscounted, with no horizon.")
         if self.model != "paths" and has_destination(demos.observation_space):
@@ -121,13 +139,38 @@ class Options(ModelOptions):
                 raise IrlkitError(
                     "The expert never had a choice: there is one action. No reward follows from that."
                 )
-            if self.horizon and demos.lengths.max() > self.horizon:
+            self._check_horizon(demos)
+
+    def _check_for_types(self) -> None:
+        if self.hidden or self.estimate_discount or self.sampling_weights is not None:
+            raise IrlkitError("--types goes with a linear reward, a given discount and no sampling weights.")
+        if self.switching and self.subsample > 1:
+            raise IrlkitError("--switching needs every step, so leave --subsample out.")
+        if self.types in (None, "auto") and not self.holdout:
+            raise IrlkitError(
+                "The number of types is chosen on held-out episodes. Give --types, or --holdout above 0."
+            )
+
+    def _check_for_controls(self, demos: Demos) -> None:
+        for name, field in Options.model_fields.items():
+            applies = name in CONTROL_OPTIONS or (name in FitOptions.model_fields and name != "subsample")
+            if not (applies or np.array_equal(getattr(self, name), field.default)):
                 raise IrlkitError(
-                    f"An episode has {demos.lengths.max():,} steps, more than the horizon of {self.horizon:,}."
+                    f"--{name.replace('_', '-')} is for discrete actions, and these are continuous."
                 )
+        self._check_horizon(demos)
+
+    def _check_horizon(self, demos: Demos) -> None:
+        if self.horizon and (longest := demos.lengths.max()) > self.horizon:
+            raise IrlkitError(f"An episode has {longest:,} steps, more than the horizon of {self.horizon:,}.")
 
 
 def fit(problem: Problem, options: Options) -> Result:
+    if has_continuous_actions(problem.demos) and options.mdp is None:
+        with progress_bar("Maximising the local likelihood", None) as advance:
+            return fit_on_controls(problem, options, advance)
+    if options.switching and options.types is None:
+        options = options.model_copy(update={"types": "auto"})
     if options.discount is None and (options.horizon or options.model == "paths"):
         options = options.model_copy(update={"discount": 1.0})
     on_rows, reason = choose_rows(options, problem.demos, problem.task)
@@ -154,12 +197,19 @@ def _fitter(
     problem: Problem, options: Options, on_rows: bool, advance: Advance
 ) -> Callable[[Options], Result]:
     """Set the problem up once, for fits that may differ in their discount."""
+    if on_rows and options.has_types:
+        discount = _discount(options, problem.task)
+        return lambda each: fit_types(
+            *row_fitter(problem, each, discount, advance), each, problem.rng, advance
+        )
     if on_rows:
         return lambda each: fit_on_rows(problem, each, _discount(each, problem.task), advance)
     trips = options.model == "paths"
     tabular = tabular_problem(problem, options, trips=trips, seen_only=trips or options.available == "seen")
 
     def fit_with(each: Options) -> Result:
+        if each.has_types:
+            return fit_types(*table_fitter(tabular, each, problem.rng, advance), each, problem.rng, advance)
         model = tabular.model if each.discount is None else replace(tabular.model, discount=each.discount)
         return fit_on_table(replace(tabular, model=model), each, problem.rng, advance)
 

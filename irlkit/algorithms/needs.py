@@ -2,16 +2,24 @@
 
 from collections.abc import Callable
 
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete, Space
 
 from irlkit.data.demos import Demos
-from irlkit.data.spaces import scalar_count
+from irlkit.data.spaces import leaves, scalar_count
 from irlkit.envs.mdp import MAX_GRID_AXES, has_few_states
 from irlkit.tabular.index import has_destination
 
-MAX_COLUMNS = 1000
+MAX_COLUMNS, MAX_CONTROL_COLUMNS = 1000, 50
 
 Need = Callable[[Demos, set[str]], str | None]
+
+
+def has_continuous_actions(demos: Demos) -> bool:
+    return demos.has_actions and _is_continuous(demos.action_space)
+
+
+def _is_continuous(space: Space) -> bool:
+    return all(isinstance(leaf, Box) for leaf in leaves(space).values())
 
 
 def actions(demos: Demos, given: set[str]) -> str | None:
@@ -34,7 +42,16 @@ def a_model(demos: Demos, given: set[str]) -> str | None:
 
 
 def a_model_or_rows(demos: Demos, given: set[str]) -> str | None:
-    """Need what a model does, except that a fit on rows takes many columns."""
+    """Need what a model does, except that a fit on rows takes many columns, and the local one continuous actions."""
+    if has_continuous_actions(demos) and "mdp" not in given:
+        if not _is_continuous(demos.observation_space):
+            return "one discrete action, or else observations that are all continuous numbers"
+        count = scalar_count(demos.observation_space) + scalar_count(demos.action_space)
+        return (
+            None
+            if count <= MAX_CONTROL_COLUMNS
+            else f"at most {MAX_CONTROL_COLUMNS} columns with continuous actions"
+        )
     if "mdp" in given or not (demos.has_actions and isinstance(demos.action_space, Discrete)):
         return a_model(demos, given)
     return (

@@ -33,6 +33,7 @@ COMMANDS = {
     "table": ("infer:table", "Put runs' weights and fit side by side, as text, HTML or LaTeX."),
     "test": ("infer:run_test", "Test hypotheses about a run's weights, or one run against another."),
     "what-if": ("what_if:what_if", "Predict shares, flows and welfare in a changed world, with intervals."),
+    "types": ("types:types", "Say who is of which type, and when, or save one type as a run."),
     "replan": ("replan:replan", "Plan for a recovered reward under changed dynamics."),
     "replay": ("replay:replay", "Play the stored actions in the environment."),
     "merge": ("edit:merge", "Join demonstration files."),

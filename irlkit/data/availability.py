@@ -93,7 +93,7 @@ def allowing(space: Space, masks: np.ndarray, actions: np.ndarray) -> np.ndarray
     """Mark the actions that were taken as available, for environments whose masks are only advice."""
     if is_available(space, masks, actions).all():
         return masks
-    warn("Some actions that were taken are ruled out by their step's mask. They are stored as available.")
+    warn("Some actions that were taken are ruled out by their step's mask, and so count as available.")
     masks = masks.copy()
     np.put_along_axis(masks, flags_of(space, actions), True, 1)
     return masks

@@ -21,7 +21,7 @@ def to_dataframe(demos: Episodes) -> pd.DataFrame:
     if 2 * scalar_count(demos.observation_space) > MAX_COLUMNS:
         raise IrlkitError("These observations have too many numbers for a table. Export to Minari instead.")
     obs_names, action_names = schema.observation_columns, schema.action_columns
-    columns = [("episode", _episode_ids(table["name"])[steps.episode]), ("step", steps.time)]
+    columns = [("episode", episode_ids(table["name"])[steps.episode]), ("step", steps.time)]
     columns += zip(obs_names, scalar_columns(demos.observation_space, steps.obs), strict=True)
     columns += zip(action_names, _action_columns(schema, steps.acts), strict=True)
     if demos.leaves("expert_actions"):
@@ -75,7 +75,7 @@ def _action_columns(schema: Schema, actions: Leaves) -> list[np.ndarray]:
     return [with_action_labels(schema, column) for column in scalar_columns(schema.action_space, actions)]
 
 
-def _episode_ids(names: np.ndarray) -> np.ndarray:
+def episode_ids(names: np.ndarray) -> np.ndarray:
     """The source's own ids where they tell the episodes apart, and otherwise positions."""
     if "" in names or len({name.casefold() for name in names}) < len(names):
         return np.arange(len(names))

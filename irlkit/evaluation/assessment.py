@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -30,12 +31,14 @@ from irlkit.evaluation.checks.returns import check_return, check_success
 from irlkit.evaluation.checks.stability import can_refit, check_stability, default_refits
 from irlkit.evaluation.checks.transfer import FAILS, check_transfer
 from irlkit.evaluation.checks.truth import check_truth
+from irlkit.evaluation.checks.types import answers_for_types, check_one_reward
 from irlkit.evaluation.context import EvalContext
 from irlkit.evaluation.regret import RETRAINING_STEPS
 from irlkit.evaluation.returns import Evaluation, Measure
 from irlkit.evaluation.rollouts import STEPS, ModelRollouts, Rollouts, SimulatorRollouts
 from irlkit.models.policy import Policy
 from irlkit.models.reward import relabel
+from irlkit.runs.mixed import MixedReward
 from irlkit.tabular.index import has_destination
 from irlkit.tabular.planning import policy_iteration
 from irlkit.tabular.policy import TabularPolicy, always_best
@@ -121,6 +124,9 @@ class Assessment:
 
     def of_reward(self, refits: int | None, retrain: int, changed: Task | None) -> dict[Question, Answer]:
         context, results, answers = self.context, self.results, self.results.answers
+        if context.run and isinstance(context.reward, MixedReward):
+            answers |= answers_for_types(context.run, results)
+            return answers
         n_folds = self._refits(refits)[0]
         folds: list[Fold] = []
         if not context.choices:
@@ -139,6 +145,9 @@ class Assessment:
             answers["objective"] = self._objective(folds, retrain)
         if self._is_constant and answers["objective"].result == "yes":
             answers["choices"] = replace(answers["choices"], diagnosis="length")
+        if n_folds:
+            with results.attempt("Trying a second reward"):
+                check_one_reward(context, results)
         with results.attempt("Optimising it in a changed world", "transfer"):
             answers["transfer"] = self._transfer(changed, retrain)
         return answers
@@ -151,7 +160,7 @@ class Assessment:
                 check_coverage(context, results, self.reproduced)
             if rollouts and rollouts.demos and self.reproduced:
                 check_counts(context, results, rollouts.demos, self.reproduced, rollouts.horizons)
-        if context.reward is None:
+        if context.reward is None or isinstance(context.reward, MixedReward):
             return
         if context.choices:
             with results.attempt("Ranking episodes by it"):
@@ -176,6 +185,8 @@ class Assessment:
     def _ranking(self) -> Answer:
         context, rollouts = self.context, self._rival_rollouts
         assert context.reward
+        if rollouts is None and context.run and context.run.diagnostics.get("model") == "local":
+            return _by_local_likelihood(context.run.diagnostics)
         if rollouts is None or not self._rivals:
             return (
                 _NO_DEMOS
@@ -345,6 +356,18 @@ class Assessment:
             return None
         plan = policy_iteration(context.model.mdp, context.table_of(context.reward), context.discount)
         return TabularPolicy(context.model.index, plan.policy)
+
+
+def _by_local_likelihood(facts: dict[str, Any]) -> Answer:
+    """Answer for continuous actions with no simulator, from the fit's own test against a linear regression."""
+    own, chance = facts["log_likelihood_per_step"], facts["log_likelihood_of_chance"]
+    evidence = (
+        f"On the episodes that it was fitted to, the log-density of an action is {own:.3g}, against {chance:.3g} with "
+        f"no reward. A linear regression does {'no ' * facts['explains_the_mean']}better."
+    )
+    return Answer(
+        "no" if own < chance + 0.01 else "yes" if facts["explains_the_mean"] else "partly", evidence
+    )
 
 
 def _usable_table(task: Task) -> EnvTable | None:

@@ -25,6 +25,15 @@ _UNTESTED = "It is untested as an objective, so do not train on it or plan with 
 
 
 def grade_reward(answers: Answers) -> tuple[Grade, str]:
+    """Grade a reward. One that averages over experts who differ is at best a partial answer."""
+    grade, sentence = _grade_as_one_reward(answers)
+    if answers["choices"].diagnosis != "several":
+        return grade, sentence
+    sentence = sentence.removeprefix("The reward holds up. ")
+    return "partial" if grade == "good" else grade, f"One reward is not enough for these choices. {sentence}"
+
+
+def _grade_as_one_reward(answers: Answers) -> tuple[Grade, str]:
     """Optimising the reward decides. Explaining the choices is a proxy, which can refute a reward but not prove it."""
     choices, objective, transfer, truth = (
         answers[each] for each in ("choices", "objective", "transfer", "truth")

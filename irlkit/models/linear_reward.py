@@ -194,7 +194,8 @@ class LinearReward(Reward):
 
     def describe(self) -> tuple[Spec, Arrays]:
         spec, arrays = self.features.describe()
-        return spec | {"names": self.form.names}, arrays | {"weights": self.form.weights}
+        form, form_arrays = self.form.describe()
+        return spec | form, arrays | form_arrays
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
@@ -208,4 +209,4 @@ class LinearReward(Reward):
             arrays.get("box"),
             reads_action=spec["reads_action"],
         )
-        return cls(features, LinearForm(spec["names"], arrays["weights"]))
+        return cls(features, LinearForm.restore({"clusters": 0} | spec, arrays))  # The first files had none.

@@ -21,6 +21,7 @@ from irlkit.evaluation.replay import record_gif
 from irlkit.plots.style import NothingToDraw
 from irlkit.rollout import episode_seeds
 from irlkit.runs.display import has_weights
+from irlkit.runs.mixed import MixedReward
 
 _FEW_WEIGHTS = 6
 
@@ -55,6 +56,10 @@ def pictures_of(judgement: Judgement) -> Iterator[Picture]:
     context, run = judgement.context, judgement.context.run
     assert run
     weights = drawn(partial(plots.weights, run), "The weight of each feature.")
+    if isinstance(context.reward, MixedReward):
+        yield from _types_of(judgement)
+        yield from weights
+        return
     played = judgement.evaluation
     performance = (
         drawn(partial(plots.performance, played), "The policy, beside the expert and trivial ones.")
@@ -89,6 +94,19 @@ def pictures_of(judgement: Judgement) -> Iterator[Picture]:
         yield from drawn(partial(plots.learning_curve, run, "distance"), caption, "Trials")
     caption = "It is no independent evidence: the learner was trained to fool it."
     yield from drawn(partial(plots.discriminator_curve, run), caption)
+
+
+def _types_of(judgement: Judgement) -> Iterator[Picture]:
+    run, demos = judgement.context.run, judgement.context.demos
+    assert run
+    if demos:
+        yield from drawn(
+            partial(plots.types, run, demos), "The probability of each type, given the whole episode."
+        )
+    for number, own in enumerate(run.types):
+        yield from drawn(
+            partial(plots.reward_map, own), "Its level means little.", f"Reward of type {number}"
+        )
 
 
 def _maps_of(judgement: Judgement) -> Iterator[Picture]:

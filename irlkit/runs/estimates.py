@@ -95,6 +95,13 @@ def likelihood_ratio_test(one: "Run", other: "Run") -> pd.Series:
     has_same_discount = small.config["discount"] == large.config["discount"] or large.config.get(
         "estimate_discount"
     )
+    if (
+        len({(run.diagnostics.get("types", 1), bool(run.config.get("switching"))) for run in (one, other)})
+        > 1
+    ):
+        raise IrlkitError(
+            "A likelihood-ratio test does not hold between numbers of types. Use --types auto, or BIC."
+        )
     if fewer == more or not has_same_discount or full < restricted - 0.01:
         raise IrlkitError(
             "Neither run is a special case of the other, which would have fewer parameters, the same discount "

@@ -1,5 +1,6 @@
 """The probabilities that a run gives to actions, in new rows and new demonstrations."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from irlkit.data.spaces import Leaves, mismatch, row_count
 from irlkit.data.tables.predicting import NewRows
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError, listing
+from irlkit.models.latent import Posterior
 from irlkit.models.policy import Policy
 from irlkit.rows.basis import blocks
+from irlkit.runs.mixed import MixedPolicy
 from irlkit.tabular.indexed import IndexedTransitions, destinations
 from irlkit.tabular.policy import TabularPolicy
 from irlkit.tabular.routes import RoutePolicy
@@ -47,13 +50,26 @@ def probabilities_of_rows(run: "Run", rows: NewRows) -> np.ndarray:
 def step_log_probs(run: "Run", demos: Demos) -> np.ndarray:
     """Return the log-probability of each decision. Steps in terminal states are none, and are left out."""
     policy = run.policy
+    if isinstance(policy, MixedPolicy):
+        return infer_types(run, demos)[1].log_probs
     if run.model and isinstance(policy, TabularPolicy | RoutePolicy):
         with np.errstate(divide="ignore"):
             return np.log(_in_model(run, policy, demos.transitions()))
     steps = in_spaces_of(run, demos).transitions()
-    if hasattr(policy, "step_log_probs"):
-        return policy.step_log_probs(steps)
     return np.concatenate([_of_steps(policy, steps[block]) for block in blocks(len(steps))])
+
+
+def infer_types(run: "Run", demos: Demos) -> tuple[Transitions, Posterior]:
+    """Return the decisions in some demonstrations, and the posterior over a run's types at each."""
+    assert isinstance(run.policy, MixedPolicy)
+    log_probs = np.column_stack(
+        [step_log_probs(replace(run, policy=each), demos) for each in run.policy.members]
+    )
+    view = demos.transitions()
+    if run.model:
+        steps = IndexedTransitions.of(view, run.model.mdp, run.model.index)
+        view = steps.view[~run.model.mdp.is_terminal[steps.state]]
+    return view, run.policy.latent.infer(log_probs, np.diff(view.episode, prepend=-1) > 0)
 
 
 def in_spaces_of(run: "Run", demos: Demos) -> Demos:

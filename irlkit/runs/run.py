@@ -32,6 +32,7 @@ from irlkit.models.stored import Storable, network_factory
 from irlkit.runs import checkpoint, estimates
 from irlkit.runs.manifest import FILE, Manifest, read_manifest
 from irlkit.runs.probabilities import probabilities_of_rows, step_log_probs
+from irlkit.runs.types import Types
 from irlkit.stateful import State
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.reward import TabularReward
@@ -47,6 +48,10 @@ _KINDS = {
     "table": "irlkit.tabular.policy:TabularPolicy",
     "chunks": "irlkit.models.chunks:ChunkedPolicy",
     "mixture": "irlkit.models.mixture_policy:MixturePolicy",
+    "mixed-policy": "irlkit.runs.mixed:MixedPolicy",
+    "mixed-reward": "irlkit.runs.mixed:MixedReward",
+    "polynomial-policy": "irlkit.models.continuous:PolynomialPolicy",
+    "formula-reward": "irlkit.models.continuous:FormulaReward",
     "linear-reward": "irlkit.models.linear_reward:LinearReward",
     "neural-reward": "irlkit.models.neural_reward:NeuralReward",
     "mdp": "irlkit.tabular.fitted_model:FittedModel",
@@ -104,6 +109,11 @@ class Run:
         if not hasattr(self.reward, "summary"):
             raise IrlkitError(f"A run of {self.algorithm} has no weights to summarise.")
         return self.reward.summary(errors)  # type: ignore[union-attr]
+
+    @property
+    def types(self) -> Types:
+        """Of maxent with `types`: their shares, weights and switches, who is which, and each as a run of its own."""
+        return Types(self)
 
     @property
     def covariance(self) -> pd.DataFrame:

@@ -74,7 +74,7 @@ def test_recorded_masks_survive_every_format(to, tmp_path):
 
 
 def test_an_action_that_the_environment_let_through_counts_as_available():
-    with pytest.warns(IrlkitWarning, match="stored as available"):
+    with pytest.warns(IrlkitWarning, match="count as available"):
         demos = irlkit.record("Taxi-v4", lambda obs: 5, 1, time_limit=3)
     assert demos.available[:, 5].all()
 

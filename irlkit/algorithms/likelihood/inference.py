@@ -87,6 +87,13 @@ def infer(
     return Inference(form, float(np.sum(values[kept] / (values[kept] + l2))), unidentified, notes)
 
 
+def independent_units(is_first: np.ndarray, fewest: int) -> np.ndarray:
+    """Number each step's independent unit: its episode or, if there are too few of those, its stretch."""
+    if is_first.sum() >= fewest:
+        return np.cumsum(is_first) - 1
+    return np.arange(len(is_first)) * min(fewest, len(is_first)) // len(is_first)
+
+
 def is_separated(weights: np.ndarray, information: np.ndarray) -> bool:
     """Whether the weights have travelled far along a direction where the likelihood has gone flat.
 

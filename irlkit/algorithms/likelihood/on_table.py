@@ -41,7 +41,7 @@ def fit_on_table(
     tabular: TabularProblem, options: "Options", rng: np.random.Generator, advance: Advance
 ) -> Result:
     mdp, steps = tabular.mdp, tabular.steps
-    model, context = _choice_model(tabular, options)
+    model, context = choice_model(tabular, options)
     weights = sampling_weights(options.sampling_weights, steps.view)
     choices = Choices.tally(context, steps.state, steps.action, steps.view.episode, weights)
     chance = -float(np.average(np.log(mdp.available.sum(1)[steps.state]), weights=weights))
@@ -77,7 +77,7 @@ def fit_on_table(
         estimator.stage = "final"
         optimum, selection = simplified(estimator.refit(dense, choices), choices, None, selection)
 
-    form, diagnostics = estimator.conclude(optimum, choices, _dynamics_covariance(tabular, optimum, choices))
+    form, diagnostics = estimator.conclude(optimum, choices, dynamics_covariance(tabular, optimum, choices))
     if selector and selection:
         assert isinstance(form, LinearForm)
         scores["selected"] = form.names
@@ -101,7 +101,7 @@ def fit_on_table(
     )
 
 
-def _choice_model(tabular: TabularProblem, options: "Options") -> tuple[ChoiceModel, np.ndarray]:
+def choice_model(tabular: TabularProblem, options: "Options") -> tuple[ChoiceModel, np.ndarray]:
     """Return the model of choice, and each step's context in it: its destination, its time, or 0."""
     mdp, steps = tabular.mdp, tabular.steps
     if options.model == "paths":
@@ -152,14 +152,14 @@ def _selector(estimator: Estimator, tabular: TabularProblem, options: "Options")
         if name in names
     ]
 
-    def dynamics_covariance(selection: Selection, choices: Choices) -> np.ndarray | None:
-        return _dynamics_covariance(tabular, selection.optimum, choices)
+    def covariance_of(selection: Selection, choices: Choices) -> np.ndarray | None:
+        return dynamics_covariance(tabular, selection.optimum, choices)
 
     return Selector(
         estimator,
         replace(tabular.features, units=tabular.units),
         options.l2,
-        dynamics_covariance,
+        covariance_of,
         goals=tuple(goals),
     )
 
@@ -213,7 +213,7 @@ def _levelled(form: LinearForm, tabular: TabularProblem) -> LinearForm:
     return replace(form, weights=form.weights - shift, std_errors=errors, null_space=null_space)
 
 
-def _dynamics_covariance(tabular: TabularProblem, optimum: Optimum, choices: Choices) -> np.ndarray | None:
+def dynamics_covariance(tabular: TabularProblem, optimum: Optimum, choices: Choices) -> np.ndarray | None:
     estimate = tabular.model.estimate
     if estimate is None or not estimate.actions or optimum.derivatives is None or not tabular.discount:
         return None

@@ -16,7 +16,7 @@ GOOD, POOR = 0.8, 0.2
 
 Result = Literal["yes", "partly", "no", "not checked"]
 Question = Literal["choices", "objective", "transfer", "truth", "success", "return", "behaviour", "actions"]
-Diagnosis = Literal["backwards", "length", "other aim"]
+Diagnosis = Literal["backwards", "length", "other aim", "several"]
 
 
 @dataclass(frozen=True)
