@@ -18,7 +18,6 @@ from irlkit import Task
 from irlkit.envs.env_table import discount_of
 from irlkit.envs.task import longest_episode
 from irlkit.experts.__init__ import builtin_expert
-from irlkit.models.reward import FunctionReward
 from irlkit.planning import read_table
 
 HAZARDS = Task(
@@ -254,10 +253,6 @@ def _clones(demos: irlkit.Demos, seed: int, sizes: list[tuple[int, int]]) -> Ite
 @dataclass(frozen=True)
 class SimulatorTask:
     task: Task
-    terms: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
-    """Gives the (terms, steps) whose sum is the true reward, followed by one that has no place in it."""
-    steps: int = 0
-    """For each training."""
 
     def mean_return(self, act: Callable[[Any], Any], episodes: int = 40) -> float:
         total = 0.0
@@ -290,30 +285,8 @@ class SimulatorTask:
         return self.score(lambda obs: run.policy.predict(obs)[0])
 
     def rewards(self, seed: int) -> Iterator[Case]:
-        if (terms := self.terms) is None:
-            return
-        demos, rng = irlkit.record(self.task, episodes=20, seed=seed), np.random.default_rng(seed)
-        count = len(terms(demos[0].observations[:1], demos[0].actions[:1])) - 1
-        drawn = [
-            ("wrong weights", [*rng.lognormal(0, 0.5, count), 0]),
-            ("wrong weights", [*rng.lognormal(0, 2, count), 0]),
-            ("missing term", [*(np.arange(count) != rng.integers(count)), 0]),
-            ("wrong sign", [*np.where(np.arange(count) == rng.integers(count), -1, 1), 0]),
-            *(("spurious term", [*np.ones(count), each]) for each in _log_uniform(rng, 0.1, 30, 2)),
-        ]
-        subjects: list[tuple[str, Any]] = [
-            (kind, partial(_weighted, terms, np.array(each))) for kind, each in drawn
-        ]
-        subjects.append(("under-trained", irlkit.fit("airl", demos[:10], steps=self.steps // 8, seed=seed)))
-        for kind, subject in subjects:
-            is_run = isinstance(subject, irlkit.Run)
-            reward = (
-                subject if is_run else FunctionReward(demos.observation_space, demos.action_space, subject)
-            )
-            trained = irlkit.train("ppo", self.task, reward=reward, steps=self.steps, seed=seed + 1)
-            yield Case(
-                kind, subject, self._score_of(trained), options={"demos": demos[10:], "retrain": self.steps}
-            )
+        """Yield none, since measuring each one's worth would take a training."""
+        yield from ()
 
     def policies(self, seed: int) -> Iterator[Case]:
         (expert, space), rng = self._expert, np.random.default_rng(seed)
@@ -333,28 +306,6 @@ class SimulatorTask:
             yield Case(kind, policy, self.score(policy), options={"demos": demos})
 
 
-def _weighted(
-    terms: Callable[..., np.ndarray], weights: np.ndarray, obs: Any, action: Any, _: Any
-) -> np.ndarray:
-    return weights @ terms(obs, action)
-
-
-def _maze_terms(obs: np.ndarray, action: np.ndarray) -> np.ndarray:
-    gaps = obs - [0.5, 0.85]
-    return np.array([*(-(gaps**2) / np.hypot(*gaps.T).clip(1e-9)[:, None]).T, -obs[:, 0]])
-
-
-def pendulum_terms(obs: np.ndarray, action: np.ndarray) -> np.ndarray:
-    return np.array(
-        [
-            -(np.arctan2(obs[:, 1], obs[:, 0]) ** 2),
-            -0.1 * obs[:, 2] ** 2,
-            -0.001 * action[:, 0] ** 2,
-            obs[:, 2] / 4,
-        ]
-    )
-
-
 _MAZE = {
     "layout": ["...#...G", ".P.#.P..", "...#....", ".....#P.", ".#P..#..", ".#......", "...P.#.."],
     "step_reward": -0.02,
@@ -367,7 +318,7 @@ TASKS: dict[str, dict[str, TableTask | SimulatorTask]] = {
         "objectworld": TableTask(
             Task("irlkit/Objectworld-v0", {"size": 12, "density": 0.1}, 16), {"noise": 0.1}
         ),
-        "PointMaze": SimulatorTask(Task("irlkit/PointMaze-v0", time_limit=50), _maze_terms, 50_000),
+        "PointMaze": SimulatorTask(Task("irlkit/PointMaze-v0", time_limit=50)),
         "CartPole": SimulatorTask(Task("CartPole-v1", time_limit=200)),
     },
     "test": {
@@ -383,7 +334,7 @@ TASKS: dict[str, dict[str, TableTask | SimulatorTask]] = {
         "macrocells": TableTask(
             Task("irlkit/MacrocellGrid-v0", {"size": 15, "macrocell": 3}, 50), {"noise": 0.1}
         ),
-        "Pendulum": SimulatorTask(Task("Pendulum-v1"), pendulum_terms, 120_000),
+        "Pendulum": SimulatorTask(Task("Pendulum-v1")),
         "MountainCar": SimulatorTask(Task("MountainCar-v0")),
     },
 }

@@ -9,15 +9,13 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
-from unittest import mock
+from typing import Literal
 
 import cyclopts
 
 import irlkit
 from experiments.common import QUICK, report
 from experiments.verdict_cases import TASKS, Case
-from irlkit.evaluation.checks import retraining
 
 GOOD, BAD = 0.8, 0.5
 SEEDS = {"tuning": 100, "test": 0}
@@ -31,29 +29,17 @@ def worth(case: Case) -> str:
     return "good" if case.changed_score >= BAD else "fragile"
 
 
-def _train_once(
-    on_reward: dict[str, irlkit.Run], on_truth: dict[str, irlkit.Run], *args: Any, **options: Any
-) -> irlkit.Run:
-    """Several judgements ask for the same seeded training, which takes most of the time."""
-    runs = on_truth if options["reward"] is None else on_reward
-    if not runs:
-        runs["only"] = irlkit.train(*args, **options)
-    return runs["only"]
-
-
 @app.default
 def grade(half: Literal["tuning", "test"], subjects: Literal["rewards", "policies"], *tasks: str) -> None:
     """Count the grades by worth, for each task."""
     warnings.simplefilter("ignore", irlkit.IrlkitWarning)
     for name in tasks or TASKS[half]:
         counts: dict[str, Counter[str]] = {"with": Counter(), "without": Counter()}
-        on_truth: dict[str, irlkit.Run] = {}
         for case in getattr(TASKS[half][name], subjects)(SEEDS[half]):
-            with mock.patch.object(retraining, "train", partial(_train_once, {}, on_truth)):
-                grades = [
-                    irlkit.judge(case.subject, truth=truth, brief=True, **case.options).grade
-                    for truth in (True, False)
-                ]
+            grades = [
+                irlkit.judge(case.subject, truth=truth, brief=True, **case.options).grade
+                for truth in (True, False)
+            ]
             print(
                 f"{name}: {case.kind}, {case.score:.2f}, {case.changed_score:.2f}:", *grades, file=sys.stderr
             )

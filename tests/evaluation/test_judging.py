@@ -8,7 +8,7 @@ import pytest
 
 import irlkit
 from experiments.bus_engines import model, simulate
-from experiments.verdict_cases import HAZARDS, Table, pendulum_terms
+from experiments.verdict_cases import HAZARDS, Table
 from irlkit.evaluation.checks import Answer, stability
 from irlkit.evaluation.verdict import grade_reward
 from irlkit.planning import policy_iteration, read_table
@@ -85,7 +85,7 @@ def test_a_trivial_policy_sets_the_floor_of_regret():
 
 
 def pendulum_reward(obs, action, _):
-    return pendulum_terms(obs, action)[:3].sum(0)
+    return -(np.arctan2(obs[:, 1], obs[:, 0]) ** 2 + 0.1 * obs[:, 2] ** 2 + 0.001 * action[:, 0] ** 2)
 
 
 def test_without_retraining_a_continuous_reward_is_untested_or_refuted():
