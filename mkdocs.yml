@@ -39,6 +39,8 @@ nav:
       - sqil: algorithms/sqil.md
       - dqfd: algorithms/dqfd.md
   - models.md
+  - inference.md
+  - what-ifs.md
   - adversarial.md
   - training.md
   - sweeps.md

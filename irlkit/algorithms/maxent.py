@@ -12,11 +12,12 @@ optimiser. On the rows of a log, likelihood/ccp.py replaces the table by regress
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from gymnasium.spaces import Discrete
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from irlkit.algorithms.likelihood.discount import with_estimated_discount
 from irlkit.algorithms.likelihood.on_controls import CONTROL_OPTIONS, fit_on_controls
@@ -25,6 +26,7 @@ from irlkit.algorithms.likelihood.on_table import fit_on_table
 from irlkit.algorithms.likelihood.type_fits import row_fitter, table_fitter
 from irlkit.algorithms.likelihood.types import fit_types
 from irlkit.algorithms.likelihood.weighting import is_column, sampling_weights
+from irlkit.algorithms.likelihood.with_attributes import has_attributes, with_attributes
 from irlkit.algorithms.needs import MAX_COLUMNS, has_continuous_actions
 from irlkit.algorithms.tabular_problem import PAIRS_NEED_PATHS, POLYNOMIAL_NOTE, ModelOptions, tabular_problem
 from irlkit.data.demos import Demos
@@ -88,6 +90,16 @@ class Options(ModelOptions):
     """A ceiling on each optimisation: by default 100 Newton steps, 1,000 of L-BFGS for many parameters, or
     2,000 or more of Adam for a network on rows."""
 
+    @field_validator("fixed")
+    @classmethod
+    def _with_numbers(cls, fixed: dict[str, Any] | None) -> dict[str, float] | None:
+        """Split at the last =, since a name like day=weekend holds one too."""
+        pairs = (f"{name}={value}".rpartition("=") for name, value in (fixed or {}).items())
+        numbers = {name.strip(): float(value) for name, _, value in pairs}
+        if not np.isfinite(list(numbers.values())).all():
+            raise ValueError("A weight must be a finite number")
+        return numbers or None
+
     @property
     def selects(self) -> bool:
         is_open = self.features is None and self.l2 is None and not self.hidden and self.model == "causal"
@@ -126,9 +138,6 @@ class Options(ModelOptions):
             raise IrlkitError(
                 "--estimate-discount needs the causal model, with no penalty and no sampling weights."
             )
-        for name, value in (self.fixed or {}).items():
-            if not (isinstance(value, int | float) and np.isfinite(value)):
-                raise IrlkitError(f"The fixed weight of {name} must be a number, not {value!r}.")
         sampling_weights(self.sampling_weights, demos.transitions())
         super().check(demos, task)
         if choose_rows(self, demos, task)[0]:
@@ -197,6 +206,8 @@ def _fitter(
     problem: Problem, options: Options, on_rows: bool, advance: Advance
 ) -> Callable[[Options], Result]:
     """Set the problem up once, for fits that may differ in their discount."""
+    if has_attributes(options, problem.demos):
+        return with_attributes(problem, options, partial(_fitter, on_rows=False, advance=advance))
     if on_rows and options.has_types:
         discount = _discount(options, problem.task)
         return lambda each: fit_types(

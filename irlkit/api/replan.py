@@ -172,6 +172,10 @@ def features_in(run: Run, names: list[str], model: TabularMDP, source: Any) -> F
         if source is None
         else build_features(source, model, axes, run.config["per_action"])
     )
+    if built is not None and "step" in set(names) - set(
+        built.names
+    ):  # An edge table with a constant has none.
+        built = Features.concatenate([built, build_features("step", model)])
     if built is not None and set(names) <= set(built.names):
         return built.named(names)
     if built is not None and source is not None:

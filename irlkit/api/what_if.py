@@ -17,24 +17,31 @@ from irlkit.errors import IrlkitError, listing, unknown, warn
 from irlkit.files import PathLike
 from irlkit.models.expressions import Expression
 from irlkit.models.feature_sources import (
-    Parts,
-    build_features,
-    formula_features,
-    model_variables,
     own_features,
 )
-from irlkit.models.features import Features, dense
-from irlkit.models.formulas import Variables, split_sum
+from irlkit.models.features import Features
+from irlkit.models.formulas import split_sum
 from irlkit.models.reward_forms import Form, LinearForm
 from irlkit.rows.dynamics import LoggedDynamics
 from irlkit.rows.features import action_labels
 from irlkit.rows.logs import Rows
 from irlkit.rows.reward import AnchoredReward, LinearRowReward, RowReward
+from irlkit.runs.attributes import in_one_table
 from irlkit.runs.probabilities import in_spaces_of
 from irlkit.runs.run import Run, as_run, features_of
-from irlkit.scenarios.in_model import RouteWorld, TableWorld, read_trips, state_labels
+from irlkit.scenarios.changes import changed_features, closed
+from irlkit.scenarios.in_model import (
+    RouteWorld,
+    TableWorld,
+    carried,
+    read_trips,
+    shared_among_groups,
+    state_labels,
+    trips_between,
+)
 from irlkit.scenarios.on_rows import ChangedReward, RowWorld
-from irlkit.scenarios.outcomes import Contrast, WhatIf, World, along, compare, numeric
+from irlkit.scenarios.outcomes import Contrast, WhatIf, World, along, compare
+from irlkit.tabular.attributes import AttributeReward
 from irlkit.tabular.estimate import clusters, estimate_mdp
 from irlkit.tabular.indexed import IndexedTransitions, destinations
 from irlkit.tabular.reward import TabularReward
@@ -87,9 +94,10 @@ def what_if(
         errors: sandwich, hessian or opg.
     """
     run = as_run(run)
-    if not (run.policy.is_soft and isinstance(run.reward, TabularReward | RowReward)):
+    if not (run.policy.is_soft and isinstance(run.reward, TabularReward | RowReward | AttributeReward)):
         raise IrlkitError(
-            "A what-if needs a run of maxent with a single reward. For others, use `irlkit replan`."
+            "A what-if needs a run of maxent with a single reward. Of several types, take one: run.types[k]. "
+            "For other methods, use `irlkit replan`."
         )
     form: Form = run.reward.logits if isinstance(run.reward, AnchoredReward) else run.reward.form  # type: ignore[union-attr]
     if money is not None:
@@ -99,10 +107,10 @@ def what_if(
             raise IrlkitError(f"The weight of {money} is 0, so it cannot measure welfare.")
     if trips is not None and run.config["model"] != "paths":
         raise IrlkitError("An origin–destination table goes with a fit of --model paths.")
-    closed = [without] if isinstance(without, str | int) else without
+    actions = [without] if isinstance(without, str | int) else without
     scenario = _Scenario(
         {name: str(value) for name, value in (change or {}).items()},
-        [" > ".join(map(str, each)) if isinstance(each, tuple | list) else str(each) for each in closed],
+        [" > ".join(map(str, each)) if isinstance(each, tuple | list) else str(each) for each in actions],
         features,
         mdp,
         demos,
@@ -141,15 +149,20 @@ def _logs(run: Run, given: Demos | PathLike | None) -> Demos | None:
     return own if run.manifest.demos and own.content_hash() == run.manifest.demos.sha256 else None
 
 
+def _needed_logs(run: Run, given: Demos | PathLike | None) -> Demos:
+    if (logs := _logs(run, given)) is None:
+        raise IrlkitError(
+            "This what-if is worked out on logs, and the run's own are not at hand. Give --population."
+        )
+    return logs
+
+
 def _on_rows(
     run: Run, reward: RowReward, form: Form, scenario: _Scenario, population: Demos | PathLike | None
 ) -> Worlds:
     if scenario.mdp is not None:
         raise IrlkitError("This run has no table. Show changed dynamics by logs of them, with --demos.")
-    if (logs := _logs(run, population)) is None:
-        raise IrlkitError(
-            "This what-if is worked out on logs, and the run's own are not at hand. Give --population."
-        )
+    logs = _needed_logs(run, population)
     discount, horizon = run.config["discount"], run.config["horizon"]
     view = in_spaces_of(run, logs).transitions()
     rows = Rows.of(view, horizon, _sampling_weights(run, logs))
@@ -176,7 +189,7 @@ def _on_rows(
         changes: Mapping[str, Expression],
         x: float,
     ) -> World:
-        future = dynamics and (dynamics, ChangedReward(reward, dynamics.rows.obs, changes, x))
+        future = (dynamics, ChangedReward(reward, dynamics.rows.obs, changes, x)) if dynamics else None
         return RowWorld(rows, ChangedReward(reward, rows.obs, changes, x), form, future)
 
     baseline = world(rows, before, reward, {}, 0)
@@ -201,54 +214,58 @@ def _in_model(
     population: Demos | PathLike | None,
     notes: list[str],
 ) -> Worlds:
+    is_routing, logs = run.config["model"] == "paths", None
+    has_attributes = isinstance(run.reward, AttributeReward)
+    if population is not None or has_attributes or (is_routing and trips is None):
+        logs = _needed_logs(run, population)
+    weights = None if logs is None else _sampling_weights(run, logs)
+    given = None if scenario.mdp is None else given_model(run, scenario.mdp, None)
+    if isinstance(reward := run.reward, AttributeReward) and logs is not None:
+        run, logs, groups = in_one_table(run, logs)
+        given = given and replace(reward.model, mdp=given).stacked(groups)
     model, own = run.model, features_of(run)
-    if model is None or own is None or model.visits is None or model.starts is None:
+    if model is None or own is None or (logs is None and model.visits is None):
         raise IrlkitError(
             "This run does not hold its model: it is too large, or from an earlier irlkit. "
             "Use `irlkit replan`, or fit again."
         )
     if scenario.demos is not None:
         raise IrlkitError("This run has a table. Give changed dynamics as a model, with --mdp.")
-    own = own.named(form.names)
-    is_routing, visits, starts = run.config["model"] == "paths", model.visits, model.starts
-    if population is not None or (is_routing and trips is None):
-        if (logs := _logs(run, population)) is None:
-            raise IrlkitError(
-                "The run's own trips are not at hand. Give an origin–destination table, with --trips."
-            )
+    own, demand = own.named(form.names), None if trips is None else read_trips(trips)
+    visits, starts = np.asarray(model.visits), np.asarray(model.starts)
+    if logs is not None:
         steps = IndexedTransitions.of(logs.transitions(), model.mdp, model.index)
         steps = steps[~model.mdp.is_terminal[steps.state]]
-        is_first = np.diff(steps.view.episode, prepend=-1) > 0
+        counts = np.ones(len(steps.state)) if weights is None else weights[steps.view.steps]
+        first = np.diff(steps.view.episode, prepend=-1) > 0
         visits, starts = (
-            np.bincount(each, minlength=model.mdp.n_states) for each in (steps.state, steps.state[is_first])
+            np.bincount(steps.state, each, model.mdp.n_states) for each in (counts, counts * first)
         )
-        if is_routing and trips is None:
-            ends = {"origin": steps.state, "destination": destinations(steps, model.mdp, model.index)}
-            trips = pd.DataFrame(
-                {name: state_labels(model.mdp)[each[is_first]] for name, each in ends.items()}
-            )
-    demand = read_trips(trips) if is_routing else None
+        if is_routing and demand is None:
+            ends = steps.state[first], destinations(steps, model.mdp, model.index)[first]
+            demand = trips_between(model.mdp, *ends, counts[first])
+    if demand is not None and "group" not in demand:
+        demand = shared_among_groups(demand, model.mdp, starts)
 
     def world(mdp: TabularMDP, features: Features) -> World:
         if demand is not None:
             return RouteWorld(mdp, features, form, demand)
-        seen, first = (_carried(each, model.mdp, mdp) for each in (visits, starts))
+        seen, first = (carried(each, model.mdp, mdp) for each in (visits, starts))
         return TableWorld(mdp, features, form, seen, first / first.sum(), run.config["horizon"])
 
-    mdp = model.mdp if scenario.mdp is None else given_model(run, scenario.mdp, None)
+    mdp, axes = given or model.mdp, tuple(run.schema.observation_columns)
     features = (
         own
-        if scenario.mdp is None and scenario.features is None
+        if given is None and scenario.features is None
         else _features_in(run, form, mdp, scenario.features)
     )
+    text = None if scenario.features is not None else _formula_of(run, mdp, axes)
     models = [model.mdp, *(() if is_routing else _jackknifed(run, notes))]
     baselines = [world(each, own) for each in models]
-    changed = [
-        _closed(each if scenario.mdp is None else mdp, scenario.without, is_routing) for each in models
-    ]
+    changed = [closed(given or each, scenario.without, is_routing) for each in models]
 
     def worlds(x: float) -> list[tuple[World, World]]:
-        altered = _changed_features(run, mdp, features, scenario, x)
+        altered = changed_features(mdp, features, scenario.changes, x, text, axes, run.config["per_action"])
         return [(baseline, world(each, altered)) for baseline, each in zip(baselines, changed, strict=True)]
 
     return worlds
@@ -259,6 +276,8 @@ def _features_in(run: Run, form: Form, mdp: TabularMDP, source: Any) -> Features
     assert run.model
     if (built := features_in(run, form.names, mdp, source)) is not None:
         return built
+    if mdp.features is not None and run.config["features"] is None:
+        raise IrlkitError(f"The changed model needs all of the features {listing(form.names)}.")
     old, own = run.model.mdp, features_of(run)
     assert own is not None
     if not (
@@ -268,84 +287,6 @@ def _features_in(run: Run, form: Form, mdp: TabularMDP, source: Any) -> Features
             "The changed model has other states or actions. Give its features, to carry the reward over."
         )
     return own.named(form.names)
-
-
-def _carried(counts: np.ndarray, old: TabularMDP, new: TabularMDP) -> np.ndarray:
-    """Move counts of states to another model, by the states' labels."""
-    moved = pd.Series(counts, state_labels(old)).reindex(state_labels(new), fill_value=0).to_numpy(float)
-    if not np.isclose(moved.sum(), counts.sum()):
-        raise IrlkitError(
-            "The changed model lacks states that the logs visit. Give other logs, with --population."
-        )
-    return moved
-
-
-def _closed(mdp: TabularMDP, without: list[str], is_routing: bool) -> TabularMDP:
-    """Take actions away, each written as its label, or as `state > action`."""
-    if not without:
-        return mdp
-    actions = np.broadcast_to(mdp.action_labels, mdp.available.shape).astype(str)
-    states, is_closed = state_labels(mdp).astype(str).to_numpy(), np.zeros(actions.shape, bool)
-    for text in without:
-        state, _, action = (each.strip() for each in text.rpartition(">"))
-        found = (actions == text) | ((actions == action) & (states == state)[:, None])
-        if not (found & mdp.available).any():
-            raise IrlkitError(
-                f"The model has no action {text!r}. Give an action's label, or `state > action`."
-            )
-        is_closed |= found
-    is_stuck = ~(mdp.available & ~is_closed).any(1)
-    if is_stuck.any() and not is_routing:
-        raise IrlkitError(f"That would leave the state {states[is_stuck][0]} with no action at all.")
-    return mdp.offering(~is_closed)
-
-
-def _changed_features(
-    run: Run, mdp: TabularMDP, features: Features, scenario: _Scenario, x: float
-) -> Features:
-    """Recompute the features that read a changed column, and then apply the changes to features themselves."""
-    if not scenario.changes:
-        return features
-    assert run.model
-    axes = tuple(run.schema.observation_columns)
-    variables = model_variables(mdp, axes)
-    changes = scenario.expressions([*variables.values, *features.names])
-    text = None if scenario.features is not None else _formula_of(run, mdp, axes)
-    columns = changes.keys() & variables.values.keys() - {"step", "action"} if text else set()
-    for name in changes.keys() - columns - set(features.names):
-        raise unknown("column or feature to change called", name, [*features.names, *(axes if text else ())])
-    rows, table = (
-        len(variables.values["step"]),
-        dense(features.by_pair()).reshape(*mdp.available.shape, -1).copy(),
-    )
-    readable = {"x": np.array(x)} | {name: table[:rows, :, k].copy() for k, name in enumerate(features.names)}
-    readable |= {
-        name: values for name, values in variables.values.items() if name in columns or name not in readable
-    }
-    new = {name: Variables(readable, variables.levels).evaluate(each) for name, each in changes.items()}
-    if text and columns:
-        parts = Parts.of(text, variables.names, always_formula=True)
-        if maps := [name for name in parts.named if name != "one-hot"]:
-            raise IrlkitError(
-                f"The features {listing(maps)} cannot follow a changed column. Fit with the columns named."
-            )
-        values = {name: new[name] + np.zeros((rows, 1), new[name].dtype) for name in columns}
-        built = formula_features(
-            parts.formula, replace(variables, values=dict(variables.values) | values), mdp
-        )
-        built = build_features(built, mdp, axes, run.config["per_action"])
-        for name in set(built.names) & set(features.names):
-            table[..., features.names.index(name)] = dense(built.named([name]).by_pair()).reshape(
-                table.shape[:2]
-            )
-    for name in changes.keys() - columns:
-        k = features.names.index(name)
-        # A terminal state takes no action, so it keeps the value 0 of a feature that actions have.
-        is_changed = ~(mdp.is_terminal[:rows, None] & (table[:rows, :, k] == 0))
-        table[:rows, :, k] = np.where(is_changed, numeric(new[name], name), 0)
-    if not np.isfinite(table).all():
-        raise IrlkitError("A changed feature is not a finite number in every state.")
-    return Features(table.reshape(-1, len(features)), features.names, mdp.n_actions, per_action=True)
 
 
 def _formula_of(run: Run, mdp: TabularMDP, axes: tuple[str, ...]) -> str | None:

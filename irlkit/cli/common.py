@@ -77,7 +77,7 @@ def given_options(options: BaseOptions) -> dict[str, Any]:
 
 def assignments(texts: Iterable[str], required: bool = False) -> dict[str, str]:
     """Read words like 'name = expression'. An expression that is alone is its own name, unless one is `required`."""
-    named = {}
+    named: dict[str, str] = {}
     for text in texts:
         match = re.fullmatch(r"\s*(?:`([^`]*)`|([^=<>!]*?))\s*=(?!=)(.*)", text, re.DOTALL)
         if not match and required:

@@ -29,11 +29,7 @@ def table(
     comparison = irlkit.compare_runs(
         runs, functions=assignments(function), demos=demos, errors=errors, digits=digits
     )
-    print(
-        {"text": str, "html": type(comparison).to_html, "latex": type(comparison).to_latex}[format](
-            comparison
-        )
-    )
+    print({"text": str(comparison), "html": comparison.to_html(), "latex": comparison.to_latex()}[format])
 
 
 def run_test(

@@ -49,6 +49,18 @@ class Grid:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Who is in each state of a model that stacks a copy for each group of people."""
+
+    group: np.ndarray
+    states: np.ndarray
+    """Each state's label in its own copy."""
+    columns: dict[str, np.ndarray]
+    """The observation's columns in each state."""
+    levels: dict[str, list[Any]]
+
+
 _TOLERANCE = 1e-5  # Admits rows that were computed in single precision.
 
 
@@ -103,6 +115,7 @@ class TabularMDP:
             raise IrlkitError(
                 f"State {self.state_name(stuck[0])} has no action. Give it one, or make it terminal."
             )
+        self.groups: Groups | None = None
         self.is_estimated = False
         """Whether it comes from logs, so that other logs may hold steps that it does not allow."""
         self.transitions = self._normalised(matrix)
@@ -120,7 +133,7 @@ class TabularMDP:
         mdp = TabularMDP(
             self.transitions, self.initial, self.is_terminal | ~available.any(1), available=available, **rest
         )
-        mdp.is_estimated = self.is_estimated
+        mdp.is_estimated, mdp.groups = self.is_estimated, self.groups
         return mdp
 
     def state_name(self, state: int) -> str:

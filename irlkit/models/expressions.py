@@ -34,20 +34,21 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: np.greater,
     ast.GtE: np.greater_equal,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "I": lambda x: x,
-    "abs": lambda x: np.abs(x),
-    "cos": lambda x: np.cos(x),
-    "exp": lambda x: np.exp(x),
-    "log": lambda x: np.log(x),
-    "log1p": lambda x: np.log1p(x),
+_UNARY: dict[str, Callable[..., Any]] = {
+    "I": np.asarray,
+    "abs": np.abs,
+    "cos": np.cos,
+    "exp": np.exp,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = _UNARY | {
     "max": lambda *values: reduce(np.maximum, values),
     "min": lambda *values: reduce(np.minimum, values),
-    "sin": lambda x: np.sin(x),
-    "sqrt": lambda x: np.sqrt(x),
-    "where": lambda condition, x, y: np.where(condition, x, y),
+    "where": np.where,
 }
-"""The lambdas keep a surplus argument from being taken for NumPy's `out`."""
 
 
 def with_backticks(text: str, names: Iterable[str]) -> str:
@@ -142,6 +143,11 @@ class Expression:
             case ast.Call(func=ast.Name(id=function), args=args, keywords=[]):
                 if function not in _FUNCTIONS:
                     raise unknown("function", function, _FUNCTIONS)
+                # NumPy would take a second argument for `out`.
+                if (function in _UNARY and len(args) != 1) or (function == "where" and len(args) != 3):
+                    raise IrlkitError(
+                        f"In {self.text!r:.200}, {function} cannot take {len(args)} argument(s)."
+                    )
                 return _FUNCTIONS[function](*map(of, args))
         raise IrlkitError(
             f"Cannot compute {self.text!r:.200}. It may hold names, numbers, + - * / ** % //, comparisons, "

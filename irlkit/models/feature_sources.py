@@ -117,7 +117,12 @@ def model_variables(mdp: TabularMDP, axes: tuple[str, ...]) -> Variables:
     labels, living = mdp.action_labels, ~mdp.is_terminal[: len(states), None]
     values = {"step": 1.0 * living, "action": labels if labels.ndim == 1 else labels[: len(states)]}
     levels = {"action": pd.unique(labels.ravel()).tolist()}
-    if mdp.grid is not None and len(axes) == states.shape[1]:
+    if mdp.groups:
+        values |= {name: column[:, None] for name, column in mdp.groups.columns.items()}
+        # The table is shared, so that a fit leaves the levels of its C() columns in it.
+        mdp.groups.levels.update(levels)
+        levels = mdp.groups.levels
+    elif mdp.grid is not None and len(axes) == states.shape[1]:
         values |= {axis: states[:, [j]] for j, axis in enumerate(axes)}
     elif mdp.grid is None and axes:
         values[axes[0]] = states[:, None]

@@ -92,7 +92,8 @@ def split_sum(text: str, names: Collection[str] = (), at: str = "+") -> list[str
 
 def evaluate_formula(text: str, variables: Variables) -> list[Feature]:
     """Compute a formula's features, in the order of its terms."""
-    terms, features = parse_formula(with_backticks(text, variables.values)), {}
+    terms = parse_formula(with_backticks(text, variables.values))
+    features: dict[str, Feature] = {}
     present = set(map(frozenset, terms))
     for term in terms:
         # The action comes last, as in `price: buy`.

@@ -4,6 +4,7 @@ from irlkit.plots.behaviour import feature_counts, performance, trajectories
 from irlkit.plots.curves import discriminator_curve, learning_curve, scores
 from irlkit.plots.maps import policy_map, reward_map, value_map
 from irlkit.plots.rewards import distance_matrix, inputs, reward_slice, weights
+from irlkit.plots.scenarios import what_if_curve
 from irlkit.plots.types import types
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "types",
     "value_map",
     "weights",
+    "what_if_curve",
 ]

@@ -12,7 +12,7 @@ import pandas as pd
 from irlkit.data.demos import Demos
 from irlkit.errors import IrlkitError, printable, unknown
 from irlkit.files import PathLike
-from irlkit.models.expressions import Expression
+from irlkit.models.expressions import Expression, with_backticks
 from irlkit.runs.estimates import (
     Function,
     Functions,
@@ -122,7 +122,11 @@ def compare_runs(
         raise IrlkitError("A table needs at least one run, and at least one digit.")
     names = list(map(str, given)) if isinstance(given, Mapping) else _headings(given)
     loaded = list(map(as_run, given.values() if isinstance(given, Mapping) else given))
-    named = named_functions(functions)
+    weights = {name for run in loaded for name in linear_form(run).names}
+    named = {
+        name: with_backticks(each, weights) if isinstance(each, str) else each
+        for name, each in named_functions(functions).items()
+    }
     applicable = [{name: each for name, each in named.items() if not _lacking(run, each)} for run in loaded]
     for name in named.keys() - set().union(*applicable):
         raise unknown("weight", _lacking(loaded[0], named[name])[0], linear_form(loaded[0]).names)

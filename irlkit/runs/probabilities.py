@@ -16,7 +16,9 @@ from irlkit.errors import IrlkitError, listing
 from irlkit.models.latent import Posterior
 from irlkit.models.policy import Policy
 from irlkit.rows.basis import blocks
+from irlkit.runs.attributes import in_one_table
 from irlkit.runs.mixed import MixedPolicy
+from irlkit.tabular.attributes import AttributePolicy
 from irlkit.tabular.indexed import IndexedTransitions, destinations
 from irlkit.tabular.policy import TabularPolicy
 from irlkit.tabular.routes import RoutePolicy
@@ -49,6 +51,8 @@ def probabilities_of_rows(run: "Run", rows: NewRows) -> np.ndarray:
 
 def step_log_probs(run: "Run", demos: Demos) -> np.ndarray:
     """Return the log-probability of each decision. Steps in terminal states are none, and are left out."""
+    if isinstance(run.policy, AttributePolicy):
+        run, demos, _ = in_one_table(run, demos)
     policy = run.policy
     if isinstance(policy, MixedPolicy):
         return infer_types(run, demos)[1].log_probs

@@ -58,6 +58,8 @@ _KINDS = {
     "row-policy": "irlkit.rows.reward:RowPolicy",
     "row-reward": "irlkit.rows.reward:LinearRowReward",
     "anchored-reward": "irlkit.rows.reward:AnchoredReward",
+    "attribute-policy": "irlkit.tabular.attributes:AttributePolicy",
+    "attribute-reward": "irlkit.tabular.attributes:AttributeReward",
     "routes": "irlkit.tabular.routes:RoutePolicy",
     "tabular-reward": "irlkit.tabular.reward:TabularReward",
 }

@@ -20,7 +20,9 @@ from irlkit.tabular.routes import network_of, usable_edges
 
 def state_labels(mdp: TabularMDP) -> pd.Index:
     """Name each state as its user does. A cell of a grid is named by its centre."""
-    if mdp.grid is None:
+    if mdp.groups:
+        labels = mdp.groups.states.tolist()
+    elif mdp.grid is None:
         labels = list(range(mdp.n_states)) if mdp.states is None else mdp.states.tolist()
     else:
         centres = mdp.grid.centres.round(9)
@@ -30,6 +32,24 @@ def state_labels(mdp: TabularMDP) -> pd.Index:
             else [", ".join(map("{:g}".format, each)) for each in centres]
         )
     return pd.Index(labels + ["end"] * (mdp.n_states - len(labels)), name="state")
+
+
+def group_of(mdp: TabularMDP) -> np.ndarray:
+    return mdp.groups.group if mdp.groups else np.zeros(mdp.n_states, int)
+
+
+def _places(mdp: TabularMDP) -> pd.MultiIndex:
+    return pd.MultiIndex.from_arrays([group_of(mdp), state_labels(mdp).astype(str)])
+
+
+def carried(counts: np.ndarray, old: TabularMDP, new: TabularMDP) -> np.ndarray:
+    """Move counts of states to another model, by the states' labels."""
+    moved = pd.Series(counts, _places(old)).reindex(_places(new), fill_value=0).to_numpy(float)
+    if not np.isclose(moved.sum(), counts.sum()):
+        raise IrlkitError(
+            "The changed model lacks states that the logs visit. Give other logs, with --population."
+        )
+    return moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +106,9 @@ class TableWorld(_InModel):
             )
             outcomes = {"shares": self._by_action(self.visits[:, None] * plan.policy)}
         frequencies = frequencies * self.is_choice / frequencies[self.is_choice].sum()
+        group_shares = np.bincount(group_of(mdp), self.starts)[group_of(mdp), None]
         return outcomes | {
-            "probabilities": plan.policy[..., self.is_choice].ravel(),
+            "probabilities": (group_shares * plan.policy)[..., self.is_choice].ravel(),
             "long_run": self._by_action(frequencies),
             "states": frequencies.sum(1)[~mdp.is_terminal],
             "means": self.features.totals(frequencies),
@@ -108,7 +129,7 @@ class RouteWorld(_InModel):
     """Loads trips onto a graph. The flow on an edge is the derivative of Σ trips · log Z by the edge's reward."""
 
     trips: pd.DataFrame
-    """The columns origin, destination and trips."""
+    """The columns group, origin, destination and trips."""
 
     @cached_property
     def labels(self) -> dict[str, pd.Index]:
@@ -142,8 +163,11 @@ class RouteWorld(_InModel):
 
     @cached_property
     def _ends(self) -> list[np.ndarray]:
-        labels = state_labels(self.mdp).astype(str)
-        ends = [labels.get_indexer(self.trips[name].astype(str)) for name in ("origin", "destination")]
+        places, trips = _places(self.mdp), self.trips
+        ends = [
+            places.get_indexer(pd.MultiIndex.from_arrays([trips["group"], trips[name].astype(str)]))
+            for name in ("origin", "destination")
+        ]
         for name, positions in zip(("origin", "destination"), ends, strict=True):
             if (positions < 0).any():
                 raise IrlkitError(
@@ -154,6 +178,24 @@ class RouteWorld(_InModel):
     @cached_property
     def _usable(self) -> np.ndarray:
         return usable_edges(self.mdp, *self._ends)
+
+
+def trips_between(
+    mdp: TabularMDP, origins: np.ndarray, destinations: np.ndarray, counts: np.ndarray
+) -> pd.DataFrame:
+    labels = state_labels(mdp)
+    columns = {
+        "group": group_of(mdp)[origins],
+        "origin": labels[origins],
+        "destination": labels[destinations],
+    }
+    return pd.DataFrame(columns | {"trips": counts})
+
+
+def shared_among_groups(trips: pd.DataFrame, mdp: TabularMDP, starts: np.ndarray) -> pd.DataFrame:
+    """Divide each pair's trips among the groups, in the proportions in which those start episodes."""
+    shares = np.bincount(group_of(mdp), starts) / starts.sum()
+    return pd.concat([trips.assign(group=g, trips=share * trips["trips"]) for g, share in enumerate(shares)])
 
 
 def read_trips(source: Any) -> pd.DataFrame:

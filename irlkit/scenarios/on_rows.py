@@ -41,7 +41,7 @@ class ChangedReward:
                 "column or feature to change called", name, dict.fromkeys([*columns.names, *members, *named])
             )
         variables = Variables({"x": np.array(x)} | dict(variables.values), variables.levels)
-        changed = {}
+        changed: dict[str, np.ndarray] = {}
         for name in changes.keys() & {*columns.names, *members}:
             values = variables.evaluate(changes[name])
             if name in members:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from html import escape
 from typing import Protocol
 
@@ -88,26 +89,34 @@ def _with_interval(table: pd.DataFrame, column: str) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class Contrast:
-    """The outcomes of two worlds, lined up. What only one of them has counts as 0 in the other."""
+    """The outcomes of two worlds, lined up. What only one has counts as 0 in the other, and repeats add up."""
 
     baseline: World
     scenario: World
     money: str | None
     """The feature in whose units welfare is measured."""
 
-    def __call__(self, form: Form, discount: float, labels: dict[str, pd.Index]) -> Outcomes:
+    def __call__(self, form: Form, discount: float) -> Outcomes:
         """Return each outcome as three rows: the baseline, the scenario and the change."""
-        worlds, stacked = (self.baseline, self.scenario), {}
-        found = [world(form, discount) for world in worlds]
-        for name, index in labels.items():
+        found, stacked = (self.baseline(form, discount), self.scenario(form, discount)), {}
+        for name, (index, positions) in self.labels.items():
             before, after = (
-                pd.Series(each[name], world.labels[name]).reindex(index, fill_value=0.0).to_numpy()
-                for world, each in zip(worlds, found, strict=True)
+                np.bincount(at, each[name], len(index)) for at, each in zip(positions, found, strict=True)
             )
             if name == "welfare":  # Its level is arbitrary.
-                before, after = 0 * before, (after - before) / self._value_of_money(form)
+                before, after = np.zeros(1), (after - before) / self._value_of_money(form)
             stacked[name] = np.stack([before, after, after - before])
         return stacked
+
+    @cached_property
+    def labels(self) -> dict[str, tuple[pd.Index, list[np.ndarray]]]:
+        """Each outcome's labels, and where each world's numbers lie among them."""
+        labels = {}
+        for name, before in self.baseline.labels.items():
+            after = self.scenario.labels[name]
+            index = before.unique().union(after.unique(), sort=False)
+            labels[name] = index, [index.get_indexer(before), index.get_indexer(after)]
+        return labels
 
     def _value_of_money(self, form: Form) -> float:
         if self.money is None:
@@ -120,17 +129,13 @@ def compare(
     contrast: Contrast, form: Form, discount: float, errors: str, jackknife: Sequence[Contrast] = ()
 ) -> WhatIf:
     """Tabulate the contrast. `jackknife` holds it under dynamics that were estimated without some episodes."""
-    labels = {
-        name: contrast.baseline.labels[name].union(index, sort=False)
-        for name, index in contrast.scenario.labels.items()
-    }
-    centre, notes = contrast(form, discount, labels), []
+    centre, notes = contrast(form, discount), []
     variance = {name: np.zeros(values.shape) for name, values in centre.items()}
     is_settled = {name: np.ones(values.shape, bool) for name, values in centre.items()}
 
     def changes(shift: np.ndarray) -> Outcomes:
         assert isinstance(form, LinearForm)
-        moved = contrast(replace(form, weights=form.weights + shift[:-1]), discount + shift[-1], labels)
+        moved = contrast(replace(form, weights=form.weights + shift[:-1]), discount + shift[-1])
         return {name: moved[name] - centre[name] for name in centre}
 
     if isinstance(form, LinearForm) and form.covariances:
@@ -145,7 +150,7 @@ def compare(
     else:
         quantile = np.nan
         notes.append("This reward has no covariance, so the answers have no intervals.")
-    replicates = [each(form, discount, labels) for each in jackknife]
+    replicates = [each(form, discount) for each in jackknife]
     for name in centre if replicates else ():
         variance[name] += (len(replicates) - 1) * np.var([each[name] for each in replicates], 0)
 
@@ -158,7 +163,7 @@ def compare(
     for name, values in centre.items():
         half_width = np.where(is_settled[name], quantile * np.sqrt(variance[name]), np.nan)
         scale = "count" if "flows" in centre and name in ("flows", "states") else name
-        tables[name] = _table(values, half_width, scale, labels[name]).assign(
+        tables[name] = _table(values, half_width, scale, contrast.labels[name][0]).assign(
             identified=is_settled[name][1:].all(0)
         )
     return WhatIf({name: tables[name] for name in TITLES if name in tables}, notes)
@@ -192,7 +197,7 @@ def _table(values: np.ndarray, half_width: np.ndarray, scale: str, index: pd.Ind
             ends[:, :2] = np.where(
                 spread > 1e-12, expit(logit(levels) + sides[:, :2] / spread), levels + 0 * sides[:, :2]
             )
-    columns = {}
+    columns: Outcomes = {}
     for row, name in enumerate(("baseline", "scenario", "change")):
         columns |= {name: values[row], f"{name}_low": ends[0, row], f"{name}_high": ends[1, row]}
     return pd.DataFrame(columns, index)

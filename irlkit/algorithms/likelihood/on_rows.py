@@ -6,7 +6,6 @@ import numpy as np
 
 from irlkit.algorithms.likelihood.ccp import CCP, Sample
 from irlkit.algorithms.likelihood.weighting import sampling_weights
-from irlkit.data.availability import MASK
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError, listing
 from irlkit.progress import Advance
@@ -44,9 +43,7 @@ def fit_on_rows(problem: Problem, options: "Options", discount: float, advance: 
     sample = Sample(rows, inputs, rows.logged_policy(behaviour))
     formulas = [each for each in features.inputs if isinstance(each, FormulaInputs)]
     for formula in formulas if view.available is not None else ():
-        formula.features(
-            view.obs | {MASK: view.available}
-        )  # Refuses what is not finite for an action on offer.
+        formula.features(view.masked_obs)  # Refuses what is not finite for an action on offer.
     training, held_out = _split(sample, problem.transitions, options.holdout, problem.rng)
     resolved: dict[str, Any] = {"discount": discount, "select": options.selects}
     if isinstance(source, str) and len(features.inputs) == len(formulas) == 1:

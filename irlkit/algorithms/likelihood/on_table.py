@@ -88,13 +88,15 @@ def fit_on_table(
         assert isinstance(form, LinearForm)
         form = form.among(tabular.features.names, options.fixed)
     diagnostics["notes"] += _notes_on_guesses(tabular)
-    visits = np.bincount(steps.state, weights, mdp.n_states)
+    visits, starts = np.bincount(steps.state, weights, mdp.n_states), tabular.initial
+    if weights is not None and mdp.initial is None:
+        starts = np.bincount(
+            steps.state, weights * (np.diff(steps.view.episode, prepend=-1) > 0), mdp.n_states
+        )
     policy = cast(TabularSolution, optimum.solution).policy(tabular.index)
     reward = TabularReward.over(tabular.features, tabular.index, form)
     result = tabular.result(policy, reward, estimator.metrics, diagnostics | scores)
-    result = replace(
-        result, model=result.model and replace(result.model, visits=visits, starts=tabular.initial)
-    )
+    result = replace(result, model=result.model and replace(result.model, visits=visits, starts=starts))
     # The penalty of a few selected features would not suit a refit, which starts from all of them.
     return replace(
         result, resolved=result.resolved | {"select": selects} | ({"l2": options.l2} if selects else {})

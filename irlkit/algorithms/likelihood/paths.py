@@ -26,15 +26,16 @@ class Paths:
 
     def __init__(self, mdp: TabularMDP, origins: np.ndarray, destinations: np.ndarray) -> None:
         self._next_states, self._usable = successors(mdp), usable_edges(mdp, origins, destinations)
+        self._latest: tuple[np.ndarray, PathSolution | None] | None = None
 
     def accepts(self, reward: np.ndarray) -> bool:
         return self.solve(reward) is not None
 
     def solve(self, reward: np.ndarray) -> "PathSolution | None":
-        network = network_of(self._usable, reward)
-        return (
-            None if network.factors is None else PathSolution(network, network_of(self._next_states, reward))
-        )
+        if self._latest is None or not np.array_equal(self._latest[0], reward):
+            network, whole = network_of(self._usable, reward), network_of(self._next_states, reward)
+            self._latest = reward, None if network.factors is None else PathSolution(network, whole)
+        return self._latest[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +109,7 @@ class PathSolution:
 
     def _batches(self, choices: Choices) -> Iterable[_Destinations]:
         """Solve for each destination. The latest choices' solutions are kept, if they are not too large."""
-        if self._kept and self._kept[0] is choices:
+        if self._kept and self._kept[0].state is choices.state:  # A split changes only the counts.
             return self._kept[1]
         next_states = self.network.next_states[choices.state, choices.action]
         batches = (

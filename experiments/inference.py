@@ -1,0 +1,146 @@
+"""Inference and what-ifs: Swissmetro, the demand for bus engines, coverage, the size of tests, and routes' speed."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import ZipFile
+
+import cyclopts
+import numpy as np
+import pandas as pd
+
+import irlkit
+from experiments.bus_engines import BINS, DISCOUNT, model, simulate
+from experiments.common import IMAGES, report, size
+from irlkit import plots
+from irlkit.planning import policy_iteration
+
+app = cyclopts.App(help=__doc__)
+
+SWISSMETRO = """C(action, base=2)
+    + I(time = by_action(TRAIN_TT, SM_TT, CAR_TT) / 100)
+    + I(cost = by_action(TRAIN_CO * (GA == 0), SM_CO * (GA == 0), CAR_CO) / 100)"""
+RUST = "I(RC = -(action == 'replace')) + I(theta = -0.001 * {bin} * (action == 'keep'))"
+TRUTH = np.array([10.075, 2.293])
+
+
+@app.command
+def swissmetro(wheel: Path) -> None:
+    """Biogeme's first logit. The data are read from its wheel: pip download --no-deps biogeme."""
+    with ZipFile(wheel) as archive, archive.open("biogeme/data/data/swissmetro.dat") as file:
+        survey = pd.read_csv(file, sep="\t").query("PURPOSE in (1, 3) and CHOICE != 0")
+    demos = irlkit.import_demos(
+        survey,
+        episode="ID",
+        obs=["GA", "*_TT", "*_CO"],
+        action="CHOICE",
+        available=["TRAIN_AV", "SM_AV", "CAR_AV"],
+    )
+    run = irlkit.fit("maxent", demos, features=SWISSMETRO, discount=0)
+    results = {
+        "decisions": demos.steps,
+        "log_likelihood": f"{run.diagnostics['log_likelihood']:.3f}",
+        "weights": run.reward.weights.to_dict(),
+        "hessian": run.summary("hessian")["std_error"].to_dict(),
+        "sandwich": run.summary()["std_error"].to_dict(),
+        "francs_an_hour": run.estimate("60 * time / cost").iloc[0].to_dict(),
+    }
+    report("inference", {"swissmetro": results})
+
+
+@app.command
+def demand(data: Path) -> None:
+    """Engines a bus a year, in the long run, as their price varies."""
+    demos = irlkit.import_demos(data / "bus_engines.csv", episode="bus", obs="mileage_bin", action="decision")
+    run = irlkit.fit(
+        "maxent", demos, mdp=model()[0], features=RUST.format(bin="mileage_bin"), discount=DISCOUNT
+    )
+    result = irlkit.what_if(run, {"RC": "x * RC"}, over=np.arange(3, 21) / 10)
+    ax = plots.what_if_curve(result, "long_run", "replace")
+    ax.set(xlabel="price of an engine, as a multiple of the present one", ylabel="replacements a bus a month")
+    ax.figure.savefig(IMAGES / "demand.png", dpi=90)
+    curve = (
+        12 * result.long_run.xs("replace", level="action").loc[[0.5, 1, 1.5, 2], "scenario":"scenario_high"]
+    )
+    logged = 12 * (demos.to_dataframe()["decision"] == "replace").mean()
+    report(
+        "inference",
+        {"demand": {"logged": logged, "curve": dict(zip(curve.index, curve.to_numpy(), strict=True))}},
+    )
+
+
+def _true_outcomes(price: float) -> tuple[np.ndarray, float, float]:
+    """Return the policy, the long-run rate of replacement and the value of a new bus, without `what_if`."""
+    mdp, features = model()
+    plan = policy_iteration(
+        mdp, price * TRUTH[0] * features["RC"] + TRUTH[1] * features["theta"], DISCOUNT, soft=True
+    )
+    system = np.vstack([mdp.under(plan.policy).toarray().T - np.eye(BINS), np.ones(BINS)])
+    return plan.policy, np.linalg.lstsq(system, np.eye(BINS + 1)[-1])[0] @ plan.policy[:, 1], plan.values[0]
+
+
+@app.command
+def fleets(dynamics: str, repeats: int, buses: int = 37) -> None:
+    """Halve the price on simulated fleets, and test a useless feature. The dynamics are `given` or from the `logs`."""
+    warnings.simplefilter("ignore", irlkit.IrlkitWarning)
+    (policy, before, old_value), (_, after, new_value) = _true_outcomes(1), _true_outcomes(0.5)
+    options = {"mdp": model()[0] if dynamics == "given" else "logs", "discount": DISCOUNT, "holdout": 0}
+    features, rows = RUST.format(bin="state"), []
+    for seed in range(size(repeats)):
+        demos = simulate(policy, np.random.default_rng(seed), buses)
+        run = irlkit.fit("maxent", demos, features=features, **options)
+        result = irlkit.what_if(run, {"RC": "0.5 * RC"}, money="RC")
+        rate, welfare = result.long_run.loc["replace"], result.welfare.iloc[0]
+        larger = irlkit.fit("maxent", demos, features=f"{features} + I(odd = state % 2):action", **options)
+        rows.append(
+            {
+                "baseline": rate["baseline_low"] < before < rate["baseline_high"],
+                "scenario": rate["scenario_low"] < after < rate["scenario_high"],
+                "change": rate["change_low"] < after - before < rate["change_high"],
+                "welfare": welfare["change_low"]
+                < (new_value - old_value) / TRUTH[0]
+                < welfare["change_high"],
+                "wald": larger.wald_test("odd: replace")["p"] < 0.05,
+                "likelihood_ratio": larger.diagnostics["l2"] == 0
+                and larger.likelihood_ratio_test(run)["p"] < 0.05,
+                "penalised": larger.diagnostics["l2"] > 0,
+            }
+        )
+    report(
+        "inference",
+        {f"fleets, {dynamics}": {"buses": buses, "repeats": len(rows), **pd.DataFrame(rows).mean()}},
+    )
+
+
+_TIMED_FIT = """
+import sys, time, irlkit, irlkit.api.fit, irlkit.algorithms.maxent
+demos = irlkit.load_demos(sys.argv[1])
+start = time.process_time()
+run = irlkit.fit("maxent", demos, model="paths")
+print(time.process_time() - start, *run.reward.weights, *run.summary()["std_error"])
+"""
+
+
+@app.command
+def routes(release: Path) -> None:
+    """CPU seconds of the 10,200-link fit, here and in a checkout of release 0.1.0, on the same trips."""
+    task = irlkit.Task("irlkit/RoadNetwork-v0", {"size": 51, "destinations": 500, "world_seed": 0})
+    found = {}
+    with TemporaryDirectory() as folder:
+        irlkit.record(task, episodes=2000, deterministic=False).save(Path(folder, "trips.h5"))
+        for name, code in {"now": Path.cwd(), "before": release}.items():
+            variables = os.environ | {"PYTHONPATH": str(code.resolve()), "OMP_NUM_THREADS": "1"}
+            command = [sys.executable, "-c", _TIMED_FIT, "trips.h5"]
+            found[name] = np.array(subprocess.check_output(command, cwd=folder, env=variables).split(), float)
+    differences = np.abs(found["now"][1:] / found["before"][1:] - 1)
+    report(
+        "inference",
+        {"routes": {name: each[0] for name, each in found.items()} | {"difference": differences.max()}},
+    )
+
+
+if __name__ == "__main__":
+    app()
