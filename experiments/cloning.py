@@ -49,9 +49,9 @@ gym.register("Reach-v0", Reach, max_episode_steps=50)
 
 
 @app.command
-def scores(data: Path, *tasks: str) -> None:
-    """For discrete actions flow is bc itself, so only bc is run."""
-    for env in tasks or (*CLASSIC, "irlkit/Obstacle-v0", "Reach-v0", "Hopper-v5"):
+def scores(algorithm: str, *tasks: str, data: Path | None = None) -> None:
+    """Hopper-v5 needs `data`, the folder with hopper.csv."""
+    for env in tasks:
         rows = []
         for seed in SEEDS[:3]:
             if env == "Hopper-v5":
@@ -59,17 +59,12 @@ def scores(data: Path, *tasks: str) -> None:
             elif env == "Reach-v0":
                 demos, returns = irlkit.record(env, Reach.expert, 50, seed=seed), (1.0, 0.0)
             else:
-                demos, returns = (
-                    irlkit.record(env, episodes=10 if env in CLASSIC else 50, seed=seed),
-                    anchors(env, seed),
-                )
-            row = {}
-            for algorithm in ("bc", "flow")[: 1 + isinstance(demos.action_space, gym.spaces.Box)]:
-                seconds, run = timed(partial(irlkit.fit, algorithm, demos, seed=seed))
-                score = normalised(mean_return(run, 10 if env == "Hopper-v5" else 50), returns)
-                row |= {algorithm: score, f"{algorithm} seconds": seconds}
-            rows.append(row)
-        report("cloning_scores", {env: by_name(rows)})
+                demos = irlkit.record(env, episodes=10 if env in CLASSIC else 50, seed=seed)
+                returns = anchors(env, seed)
+            seconds, run = timed(partial(irlkit.fit, algorithm, demos, seed=seed))
+            score = normalised(mean_return(run, 10 if env == "Hopper-v5" else 50), returns)
+            rows.append({"scores": score, "seconds": seconds})
+        report("cloning_scores", {f"{env}, {algorithm}": by_name(rows)})
 
 
 @app.command

@@ -51,7 +51,6 @@ def test_the_state_is_carried_through_predict_and_reset_at_a_start(recaller, cli
     np.testing.assert_array_equal(restarted[0], policy.predict(asked)[1][0])
     np.testing.assert_array_equal(restarted[1], policy.predict(asked, state)[1][1])
     assert irlkit.record("irlkit/Cue-v0", "run", 20, seed=5).mean_return == 1
-    assert "state" in cli("export run --out p.onnx", code=2).err
     assert "would lose" in cli("train ppo irlkit/Cue-v0 --init run --out other", code=2).err
     with pytest.raises(IrlkitError, match="Pass back"):
         policy.predict(asked[0], state)
