@@ -35,7 +35,7 @@ def worst_error(costs: np.ndarray, *, to_scale: bool = False) -> float:
     return float(np.abs(ratios / (ratios.mean() if to_scale else 1) - 1).max())
 
 
-def main(repeats: int = 20) -> None:
+def main(repeats: int = 15) -> None:
     warnings.simplefilter("ignore")
     rows, covered = [], []
     for seed in SEEDS:

@@ -1,4 +1,4 @@
-"""Several rewards at once: simulated types of bus fleets and of travellers, and real mice in a maze."""
+"""Several rewards at once: simulated operators of a machine, and real mice in a maze."""
 
 import warnings
 from pathlib import Path
@@ -55,7 +55,7 @@ def worst_error(weights: np.ndarray) -> float:
 
 
 @app.command
-def simulated(repeats: int = 40) -> None:
+def simulated(repeats: int = 25) -> None:
     """Two types among 300 operators of 60 steps each, and one type among as many."""
     warnings.simplefilter("ignore")
     rows = []

@@ -65,6 +65,19 @@ def test_with_no_features_the_types_are_told_in_the_logs_own_columns(two_types):
     assert list(run.types.weights.index) == ["action: 1", "state"]
 
 
+def test_travellers_who_like_and_dislike_short_routes_are_told_apart():
+    edges = pd.DataFrame({"from": list("aabcddef"), "to": list("bcddefgg"), "time": [1.0, 2, 1, 1] * 2})
+    is_short = np.random.default_rng(0).random((400, 2)) < np.tile([0.9, 0.2], 200)[:, None]
+    nodes = [node for first, second in 1 * is_short for node in f"a{'cb'[first]}d{'fe'[second]}g"]
+    trips = irlkit.Demos.from_dataframe(
+        pd.DataFrame({"episode": np.arange(2000) // 5, "state": nodes}), no_actions=True
+    )
+    run = irlkit.fit(
+        "maxent", trips, mdp=edges, model="paths", features="time", types=2, restarts=2, holdout=0
+    )
+    assert run.reward.weights.min() < -1 < 0.5 < run.reward.weights.max()
+
+
 def test_switches_are_found():
     demos, types = operators(100, 20, 400, switch=0.01)
     run = fit(demos, types=2, switching=True, restarts=1, holdout=0)

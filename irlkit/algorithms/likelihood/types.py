@@ -95,10 +95,12 @@ class EM:
 
     def _random_start(self, count: int, switching: bool, rng: np.random.Generator) -> Mixture:
         group = np.arange(len(self.rows)) // _STRETCH if switching else np.cumsum(self.is_first) - 1
-        # Each type starts from a few groups. With a fair share of them all, the types would hardly differ.
-        draws = rng.permutation(group[-1] + 1)[group]
-        few = max(1, min((group[-1] + 1) // count, 10 * len(self.fitter.names)))
-        fits = [self._improved(None, (draws // few == k) + 0.1 * few / (group[-1] + 1)) for k in range(count)]
+        # Each type starts from a few groups, since with a fair share of them all the types would hardly differ.
+        # The groups get random weights, so that the types differ even where many groups are alike.
+        groups = group[-1] + 1
+        few = max(1, min(groups // count, 10 * len(self.fitter.names)))
+        owner, weights = rng.permutation(groups)[group] // few, rng.exponential(size=groups)[group]
+        fits = [self._improved(None, (owner == k) * weights + 0.1 * few / groups) for k in range(count)]
         return Mixture(LatentTypes.even(count, switching), fits)
 
     def _improved(self, earlier: TypeFit | None, weights: np.ndarray) -> TypeFit:

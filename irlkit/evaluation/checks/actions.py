@@ -45,7 +45,7 @@ def _episodes_of(steps: Transitions) -> Demos:
 
 def log_probabilities(policy: Policy, steps: Transitions) -> np.ndarray | None:
     """Return the (steps, actions) log-probabilities of one discrete action, if the policy gives any."""
-    space, obs = steps.demos.action_space, steps.obs
+    space, obs = steps.demos.action_space, steps.masked_obs
     if not isinstance(space, Discrete):
         return None
     columns = [policy.log_prob(obs, {"": np.full(len(steps), space.start + a)}) for a in range(space.n)]
@@ -176,12 +176,12 @@ def _actions_along(policy: Policy, steps: Transitions) -> Leaves:
     """Return the policy's action at each step. It is shown each episode in order, since it may have a memory."""
     _, first, lengths = np.unique(steps.episode, return_index=True, return_counts=True)
     if isinstance(policy, ConstantPolicy) or n_envs_for(policy) == 1:
-        return policy.act(steps.obs, None, np.isin(np.arange(len(steps)), first), True)[0]
+        return policy.decide(steps.masked_obs, None, np.isin(np.arange(len(steps)), first), True)[0]
     policy.seed(0)
     state, chosen = None, []
     for time in range(lengths.max()):
-        obs = steps[first + np.minimum(time, lengths - 1)].obs
-        actions, state = policy.act(obs, state, np.full(len(first), time == 0), True)
+        obs = steps[first + np.minimum(time, lengths - 1)].masked_obs
+        actions, state = policy.decide(obs, state, np.full(len(first), time == 0), True)
         chosen.append(actions)
     by_episode = {path: np.stack([each[path] for each in chosen], 1) for path in chosen[0]}
     return take(by_episode, np.arange(lengths.max()) < lengths[:, None])
