@@ -28,7 +28,7 @@ def check_one_reward(context: EvalContext, results: CheckResults) -> None:
         "restarts": 2,
         "max_iterations": 20,
     }
-    rival = refit(context, context.demos[: context.n_fitted], **changes)
+    rival = refit(context, context.demos[: context.n_fitted], estimate_discount=False, **changes)
     if not _gains_clearly(rival):
         return
     switches, gain = rival.types.switches, rival.diagnostics["held_out_gain"]
