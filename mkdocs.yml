@@ -24,6 +24,7 @@ nav:
   - planners.md
   - data.md
   - sources.md
+  - masks.md
   - own.md
   - judging.md
   - Algorithms:
@@ -32,6 +33,8 @@ nav:
       - dagger: algorithms/dagger.md
       - maxent: algorithms/maxent.md
       - maxent from logs: algorithms/logs.md
+      - maxent with several rewards: algorithms/types.md
+      - maxent for continuous actions: algorithms/controls.md
       - lp: algorithms/lp.md
       - apprenticeship: algorithms/apprenticeship.md
       - gail: algorithms/gail.md

@@ -24,6 +24,7 @@ from irlkit.models.reward import Reward
 from irlkit.rows.dynamics import LoggedDynamics
 from irlkit.rows.features import RowFeatures
 from irlkit.rows.reward import LinearRowReward, RowPolicy, RowReward
+from irlkit.runs.mixed import MixedReward
 from irlkit.runs.probabilities import in_spaces_of
 from irlkit.runs.run import Run, features_of
 from irlkit.tabular.discretise import discretise
@@ -56,6 +57,10 @@ def replan(
         discount: By default the run's.
     """
     old, config = run.reward, run.config
+    if isinstance(old, MixedReward):
+        raise IrlkitError(
+            "Replan one type at a time: run.types[0], or `irlkit types RUN --take 0 --out RUN0`."
+        )
     if not isinstance(old, TabularReward | RowReward):
         raise IrlkitError(
             f"A run of {run.algorithm} has no reward over a model's states, so it cannot be replanned. "

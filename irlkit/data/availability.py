@@ -86,7 +86,7 @@ def made_available(
 
 def is_available(space: Space, masks: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Say for each row whether its mask allows its action."""
-    return np.take_along_axis(masks, flags_of(space, actions), 1).all(1)
+    return np.asarray(np.take_along_axis(masks, flags_of(space, actions), 1).all(1))
 
 
 def allowing(space: Space, masks: np.ndarray, actions: np.ndarray) -> np.ndarray:
