@@ -199,7 +199,13 @@ def test_init_goes_on_from_a_clone(reacher, cli):
     np.testing.assert_allclose(moves(irlkit.load_run("same")), moves(reacher), atol=1e-4)
     still = Demos.from_episodes([replace(e, actions=e.observations[:-1, :2]) for e in demos], demos.schema)
     tuned = irlkit.fit("flow", still, init=reacher, updates=200)
-    assert np.abs(moves(tuned)).mean() < np.abs(moves(reacher)).mean() / 4
+
+    def mean_move(run):
+        run.policy.seed(0)
+        actions, _ = run.policy.predict(np.tile(starts, (200, 1)), deterministic=False)
+        return np.abs(actions.reshape(200, -1, 2).mean(0) - starts[:, :2]).mean()
+
+    assert mean_move(tuned) < mean_move(reacher) / 4
     assert "needs a run of bc" in cli("fit bc more.h5 --init run --out other", code=2).err
 
 

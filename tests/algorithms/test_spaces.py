@@ -70,7 +70,7 @@ gym.register("test/Noise-v0", Noise, max_episode_steps=8)
 
 def is_refused(algorithm, seen, done):
     if algorithm == "maxent":
-        return done != "discrete" or seen == "image"
+        return done not in ("discrete", "vector", "unbounded", "matrix", "integers") or seen == "image"
     if algorithm == "sqil":
         return done not in ("discrete", "vector", "matrix", "integers")
     return (
