@@ -33,6 +33,7 @@ def types(
         if out.resolve() == run.resolve():
             raise IrlkitError(f"Saving one type over {run} would lose the others. Choose another --out.")
         fitted[take].save(out, force=force)
+        print(f"{out}: type {take}, with a share of {fitted.shares[take]:.1%}")
         return
     posterior = fitted.posterior(demos, steps=steps)
     table = posterior.add_prefix("p_").assign(type=posterior.idxmax(axis=1))

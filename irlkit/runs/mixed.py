@@ -101,7 +101,8 @@ class MixedReward(Reward):
 
 
 def _describe_all(members: Sequence[TypePolicy | TypeReward]) -> tuple[Spec, Arrays]:
-    specs, arrays = [], {}
+    specs = []
+    arrays: Arrays = {}
     for number, member in enumerate(members):
         spec, own = member.describe()
         specs.append({"kind": member.kind, **spec})

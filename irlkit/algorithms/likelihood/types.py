@@ -111,9 +111,10 @@ def fit_types(
     fitter: TypeFitter, single: Result, options: "Options", rng: np.random.Generator, advance: Advance
 ) -> Result:
     """Fit the types, and first choose their number if that is asked for. `single` is the fit of one reward for all."""
-    view, scores = fitter.view, {}
+    view, counts = fitter.view, _counts_to_try(options)
+    scores: dict[str, Any] = {}
     every = EM(fitter, np.arange(len(view)), advance, "final")
-    if not options.switching and every.is_first.sum() < (2 if options.types == "auto" else options.types):
+    if not options.switching and every.is_first.sum() < counts[0]:
         raise IrlkitError(
             "There are fewer episodes than types. If the type changes within one, add --switching."
         )
@@ -129,8 +130,12 @@ def fit_types(
             )
         mixture = every.run(mixture, options.max_iterations or _MAX_ITERATIONS)
     else:
-        mixture = every.best_of(int(options.types), options, rng)
+        mixture = every.best_of(counts[0], options, rng)
     return _result(every, mixture, single, scores, options)
+
+
+def _counts_to_try(options: "Options") -> list[int]:
+    return [options.types] if isinstance(options.types, int) else list(range(2, _MOST_TYPES + 1))
 
 
 def _search(
@@ -147,7 +152,7 @@ def _search(
             unit
         )
 
-    for count in range(2, _MOST_TYPES + 1) if options.types == "auto" else [options.types]:
+    for count in _counts_to_try(options):
         mixture = training.best_of(count, options, rng)
         log_probs[count] = held_out.posterior(mixture).log_probs
         mean, error = gain(count, len(best.fits))
