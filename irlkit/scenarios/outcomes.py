@@ -101,7 +101,8 @@ class Contrast:
         found, stacked = (self.baseline(form, discount), self.scenario(form, discount)), {}
         for name, (index, positions) in self.labels.items():
             before, after = (
-                np.bincount(at, each[name], len(index)) for at, each in zip(positions, found, strict=True)
+                np.bincount(at, each[name], len(index)).astype(float)
+                for at, each in zip(positions, found, strict=True)
             )
             if name == "welfare":  # Its level is arbitrary.
                 before, after = np.zeros(1), (after - before) / self._value_of_money(form)
