@@ -13,7 +13,7 @@ from experiments.common import SEEDS, by_name, report, run_peer, timed
 from experiments.scoring import HOPPER, anchors, mean_return, normalised
 
 app = cyclopts.App()
-CLASSIC = ("Pendulum-v1", "CartPole-v1", "MountainCar-v0", "Acrobot-v1")
+CLASSIC = ("CartPole-v1", "MountainCar-v0", "Acrobot-v1", "Pendulum-v1")
 
 
 class Reach(gym.Env):

@@ -27,6 +27,7 @@ from irlkit.models.features import KINDS, FeatureMap, Features, dense
 from irlkit.models.formulas import Variables, evaluate_formula, families, parse_formula, split_sum
 
 _MAPS = ("one-hot", "columns", *KINDS)
+_TABLE_SUFFIXES = (".csv", ".tsv", ".gz", ".parquet", ".xlsx", ".npy", ".npz")
 _NAMED = ("step", "action", *_MAPS)
 _MAX_OWN_COLUMNS = 200
 BY_ACTION = ":action"
@@ -97,12 +98,14 @@ def check_source(text: str, schema: Schema, has_model: bool) -> None:
     for part in parts.outside:
         if not is_file(part) and (".py:" in part or not has_model):
             import_object(part)
-    if has_model or not parts.formula:
+    if not parts.formula:
         return
     for part in split_sum(parts.formula, columns):
-        if re.fullmatch(r"[\w./\\-]+", part) and part not in (*columns, *_NAMED):
+        is_unknown = re.fullmatch(r"[\w./\\-]+", part) and part not in (*columns, *_NAMED)
+        if is_unknown and (not has_model or part.lower().endswith(_TABLE_SUFFIXES)):
             raise unknown("file, column or kind of features,", part, [*_NAMED, *columns])
-    parse_formula(with_backticks(parts.formula, columns))
+    if not has_model:
+        parse_formula(with_backticks(parts.formula, columns))
 
 
 def readable_names(schema: Schema) -> list[str]:
