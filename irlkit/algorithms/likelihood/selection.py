@@ -68,7 +68,7 @@ class Selector:
             )
         indices = earlier.indices if earlier else np.array(self.kept, int)
         selection = self._search(independent, indices, None if earlier else _hints(dense), rival)
-        if not len(selection.indices) or selection.score < rival:
+        if not len(selection.indices) or selection.score < rival or self._is_stand_in(selection, independent):
             return None
         if not dense.family.suits_newton and not earlier:
             if held_out is None:
@@ -80,6 +80,18 @@ class Selector:
             if gain > np.log(len(self.candidates)):
                 return None
         return self._pruned(selection, independent)
+
+    def _is_stand_in(self, selection: Selection, choices: Choices) -> bool:
+        """Whether, without the penalty, some weights stay put while several others grow far beyond them.
+
+        That is how a few states mimic a whole region that the expert avoids, which the dense fit describes better.
+        """
+        optimum, rough = selection.optimum, replace(self.estimator, max_iterations=30, tolerance=1e-3)
+        if len(selection.indices) < 3:
+            return False
+        free = np.abs(rough.maximise(optimum.family, choices, 0.0, optimum.parameters).parameters)
+        is_steady = free < 1.3 * np.abs(optimum.parameters)
+        return bool(is_steady.any() and np.sum(~is_steady & (free > 5 * np.median(free[is_steady]))) >= 2)
 
     def _pruned(self, selection: Selection, choices: Choices) -> Selection:
         """Drop features that the noise in estimated dynamics could account for."""
