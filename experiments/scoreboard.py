@@ -26,6 +26,7 @@ def run(
     data: Path | None = None,
     peer: Path | None = None,
     lerobot: Path | None = None,
+    econirl: Path | None = None,
     quick: bool = False,
 ) -> None:
     """A full run takes about a day on two cores.
@@ -35,17 +36,18 @@ def run(
         data: The folder of third-party files. Without it, the figures that need them stay as they are.
         peer: The Python that has `imitation`. Likewise.
         lerobot: The Python that has LeRobot. Likewise.
+        econirl: The Python that has econirl. Likewise.
         quick: Run the quick commands at a small size, to show that they work, and change no file.
     """
     commands = tomllib.loads((HERE / "scoreboard.toml").read_text())
-    given = {"DATA": data, "PEER": peer, "LEROBOT": lerobot}
+    given = {"DATA": data, "ECONIRL": econirl, "PEER": peer, "LEROBOT": lerobot}
     with TemporaryDirectory() as scratch:
         for line in commands["quick" if quick else "full"]:
             words = [given.get(word, word) for word in shlex.split(line)]
             if only and not line.startswith(only):
                 continue
             if None in words:
-                print(f"Left as it is, for want of --data, --peer or --lerobot: {line}", file=sys.stderr)
+                print(f"Left as it is, for want of the data or a peer: {line}", file=sys.stderr)
                 continue
             variables = os.environ | ({"IRLKIT_QUICK": scratch} if quick else {})
             subprocess.run(
