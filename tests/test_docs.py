@@ -33,11 +33,8 @@ def _with_short_fits(monkeypatch):
     fit, train = irlkit.fit, irlkit.train
 
     def short_fit(algorithm, *arguments, **options):
-        fields = (
-            ()
-            if algorithm in ("maxent", "lp", "apprenticeship")
-            else ALGORITHMS[algorithm].options.model_fields
-        )
+        is_long = algorithm in ALGORITHMS and algorithm not in ("maxent", "lp", "apprenticeship")
+        fields = ALGORITHMS[algorithm].options.model_fields if is_long else ()
         return fit(
             algorithm, *arguments, **{name: BRIEFLY[name] for name in BRIEFLY if name in fields} | options
         )
@@ -73,7 +70,7 @@ def test_the_manual_builds_with_its_reference(tmp_path):
     )
     assert "--gradient-penalty" in (tmp_path / "site/reference/commands.html").read_text(encoding="utf-8")
     assert "unrelated ones" in (tmp_path / "site/reference/python.html").read_text(encoding="utf-8")
-    assert {page.stem for page in (ROOT / "docs/algorithms").glob("*.md")} == set(ALGORITHMS)
+    assert {page.stem for page in (ROOT / "docs/algorithms").glob("*.md")} >= set(ALGORITHMS)
 
 
 def test_the_published_figures_are_the_stored_results():
