@@ -33,8 +33,8 @@ from irlkit.scenarios.changes import changed_features, closed
 from irlkit.scenarios.in_model import (
     RouteWorld,
     TableWorld,
-    carried,
     read_trips,
+    reindex_counts,
     shared_among_groups,
     state_labels,
     trips_between,
@@ -250,7 +250,7 @@ def _in_model(
     def world(mdp: TabularMDP, features: Features) -> World:
         if demand is not None:
             return RouteWorld(mdp, features, form, demand)
-        seen, first = (carried(each, model.mdp, mdp) for each in (visits, starts))
+        seen, first = (reindex_counts(each, model.mdp, mdp) for each in (visits, starts))
         return TableWorld(mdp, features, form, seen, first / first.sum(), run.config["horizon"])
 
     mdp, axes = given or model.mdp, tuple(run.schema.observation_columns)

@@ -42,7 +42,7 @@ def _places(mdp: TabularMDP) -> pd.MultiIndex:
     return pd.MultiIndex.from_arrays([group_of(mdp), state_labels(mdp).astype(str)])
 
 
-def carried(counts: np.ndarray, old: TabularMDP, new: TabularMDP) -> np.ndarray:
+def reindex_counts(counts: np.ndarray, old: TabularMDP, new: TabularMDP) -> np.ndarray:
     """Move counts of states to another model, by the states' labels."""
     moved = pd.Series(counts, _places(old)).reindex(_places(new), fill_value=0).to_numpy(float)
     if not np.isclose(moved.sum(), counts.sum()):

@@ -60,15 +60,19 @@ class Selector:
             held_out: Decides between the two where the dense fit is too large to have an evidence.
             earlier: The selection on fewer episodes, to start from. It also decides if nothing else can.
         """
-        independent, rival = independent_counts(choices, dense.solution), -np.inf
+        independent, dense_evidence = independent_counts(choices, dense.solution), -np.inf
         if dense.family.suits_newton:
             start = dense.parameters * bool(dense.l2)
-            rival = log_evidence(
+            dense_evidence = log_evidence(
                 self._maximise(dense.family, independent, dense.l2 or 1.0, start), independent
             )
         indices = earlier.indices if earlier else np.array(self.kept, int)
-        selection = self._search(independent, indices, None if earlier else _hints(dense), rival)
-        if not len(selection.indices) or selection.score < rival or self._is_stand_in(selection, independent):
+        selection = self._search(independent, indices, None if earlier else _hints(dense), dense_evidence)
+        if (
+            not len(selection.indices)
+            or selection.score < dense_evidence
+            or self._is_stand_in(selection, independent)
+        ):
             return None
         if not dense.family.suits_newton and not earlier:
             if held_out is None:
@@ -110,9 +114,9 @@ class Selector:
         return selection
 
     def _search(
-        self, choices: Choices, start: np.ndarray, hints: np.ndarray | None, rival: float
+        self, choices: Choices, start: np.ndarray, hints: np.ndarray | None, dense_evidence: float
     ) -> Selection:
-        """Add and drop features for as long as the score rises, and may yet pass the `rival` score.
+        """Add and drop features for as long as the score rises, and may yet pass the `dense_evidence`.
 
         Without `hints`, the start is taken to be near the best set already.
         """
@@ -129,7 +133,7 @@ class Selector:
             if (leader := max(trials, key=lambda trial: trial.score, default=best)).score < best.score + 0.1:
                 break
             best, gain = leader, leader.score - best.score
-            if len(best.indices) > 5 and best.score + 5 * gain < rival:
+            if len(best.indices) > 5 and best.score + 5 * gain < dense_evidence:
                 break
         return best
 

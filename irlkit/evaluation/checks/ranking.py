@@ -39,11 +39,11 @@ class Returns:
         """Return the share of pairs in which the demonstration earns more. A tie counts for half."""
         leads = []
         for kind in kinds:
-            expert, rival = self.total(EXPERT), self.total(kind)
+            expert, other = self.total(EXPERT), self.total(kind)
             if equal_length:
                 last = np.minimum(self.lengths[EXPERT], self.lengths[kind]) - 1
-                expert, rival = (self.running[each][np.arange(len(last)), last] for each in (EXPERT, kind))
-            leads.append(_leads(expert, rival))
+                expert, other = (self.running[each][np.arange(len(last)), last] for each in (EXPERT, kind))
+            leads.append(_leads(expert, other))
         return float(1 + np.mean(leads)) / 2
 
     def step_wins(self, kinds: list[str]) -> float:
@@ -55,8 +55,8 @@ class Returns:
         return float(1 + np.mean(leads)) / 2
 
 
-def _leads(expert: np.ndarray, rival: np.ndarray) -> np.ndarray:
-    return np.sign(expert - rival) * ~np.isclose(expert, rival, 1e-9, 0)
+def _leads(expert: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.sign(expert - other) * ~np.isclose(expert, other, 1e-9, 0)
 
 
 class RankingTest:

@@ -28,11 +28,11 @@ def check_one_reward(context: EvalContext, results: CheckResults) -> None:
         "restarts": 2,
         "max_iterations": 20,
     }
-    rival = refit(context, context.demos[: context.n_fitted], estimate_discount=False, **changes)
-    if not _gains_clearly(rival):
+    mixture = refit(context, context.demos[: context.n_fitted], estimate_discount=False, **changes)
+    if not _gains_clearly(mixture):
         return
-    switches, gain = rival.types.switches, rival.diagnostics["held_out_gain"]
-    leaving = 0 if switches is None else rival.types.shares @ (1 - np.diag(switches))
+    switches, gain = mixture.types.switches, mixture.diagnostics["held_out_gain"]
+    leaving = 0 if switches is None else mixture.types.shares @ (1 - np.diag(switches))
     flags = "--types auto" + " --switching" * bool(leaving * context.demos.lengths.mean() > 0.5)
     results.add("gain from a second reward", "In the log-likelihood of a held-out choice.", gain)
     results.findings.append(
