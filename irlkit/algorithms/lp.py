@@ -22,8 +22,9 @@ from irlkit.errors import IrlkitError
 from irlkit.models.features import dense
 from irlkit.progress import progress_bar
 from irlkit.tabular.margins import Comparisons, finite_reward, linear_weights, separating_weights
-from irlkit.tabular.planning import Resolvent, policy_iteration
+from irlkit.tabular.planning import policy_iteration
 from irlkit.tabular.policy import always_best
+from irlkit.tabular.resolvent import Resolvent
 from irlkit.training.algorithm import Metrics, Problem, Result
 
 

@@ -11,74 +11,14 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.linalg import SuperLU, bicgstab, splu
 
 from irlkit.envs.mdp import TabularMDP
 from irlkit.errors import IrlkitError
-
-_ALWAYS_FACTORISE = 1_000
-_SOLVE_TOLERANCE = 1e-11
-_MAX_SWEEPS = 100_000
-
-
-def factorise(system: sparse.sparray) -> SuperLU:
-    """LU factors of an M-matrix. It needs no pivoting, so the ordering can serve sparsity alone.
-
-    The factors have few dense blocks, so narrow panels save a third of the time.
-    """
-    return splu(
-        sparse.csc_array(system),
-        "MMD_AT_PLUS_A",
-        diag_pivot_thresh=0.0,
-        relax=4,
-        panel_size=4,
-        options={"SymmetricMode": True},
-    )
-
-
-class Resolvent:
-    """The operator (I − γ P_π)⁻¹, which gives a policy's values and discounted visits.
-
-    It is factorised where the factors stay sparse. Elsewhere the states mix fast, so iteration is quick.
-    """
-
-    def __init__(self, mdp: TabularMDP, policy: np.ndarray, discount: float) -> None:
-        self.policy = policy
-        self._system = sparse.eye_array(mdp.n_states, format="csr") - discount * mdp.under(policy)
-        direct = mdp.n_states <= _ALWAYS_FACTORISE or mdp.has_narrow_cuts
-        self._factors = factorise(self._system) if direct else None
-
-    def values(self, rewards: np.ndarray) -> np.ndarray:
-        """The discounted sum of per-state rewards of shape (S,) or (S, K)."""
-        return self._factors.solve(rewards) if self._factors else _iterate(self._system, rewards)
-
-    def visits(self, initial: np.ndarray) -> np.ndarray:
-        """The discounted visits to each state, from mass `initial`."""
-        return self._factors.solve(initial, "T") if self._factors else _iterate(self._system.T, initial)
-
-
-def _iterate(system: sparse.sparray, right: np.ndarray) -> np.ndarray:
-    if right.ndim == 2:
-        return np.stack([_iterate(system, column) for column in right.T], 1)
-    size = np.linalg.norm(right)
-    if size == 0:
-        return np.zeros_like(right)
-    right = right / size  # SciPy's test for a breakdown is absolute.
-    with np.errstate(all="ignore"):
-        solution, _ = bicgstab(system, right, rtol=_SOLVE_TOLERANCE, maxiter=500)
-        if not np.linalg.norm(right - system @ solution) < 1:
-            solution = right.copy()
-    # BiCGSTAB can stall on a nearly deterministic policy. Plain sweeps cannot.
-    for _ in range(_MAX_SWEEPS):
-        residual = right - system @ solution
-        if np.linalg.norm(residual) <= 10 * _SOLVE_TOLERANCE:
-            break
-        solution += residual
-    return solution * size
-
+from irlkit.tabular.resolvent import LARGE, MAX_SWEEPS, Resolvent, has_sparse_factors, rough_values
 
 _MIN_STATES_TO_REUSE = 500
+_MAX_ROUGH_STEPS = 30
+"""Only exact steps are sure to converge, so they take over after this many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,14 +98,16 @@ def policy_iteration(
 ) -> Plan:
     """Policy iteration as Newton's method on V = TV, so its cost hardly depends on the discount.
 
-    With π greedy for V, the value of π is V + (I − γ P_π)⁻¹ (TV − V). In a large model, the operator of
-    an earlier policy, such as `nearby`, is used again for as long as that halves the residual.
+    With π greedy for V, the value of π is V + (I − γ P_π)⁻¹ (TV − V). Soft planning saves factorisations
+    in two ways. The operator of an earlier policy, such as `nearby`, is used again for as long as that halves the
+    residual. And in a large model, a step is solved only roughly, by iteration, for as long as that is quick.
     """
     _check_discount(discount, one_allowed=False)
     rewards = action_rewards(mdp, reward)
     values = np.zeros(mdp.n_states) if start is None else start
     improved, q = backup(mdp, rewards, values, discount, soft)
-    resolvent, reuse = nearby, soft and mdp.n_states > _MIN_STATES_TO_REUSE
+    resolvent, iterates = nearby, soft and mdp.n_states >= LARGE
+    reuse = soft and mdp.n_states > _MIN_STATES_TO_REUSE and (has_sparse_factors(mdp) or not iterates)
     for iteration in range(1, max_iterations + 1):
         if converged := _has_converged(improved, values, tolerance, soft):
             break
@@ -178,10 +120,15 @@ def policy_iteration(
                 values, improved, q = trial, trial_improved, trial_q
             if has_halved:
                 continue
-        resolvent = Resolvent(mdp, policy_of(q, soft), discount)
-        improved = values + resolvent.values(improved - values)
-        # A greedy policy learns of a distant reward one step at a time; sweeps carry the news more cheaply.
-        for _ in range(4 if reuse else 1 if soft else 20):
+        policy, resolvent = policy_of(q, soft), None
+        iterates &= iteration <= _MAX_ROUGH_STEPS
+        step = rough_values(mdp, policy, discount, improved - values) if iterates else None
+        if step is None:
+            resolvent, iterates = Resolvent(mdp, policy, discount), False
+            step = resolvent.values(improved - values)
+        improved = values + step
+        # Each new policy carries a distant reward only one state further, and sweeps do that more cheaply.
+        for _ in range(20 if not soft else 4 if reuse and not iterates else 1):
             values, (improved, q) = improved, backup(mdp, rewards, improved, discount, soft)
     return Plan(improved, q, policy_of(q, soft), converged, iteration)
 
@@ -229,16 +176,14 @@ def occupancy(
 
 def long_run_visits(mdp: TabularMDP, policy: np.ndarray, initial: np.ndarray) -> np.ndarray:
     """Each state's long-run share of the time, if a new episode starts from `initial` whenever one ends."""
-    if mdp.n_states <= _ALWAYS_FACTORISE or mdp.has_narrow_cuts:
+    if has_sparse_factors(mdp):
         visits = Resolvent(mdp, policy, 1 - 1e-9).visits(initial)
         return visits / visits.sum()
     step, shares = mdp.under(policy).T, initial
-    for _ in range(_MAX_SWEEPS):
+    for _ in range(MAX_SWEEPS):
         moved = step @ shares
-        previous, shares = (
-            shares,
-            (shares + moved + (1 - moved.sum()) * initial) / 2,
-        )  # Half steps cannot cycle.
+        previous = shares
+        shares = (shares + moved + (1 - moved.sum()) * initial) / 2  # Half steps cannot cycle.
         if np.abs(shares - previous).sum() < 1e-13:
             break
     return shares

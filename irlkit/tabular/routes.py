@@ -20,8 +20,8 @@ from irlkit.errors import IrlkitError
 from irlkit.models.policy import Policy
 from irlkit.models.stored import Arrays, Spec
 from irlkit.tabular.index import TabularIndex
-from irlkit.tabular.planning import factorise
 from irlkit.tabular.policy import choose
+from irlkit.tabular.resolvent import factorise
 
 _UNDERFLOW = 1e-200
 _NUMBERS_AT_ONCE = 2**19

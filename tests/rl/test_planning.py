@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 import irlkit
 from irlkit import Episode, TabularMDP
@@ -21,6 +22,7 @@ from irlkit.planning import (
     td0,
     value_iteration,
 )
+from irlkit.tabular.resolvent import LARGE, Resolvent
 from tests.rl.models import random_mdp, seeds
 
 
@@ -66,15 +68,44 @@ def test_loops_are_capped_and_warm_starts_help():
 
 @pytest.mark.parametrize("soft", [False, True])
 def test_large_models_with_and_without_a_factorisation(soft):
-    rng, states = np.random.default_rng(0), 6000
-    places = np.repeat(np.arange(2 * states), 2), rng.integers(states, size=4 * states)
-    tangle = TabularMDP(sparse.csr_array((np.full(4 * states, 0.5), places)))
+    rng, tangled = np.random.default_rng(0), tangle(6000, 2)
     grid, _ = read_table(gym.make("irlkit/Gridworld-v0", size=40))
-    assert (tangle.has_narrow_cuts, grid.has_narrow_cuts) == (False, True)
-    for mdp in (tangle, grid):
+    assert (tangled.has_narrow_cuts, grid.has_narrow_cuts) == (False, True)
+    for mdp in (tangled, grid):
         reward = rng.normal(size=mdp.n_states)
         plans = [planner(mdp, reward, 0.9, soft=soft) for planner in (policy_iteration, value_iteration)]
         np.testing.assert_allclose(plans[0].values, plans[1].values, atol=1e-6)
+
+
+def tangle(states, outcomes, terminal=None):
+    rows = np.repeat(np.arange(2 * states), outcomes)
+    columns = np.random.default_rng(0).integers(states, size=len(rows))
+    return TabularMDP(
+        sparse.csr_array((np.full(len(rows), 1 / outcomes), (rows, columns))), terminal=terminal
+    )
+
+
+@pytest.mark.parametrize("discount", [0.9, 0.999])
+def test_rough_steps_end_at_the_exact_soft_values(discount):
+    for mdp in (tangle(LARGE, 2), read_table(gym.make("irlkit/Gridworld-v0", size=142))[0]):
+        reward = np.random.default_rng(0).normal(0, 0.1, mdp.n_states)
+        plan = policy_iteration(mdp, reward, discount, soft=True)
+        swept = value_iteration(mdp, reward, discount, soft=True, start=plan.values, max_iterations=1)
+        assert plan.converged
+        np.testing.assert_allclose(swept.values, plan.values, atol=1e-11 * np.abs(plan.values).max(), rtol=0)
+
+
+@pytest.mark.parametrize(("outcomes", "terminal"), [(6, None), (6, range(0, LARGE, 3)), (1, None)])
+def test_many_columns_are_solved_exactly_whatever_the_threads(outcomes, terminal):
+    mdp = tangle(LARGE, outcomes, terminal)
+    policy, rewards = np.tile([0.8, 0.2], (LARGE, 1)), np.random.default_rng(0).random((LARGE, 10))
+    rewards[:, 0], rewards[:, 1] = 0, 1
+    resolvent, results = Resolvent(mdp, policy, 0.8), []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            results.append(resolvent.values(rewards))
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0] - 0.8 * mdp.under(policy) @ results[0], rewards, atol=1e-8, rtol=0)
 
 
 def test_td_matches_the_exact_values():

@@ -28,8 +28,9 @@ from irlkit.envs.mdp import TabularMDP
 from irlkit.models.features import Features, dense
 from irlkit.models.policy import Policy
 from irlkit.tabular.index import TabularIndex
-from irlkit.tabular.planning import Plan, Resolvent, backward_induction, policy_iteration
+from irlkit.tabular.planning import Plan, backward_induction, policy_iteration
 from irlkit.tabular.policy import TabularPolicy
+from irlkit.tabular.resolvent import Resolvent
 
 _NUMBERS_AT_ONCE = 2**20
 
@@ -293,17 +294,25 @@ class _Scores:
         future = self.mdp.outcomes(states, actions) @ self.next_expectations
         return dense(self.features.of_pairs(states, actions)) + future - self.expectations[states]
 
+    def of_states(self, states: np.ndarray) -> np.ndarray:
+        """Return the scores of every action in these states, as (N, A, K)."""
+        actions = self.mdp.n_actions
+        outcomes = self.mdp.outcomes(np.repeat(states, actions), np.tile(np.arange(actions), len(states)))
+        scores = (outcomes @ self.next_expectations).reshape(len(states), actions, len(self.features))
+        scores += self.features.of_states(states)
+        scores -= self.expectations[states, None]
+        return scores
+
     def weighted(self, visits: np.ndarray) -> np.ndarray:
         """Return visits(s) π(a | s) ψ(s, a), with shape (S, A, K)."""
-        scores = self.scores(*np.indices(self.policy.shape).reshape(2, -1)).reshape(*self.policy.shape, -1)
-        return (visits[:, None] * self.policy)[..., None] * scores
+        return (visits[:, None] * self.policy)[..., None] * self.of_states(np.arange(len(visits)))
 
     def second_moment(self, visits: np.ndarray) -> np.ndarray:
         """Return Σ visits(s) π(a | s) ψ ψᵀ, computed a block of states at a time."""
         actions, size = self.mdp.n_actions, len(self.features)
         states, total = np.flatnonzero(visits * ~self.mdp.is_terminal), np.zeros((size, size))
         for block in np.array_split(states, 1 + len(states) * actions * size // _NUMBERS_AT_ONCE):
-            scores = self.scores(np.repeat(block, actions), np.tile(np.arange(actions), len(block)))
+            scores = self.of_states(block).reshape(len(block) * actions, size)
             total += scores.T @ ((visits[block, None] * self.policy[block]).reshape(-1, 1) * scores)
         return total
 
