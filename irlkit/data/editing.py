@@ -27,12 +27,12 @@ def pair_actions_with_earlier_states(demos: E) -> E:
     table = demos.table.copy()
     table["length"] -= 1
     table["has_final_observation"], table["has_seed"] = True, False
-    return _keeping(demos, table, first_step=1)
+    return cut(demos, table, demos.step_offsets[:-1] + 1, demos.observation_offsets[:-1])
 
 
 def end_early(demos: E, lengths: np.ndarray) -> E:
     """Cut episodes to the given lengths. Those that get shorter are marked as terminated."""
-    table, cut = demos.table.copy(), lengths < demos.lengths
+    table, is_cut = demos.table.copy(), lengths < demos.lengths
     table["length"] = lengths
     for name, value in {
         "terminated": True,
@@ -40,8 +40,8 @@ def end_early(demos: E, lengths: np.ndarray) -> E:
         "partial": False,
         "has_final_observation": True,
     }.items():
-        table[name][cut] = value
-    return _keeping(demos, table, first_step=0)
+        table[name][is_cut] = value
+    return cut(demos, table, demos.step_offsets[:-1], demos.observation_offsets[:-1])
 
 
 def split_episodes(demos: E, steps: np.ndarray) -> E:
@@ -78,7 +78,10 @@ def stretches(episode: E, kept: np.ndarray) -> E:
     )
 
 
-def _keeping(demos: E, table: np.ndarray, first_step: int) -> E:
-    steps = rows_of(demos.step_offsets[:-1] + first_step, table["length"])
-    observations = rows_of(demos.observation_offsets[:-1], table["length"] + table["has_final_observation"])
+def cut(demos: E, table: np.ndarray, first_steps: np.ndarray, first_obs: np.ndarray) -> E:
+    """Cut the episodes of a new table out of the columns, from these rows on. Those with no steps are dropped."""
+    kept = table["length"] > 0
+    table = table[kept]
+    steps = rows_of(first_steps[kept], table["length"])
+    observations = rows_of(first_obs[kept], table["length"] + table["has_final_observation"])
     return replace(demos, table=table, columns=demos.rows(steps, observations))

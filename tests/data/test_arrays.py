@@ -493,6 +493,33 @@ def test_a_log_that_hints_at_reset_rows_is_asked_about():
     assert_same_steps(irlkit.import_demos(arrays, autoreset="next-step"), true)
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
+@pytest.mark.parametrize(("mode", "has_next"), [("NextStep", False), ("NextStep", True), ("SameStep", True)])
+def test_environments_that_share_a_counter_of_episodes_are_asked_about_and_read_right(env, mode, has_next):
+    log, true = vector_log(env, mode)
+    ends = log["terminated"] | log["truncated"]
+    ids = pd.factorize(((np.cumsum(ends, 0) - ends) * 3 + np.arange(3)).ravel())[0]
+    log = {name: array.reshape(-1, *array.shape[2:]) for name, array in log.items()} | {"episode": ids}
+    ignore, flag = ["final_obs"] + ["next_obs"] * (not has_next), mode.lower().replace("step", "-step")
+    with pytest.raises(IrlkitError, match=f"`autoreset` {flag}"):
+        irlkit.import_demos(log, ignore=ignore, axes="steps")
+    demos = irlkit.import_demos(log, ignore=ignore, axes="steps", autoreset=flag)
+
+    def in_order(episodes):
+        return sorted(episodes, key=lambda each: (each.observations[0].tolist(), each.actions.tolist()))
+
+    assert_same_steps(irlkit.Demos.from_episodes(in_order(demos), demos.schema), in_order(true))
+
+
+def test_a_task_that_goes_on_under_a_new_id_keeps_its_final_observations():
+    (walk,) = walks([120], final=True)
+    log = {"obs": walk["obs"][:-1], "next_obs": walk["obs"][1:], "actions": walk["actions"]}
+    demos = irlkit.import_demos(
+        log | {"episode": np.arange(120) // 20, "truncated": np.arange(120) % 20 == 19}
+    )
+    assert demos.table["has_final_observation"].tolist() == [True] * 6
+
+
 def loop_log(env, form, episodes, limit=40):
     """Log one environment, with its resets where a form has them, beside the episodes' true lengths."""
     demos, rows = irlkit.record(irlkit.Task(env, time_limit=limit), "random", episodes, seed=0), []

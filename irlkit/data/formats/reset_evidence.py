@@ -150,6 +150,42 @@ class ResetEvidence:
         return _StepModel(self.demos, self._ordinary_steps)
 
 
+class RepeatedFinals:
+    """Which final observations are also the first of an episode, whatever the order of the episodes."""
+
+    def __init__(self, demos: Demos, ended: np.ndarray) -> None:
+        self.may_follow = np.ones(len(demos), bool)
+        """For each episode, whether it may start at an observation that one ended in."""
+        self.share = 0.0
+        """The share of the flagged episodes whose final observation is the start of another."""
+        self.chance = 1.0
+        """The chance of so large a share, if final observations are like any others."""
+        if not demos.table["has_final_observation"][ended].all():
+            return
+
+        def obs_at(rows: np.ndarray) -> list[bytes]:
+            return list(map(bytes, _numbers(demos.leaves("observations").values(), rows)))
+
+        def count_starts(rows: np.ndarray) -> int:
+            """Count the observations that another episode than their own starts at."""
+            episodes = np.searchsorted(offsets, rows, side="right") - 1
+            return sum(
+                counts[obs] > (obs == starts[i]) for obs, i in zip(obs_at(rows), episodes, strict=True)
+            )
+
+        offsets = demos.observation_offsets
+        starts, final_rows = obs_at(offsets[:-1]), offsets[1:][ended] - 1
+        counts, finals = Counter(starts), set(obs_at(final_rows))
+        self.may_follow = np.array([obs in finals for obs in starts])
+        repeats = count_starts(final_rows)
+        self.share = repeats / len(final_rows)
+        anywhere = np.linspace(0, offsets[-1] - 1, _SAMPLE).astype(int)
+        if (inner := np.setdiff1d(anywhere, np.r_[offsets, offsets - 1])).size:
+            usual = (1 + count_starts(inner)) / (1 + len(inner))
+            if self.share >= (1 + usual) / 2:
+                self.chance = float(bdtrc(repeats - 1, len(final_rows), usual))
+
+
 class _StepModel:
     """A ridge regression of the change in the observation on the observation and the action."""
 
