@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from irlkit.api.exchange import export_demos as export_demos
     from irlkit.api.exchange import import_demos as import_demos
     from irlkit.api.fit import fit as fit
-    from irlkit.api.record import Recorder as Recorder
     from irlkit.api.record import record as record
+    from irlkit.api.recorder import Recorder as Recorder
     from irlkit.api.replan import replan as replan
     from irlkit.api.train import train as train
     from irlkit.api.what_if import what_if as what_if
@@ -66,7 +66,7 @@ _HOMES = {
     "Policy": "models.policy",
     "PolicyNetwork": "models.neural_policy",
     "Problem": "training.algorithm",
-    "Recorder": "api.record",
+    "Recorder": "api.recorder",
     "Result": "training.algorithm",
     "Reward": "models.reward",
     "Run": "runs.run",

@@ -1,4 +1,4 @@
-"""Knowing a fit's inputs by their contents: files, arrays, objects, and the user's own code."""
+"""Digests of the contents of a fit's inputs: files, arrays, objects, and the user's own code."""
 
 import ast
 import dis
@@ -17,21 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from irlkit.keywords import KEYWORDS
+
 _RUN_FILES = ("run.json", "metrics.csv", "policy.safetensors", "reward.safetensors", "model.safetensors")
-_WORDS = (
-    "builtin",
-    "random",
-    "keyboard",
-    "lqr",
-    "ilqr",
-    "collocation",
-    "cem",
-    "mcts",
-    "logs",
-    "rows",
-    "none",
-)
-"""Values of input options that mean something of their own, even beside a file of that name."""
 _DEEPEST = 100
 _LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
 
@@ -39,7 +27,7 @@ _LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
 def input_path(value: object, folder: Path = Path()) -> Path | None:
     """Find the file or folder that an input comes from, relative to `folder`. Nothing is imported."""
     value = getattr(value, "file", value)  # Demonstrations know their file.
-    if not isinstance(value, str | os.PathLike) or value in _WORDS:
+    if not isinstance(value, str | os.PathLike) or value in ("", *KEYWORDS):
         return None
     source = os.fspath(value).rpartition(":")[0]
     candidates: list[Path] = [folder / value]
@@ -83,7 +71,7 @@ def _parts_of(value: Any) -> bytes | Iterable[Any]:
         if path.is_dir():  # A run, whatever else has been put in its folder since.
             return [path / name for name in _RUN_FILES if (path / name).exists()]
         name = str(value).rpartition(":")[2] if path.suffix == ".py" and not Path(value).exists() else ""
-        return b"".join(map(_file_digest, _with_imports(path, []))) + name.encode()
+        return b"".join(map(file_digest, _with_imports(path, []))) + name.encode()
     if isinstance(value, bytes):
         return value
     if value is None or isinstance(value, str | os.PathLike | Number | range):
@@ -125,7 +113,7 @@ def _parts_of(value: Any) -> bytes | Iterable[Any]:
 def _parts_of_code(code: Any) -> list[Any]:
     match code:
         case CodeType():
-            return [code.co_code, code.co_consts, code.co_names]
+            return [code.co_code, code.co_consts, " ".join(code.co_names).encode()]  # Names are no paths.
         case FunctionType():
             parts = [code.__code__, code.__defaults__, code.__kwdefaults__]
             for cell in code.__closure__ or ():
@@ -198,6 +186,7 @@ def _is_own_file(file: str) -> bool:
     return not (is_installed or file.startswith("<frozen") or any(map(path.is_relative_to, _LIBRARIES)))
 
 
-def _file_digest(path: Path) -> bytes:
+def file_digest(path: Path) -> bytes:
+    """SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

@@ -1,6 +1,5 @@
 """Outputs: the one check of where they may go, and writing them so that each is either whole or absent."""
 
-import hashlib
 import math
 import os
 import re
@@ -16,6 +15,7 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
+from irlkit.digests import file_digest
 from irlkit.errors import IrlkitError
 
 PathLike = str | os.PathLike[str]
@@ -155,8 +155,7 @@ def _receipt_of(path: Path) -> Path:
 
 
 def _checksum(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+    return file_digest(path).hex().encode()
 
 
 def _home_of(path: Path, kind: OutputKind) -> Path:

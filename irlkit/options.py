@@ -23,9 +23,11 @@ from irlkit.errors import IrlkitError, unknown
 
 
 def describe_input(value: object) -> str | None:
-    """What a run records of an input: the last part of its name or its type and, for data, a digest."""
-    if value is None or isinstance(value, str | os.PathLike):
-        return None if value is None else Path(value).name
+    """Describe an input for a run's record: a file by its name, an object by its type and, if it is data, a digest."""
+    if value is None or (isinstance(value, str) and not input_path(value)):
+        return value  # Such as a formula, whose slashes divide.
+    if isinstance(value, str | os.PathLike):
+        return Path(value).name
     name = getattr(value, "__name__", type(value).__name__)
     is_data = hasattr(value, "shape") or hasattr(value, "is_terminal")
     return f"{name}, sha256 {digest_of(value)[:16]}" if is_data else name

@@ -1,1 +1,1 @@
-"""The verbs: the checks before work, seeding, progress and saving."""
+"""The entry points, with the checks that come before any work."""

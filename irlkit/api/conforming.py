@@ -18,11 +18,11 @@ from irlkit.envs.task import Task, check_fits, time_limit_of
 from irlkit.errors import IrlkitError, warn
 
 _MOST_STEPS_TO_SIMULATE = 200_000
-_TRIALS = 200
+_STEPS_TO_TEST = 200
 _ROUNDING = 1e-3
 
 
-def in_spaces_of(env: gym.Env, demos: Demos) -> Demos:
+def in_env_spaces(env: gym.Env, demos: Demos) -> Demos:
     """Store the demonstrations in the environment's own spaces, which they must fit."""
     check_fits(demos.schema, env, "the demonstrations")
     return recoded(
@@ -33,7 +33,7 @@ def in_spaces_of(env: gym.Env, demos: Demos) -> Demos:
 def in_task(task: Task, demos: Demos) -> Demos:
     """Tie demonstrations to a task."""
     with task.make() as env:
-        demos = with_time_limit(in_spaces_of(env, demos), time_limit_of(env))
+        demos = with_time_limit(in_env_spaces(env, demos), time_limit_of(env))
         if demos.schema.task is None:
             _check_bounds(env, demos)
     return replace(demos, schema=replace(demos.schema, task=task.to_json()))
@@ -54,7 +54,7 @@ def with_time_limit(demos: Demos, limit: int | None) -> Demos:
 
 
 def checked_against(env: gym.Env, demos: Demos, state_after_action: bool | None) -> Demos:
-    """Refuse data that are not of this environment, and mend how the rest pair their rows and end."""
+    """Refuse data that are not of this environment, and correct how rows are paired and how episodes end."""
     if clipped := _check_bounds(env, demos):
         warn(
             f"{clipped:.0%} of the action values lie outside the bounds. "
@@ -88,12 +88,12 @@ def _states_follow_actions(probe: Probe, demos: Demos) -> bool:
         return False
     actions, next_actions = steps.acts[""], replace(steps, steps=steps.steps + 1).acts[""]
     # Only where the action changes can the two pairings differ.
-    telling = np.flatnonzero((actions != next_actions).reshape(len(steps), -1).any(1))
-    telling = telling[:: max(1, len(telling) // _TRIALS)]
-    if not telling.size:
+    changes = np.flatnonzero((actions != next_actions).reshape(len(steps), -1).any(1))
+    changes = changes[:: max(1, len(changes) // _STEPS_TO_TEST)]
+    if not changes.size:
         return False
     as_is, shifted = (
-        _simulate(probe, steps[telling], each[telling])[0].mean() for each in (actions, next_actions)
+        _simulate(probe, steps[changes], each[changes])[0].mean() for each in (actions, next_actions)
     )
     return bool(shifted > 0.8 and as_is < 0.5)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from irlkit.api.conforming import checked_against, in_spaces_of
+from irlkit.api.conforming import checked_against, in_env_spaces
 from irlkit.data.demos import Demos
 from irlkit.data.formats import lerobot_export, minari
 from irlkit.data.formats.options import SourceOptions
@@ -56,10 +56,8 @@ def import_demos(
         task = as_task(env)
         with task.make() as simulator:
             spaces: Any = {"obs_space": simulator.observation_space, "action_space": simulator.action_space}
-            demos = in_spaces_of(
-                simulator, read_source(source, replace(settings, **spaces), time_limit_of(simulator))
-            )
-            demos = checked_against(simulator, demos, settings.state_after_action)
+            demos = read_source(source, replace(settings, **spaces), time_limit_of(simulator))
+            demos = checked_against(simulator, in_env_spaces(simulator, demos), settings.state_after_action)
         demos = replace(demos, schema=replace(demos.schema, task=task.to_json()))
     if out is not None:
         demos.save(out, force=force)

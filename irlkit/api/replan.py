@@ -69,6 +69,8 @@ def replan(
         raise IrlkitError(
             "Give the changed world once: as a model (--mdp), an environment (--env) or logs (--demos)."
         )
+    if terminal is not None and mdp is None:
+        raise IrlkitError("--terminal names the terminal states of a changed model. Give that with --mdp.")
     if all(each is None for each in (mdp, env, demos, features, discount)):
         raise IrlkitError("Say what has changed, with --mdp, --env, --demos, --features or --discount.")
     discount = config["discount"] if discount is None else discount
@@ -175,9 +177,8 @@ def features_in(run: Run, names: list[str], model: TabularMDP, source: object) -
         if source is None
         else build_features(source, model, axes, run.config["per_action"])
     )
-    if built is not None and "step" in set(names) - set(
-        built.names
-    ):  # An edge table with a constant has none.
+    # An edge table with a constant column has no feature "step".
+    if built is not None and "step" in set(names) - set(built.names):
         built = Features.concatenate([built, build_features("step", model)])
     if built is not None and set(names) <= set(built.names):
         return built.named(names)

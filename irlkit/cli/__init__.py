@@ -54,8 +54,8 @@ COMMANDS = {
     ),
 }
 
-_OPEN_RUNS = ("record", "compare", "eval", "report", "predict", "export")
-_ON_NETWORKS = (
+_COMMANDS_THAT_LOAD_RUNS = ("record", "compare", "eval", "report", "predict", "export")
+_NETWORKS_HELP = (
     "A run with your own networks also needs --network FILE.py:NAME or --reward-network FILE.py:NAME."
 )
 
@@ -67,7 +67,7 @@ app = App(
     default_parameter=Parameter(consume_multiple=True, negative=()),
 )
 for position, (name, (target, summary)) in enumerate(COMMANDS.items()):
-    epilogue: dict[str, Any] = {"help_epilogue": _ON_NETWORKS} if name in _OPEN_RUNS else {}
+    epilogue: dict[str, Any] = {"help_epilogue": _NETWORKS_HELP} if name in _COMMANDS_THAT_LOAD_RUNS else {}
     app.command(
         f"irlkit.cli.{target}",
         name=name,
@@ -123,7 +123,7 @@ def _run(arguments: list[str], console: Console) -> None:
         from irlkit.cli.fit import add_command
 
         add_command(arguments[1])
-    elif arguments and arguments[0] in _OPEN_RUNS:
+    elif arguments and arguments[0] in _COMMANDS_THAT_LOAD_RUNS:
         parser = ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--network", nargs="?")
         parser.add_argument("--reward-network", nargs="?")
@@ -141,9 +141,8 @@ class _PrintableStream:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # Windows gives files and pipes a code page that lacks most letters.
+        # Windows gives files and pipes a code page that lacks most letters.
+        if isinstance(stream, io.TextIOWrapper):
             keeps_encoding = stream.isatty() or "PYTHONIOENCODING" in os.environ
             stream.reconfigure(encoding=None if keeps_encoding else "utf-8", errors="backslashreplace")
 
@@ -156,7 +155,7 @@ class _PrintableStream:
 
 
 def _notes_on(error: BaseException) -> list[str]:
-    """Return the error's notes. irlkit's own errors go without the one on whose code raised them."""
+    """Return the error's notes. An IrlkitError omits the note that says whose code raised it."""
     notes = getattr(error, "__notes__", [])
     return [note for note in notes if not (isinstance(error, IrlkitError) and note == blame_of(error))]
 

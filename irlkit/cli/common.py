@@ -2,24 +2,37 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
+from pydantic import field_validator
 
 from irlkit.envs.task import TaskOptions
 from irlkit.errors import IrlkitError
 from irlkit.options import BaseOptions, parse_literal
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from irlkit.data.demos import Demos
 
+
+class _TypedTaskOptions(TaskOptions):
+    @field_validator("env_kwargs", mode="before")
+    @classmethod
+    def _parse_values(cls, given: object) -> object:
+        """Read --env-kwargs.slippery false as --env-kwargs slippery=false is read."""
+        return _with_literals(given)
+
+
 TaskFlags = Annotated[
-    TaskOptions, Parameter(name="*", group="Environment", negative_iterable=(), negative_none=())
+    _TypedTaskOptions, Parameter(name="*", group="Environment", negative_iterable=(), negative_none=())
 ]
-NO_TASK_FLAGS = TaskOptions()
+NO_TASK_FLAGS = _TypedTaskOptions()
 
 
 @Parameter(name="*")
@@ -74,11 +87,11 @@ def with_options(command: Callable[..., None], kind: type[BaseOptions], summary:
 
 def given_options(options: BaseOptions) -> dict[str, Any]:
     """Return the options that were typed. Text in a table of options is read as in `parse_literal`."""
-    given = {name: getattr(options, name) for name in options.model_fields_set}
-    tables = {name: value for name, value in given.items() if isinstance(value, dict)}
-    return given | {
-        name: {key: parse_literal(text) for key, text in table.items()} for name, table in tables.items()
-    }
+    return {name: _with_literals(getattr(options, name)) for name in options.model_fields_set}
+
+
+def _with_literals(value: object) -> object:
+    return {key: parse_literal(text) for key, text in value.items()} if isinstance(value, dict) else value
 
 
 def assignments(texts: Iterable[str], required: bool = False) -> dict[str, str]:
@@ -97,6 +110,13 @@ def assignments(texts: Iterable[str], required: bool = False) -> dict[str, str]:
 def print_json(content: Mapping[str, object]) -> None:
     """Print JSON, with null for any number that is not finite."""
     print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2))
+
+
+def print_csv(table: "pd.DataFrame", float_format: str | None = None) -> None:
+    """Print a table without its index, as CSV whose text stays text in a spreadsheet."""
+    from irlkit.data.tables.exporting import spreadsheet_safe
+
+    spreadsheet_safe(table).to_csv(sys.stdout, index=False, float_format=float_format)
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

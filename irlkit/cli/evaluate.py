@@ -88,7 +88,7 @@ def evaluate(
 
 
 def _may_estimate_return(run: irlkit.Run) -> bool:
-    """Whether its logs have rewards. Or it learned from another reward, which the verdict then asks for."""
+    """Whether the run's logs have rewards, or it learned from another reward that the user could name."""
     logs, _ = find_demos(run, None, None)
     return aims_above_its_logs(run) or bool(logs and logs.table["has_rewards"].any())
 

@@ -60,12 +60,11 @@ def _show_demos(demos: irlkit.Demos, json: bool) -> None:
         for name, each in balance.items()
     }
     print_fields(
-        {name: value or None for name, value in facts.items() if name != "mean_return"}
+        facts
         | {
-            "mean_return": demos.mean_return,
+            "experts": facts["experts"] or None,
+            "partial_episodes": facts["partial_episodes"] or None,
             "final_observations": f"in {facts['final_observations']:,} episodes",
-        }
-        | {
             "action balance": _lines(f"{name}: {text}" for name, text in shares.items()),
             "ranges": _lines(
                 f"{name}: {as_text(low)} to {as_text(high)}" for name, (low, high) in ranges.items()

@@ -1,11 +1,10 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 import irlkit
-from irlkit.data.tables.exporting import spreadsheet_safe
+from irlkit.cli.common import print_csv
 from irlkit.data.tables.options import ImportOptions
 
 _DEFAULTS = ImportOptions()
@@ -31,4 +30,4 @@ def predict(
     """
     answers = irlkit.load_run(run).predict(table, probabilities=probabilities, **vars(options))
     has_ids = answers.index.names != [None]
-    spreadsheet_safe(answers.reset_index(drop=not has_ids)).to_csv(sys.stdout, index=False)
+    print_csv(answers.reset_index(drop=not has_ids))

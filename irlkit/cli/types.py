@@ -1,8 +1,7 @@
-import sys
 from pathlib import Path
 
 import irlkit
-from irlkit.data.tables.exporting import spreadsheet_safe
+from irlkit.cli.common import print_csv
 from irlkit.errors import IrlkitError
 
 
@@ -37,4 +36,4 @@ def types(
         return
     posterior = fitted.posterior(demos, steps=steps)
     table = posterior.add_prefix("p_").assign(type=posterior.idxmax(axis=1))
-    spreadsheet_safe(table.reset_index()).to_csv(sys.stdout, index=False, float_format="%.6g")
+    print_csv(table.reset_index(), float_format="%.6g")

@@ -1,11 +1,9 @@
-import sys
 from pathlib import Path
 from typing import Literal
 
 import irlkit
-from irlkit.cli.common import assignments
+from irlkit.cli.common import assignments, print_csv
 from irlkit.cli.infer import Errors
-from irlkit.data.tables.exporting import spreadsheet_safe
 from irlkit.errors import unknown
 
 
@@ -58,4 +56,4 @@ def what_if(
     elif csv not in result.tables:
         raise unknown("table in this what-if called", csv, result.tables)
     else:
-        spreadsheet_safe(result.tables[csv].reset_index()).to_csv(sys.stdout, index=False)
+        print_csv(result.tables[csv].reset_index())

@@ -29,7 +29,7 @@ def pairs_in(comparisons: Comparisons) -> list[Pair]:
 
 
 class AnswerFile:
-    """Each change replaces the file whole and syncs it. Other lines keep their bytes, whoever wrote them."""
+    """The CSV file of answers. Each change replaces it whole, and leaves the other lines' bytes as they were."""
 
     def __init__(self, path: Path, demos: Demos) -> None:
         self.path, self._demos = path, demos

@@ -14,7 +14,7 @@ from irlkit.comparing.answers import Stretch
 from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
 from irlkit.data.labels import with_action_labels
-from irlkit.data.spaces import leaves, scalar_count
+from irlkit.data.spaces import leaf_spans, leaves
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError, unknown, warn
 from irlkit.evaluation.replay import Renderer
@@ -26,7 +26,7 @@ _STEPS_A_SECOND = 20
 
 
 class Clips:
-    """Rewards are never shown, since they would tell the person what to answer."""
+    """Makes the page's clips. Rewards are never shown, since they would tell the person what to answer."""
 
     def __init__(self, demos: Demos, task: Task | None, columns: Sequence[str]) -> None:
         self._demos = demos
@@ -84,9 +84,7 @@ class Clips:
             return ()
         try:
             return self._painter.submit(self._renderer.frames, episode, times.tolist()).result()
-        except (
-            IrlkitError
-        ) as error:  # Frames of another course of events would get an answer about the wrong thing.
+        except IrlkitError as error:  # The replay diverged, so its frames would show another episode.
             warn(f"{error} Its clips are shown as plots.")
             return ()
 
@@ -111,12 +109,9 @@ def _plottable(demos: Demos) -> list[dict[str, tuple[str, str, int]]]:
         ("actions", schema.action_space, schema.action_columns),
     ):
         places: dict[str, tuple[str, str, int]] = {}
-        first = 0
-        for path, leaf in leaves(space).items():
-            size = scalar_count(leaf)
+        for (path, span), leaf in zip(leaf_spans(space).items(), leaves(space).values(), strict=True):
             if not is_image(leaf):
-                places |= {name: (group, path, i) for i, name in enumerate(names[first : first + size])}
-            first += size
+                places |= {name: (group, path, i) for i, name in enumerate(names[span])}
         found.append(places)
     return found
 

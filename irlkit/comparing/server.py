@@ -15,8 +15,8 @@ from werkzeug.serving import BaseWSGIServer, WSGIRequestHandler, make_server
 from irlkit.comparing.answers import Pair, Stretch
 from irlkit.comparing.clips import Clips
 from irlkit.comparing.session import Session
+from irlkit.digests import digest_of
 from irlkit.errors import IrlkitError, describe_error
-from irlkit.options import digest_of
 
 HOST = "127.0.0.1"
 _HEADERS = {

@@ -31,7 +31,7 @@ class Question:
 
 
 class Session:
-    """Its methods may be called from several threads."""
+    """Draws pairs and records their answers. Its methods may be called from several threads."""
 
     def __init__(
         self, demos: Demos, file: AnswerFile, length: int | None, reward: PreferenceReward | None, seed: int

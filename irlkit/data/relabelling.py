@@ -39,9 +39,8 @@ def recoded(demos: E, observation_space: Space, action_space: Space) -> E:
                     values = respelled(values, leaf.labels)
                 columns[group + path] = flatten(leaf, values)[""]
     if demos.available is not None and action_space != demos.action_space:
-        masks = np.zeros(
-            (demos.steps, mask_width(action_space)), bool
-        )  # What its log lacks was not available.
+        # An action that its log lacks was not available.
+        masks = np.zeros((demos.steps, mask_width(action_space)), bool)
         masks[:, flag_positions(demos.action_space, action_space)] = demos.available
         columns["available"] = masks
     same_order = list(leaves(demos.observation_space)) == list(leaves(observation_space))

@@ -15,7 +15,7 @@ from irlkit.data.columns import Episodes
 from irlkit.data.frames import Frames
 from irlkit.data.labels import with_action_labels
 from irlkit.data.schema import numbered
-from irlkit.data.spaces import leaves, shape_of, unflatten
+from irlkit.data.spaces import leaf_spans, leaves, shape_of, unflatten
 from irlkit.data.text import content_bytes
 from irlkit.data.transitions import Transitions
 from irlkit.errors import listing, spell_options
@@ -115,15 +115,14 @@ def _describe(
     demos: Episodes, group: str, space: Space, names: tuple[str, ...] | None, prefix: str
 ) -> tuple[dict[str, list[Any]], dict[str, dict[str, float]]]:
     """Find each column's least and greatest value and, where it is discrete, the share of each value."""
-    ranges, balance, position = {}, {}, 0
+    ranges, balance, spans = {}, {}, leaf_spans(space)
     for path, leaf in leaves(space).items():
         size, column = math.prod(shape_of(leaf)), demos.columns[group + path]
-        position += size
         if size > _WIDEST_LISTED or not len(column) or column.dtype == object:
             continue
         scalars = column[:].reshape(len(column), size)
         for name, values in zip(
-            names[position - size : position] if names else numbered(prefix, path, leaf),
+            names[spans[path]] if names else numbered(prefix, path, leaf),
             scalars.T,
             strict=True,
         ):
@@ -182,7 +181,7 @@ def _wide_returns(demos: Episodes) -> tuple[float, float] | None:
 
 
 def _looks_multimodal(demos: Episodes) -> bool:
-    """Whether continuous actions differ between episodes in like states, and more than they do within an episode.
+    """Whether continuous actions differ between episodes in similar states, and more than they do within an episode.
 
     Noise or a sharp switch makes actions differ too, but as much within an episode as between two.
     """
@@ -221,12 +220,12 @@ def _warnings(demos: Episodes, facts: dict[str, Any]) -> list[str]:
         warnings.append(f"Constant columns, from which nothing can be learned: {listing(constant)}.")
     if _actions_copy_observations(demos):
         warnings.append(
-            "Every action equals a part of its own observation, so a clone will only copy that. If the actions are "
+            "Every action equals a part of its own observation, so cloning will only copy that. If the actions are "
             "target positions, import the commanded ones, or shift them up a row with --state-after-action."
         )
     if _looks_multimodal(demos):
         warnings.append(
-            "The actions look multimodal: episodes do different things in like states. bc would average them, so "
+            "The actions look multimodal: episodes do different things in similar states. bc would average them, so "
             "try `irlkit fit flow`."
         )
     if wide := _wide_returns(demos):
@@ -245,7 +244,7 @@ def _warnings(demos: Episodes, facts: dict[str, Any]) -> list[str]:
         if shares[label] >= _DOMINANT_SHARE:
             warnings.append(
                 f"One action dominates: {name} is {label} in {shares[label]:.1%} of steps. "
-                "A clone may never do otherwise."
+                "A cloned policy may never take another."
             )
     if single := int((demos.lengths == 1).sum()):
         warnings.append(f"{single:,} episode(s) have one step. If that is unexpected, check the end flags.")

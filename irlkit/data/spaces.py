@@ -1,11 +1,12 @@
 """Spaces as flat sets of named arrays.
 
 Users see nested values and their own labels; storage and networks see one array for
-each leaf of the space. `flatten` and `unflatten` are the only crossing between the two.
+each leaf of the space. `flatten` and `unflatten` are the only conversions between the two.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 from urllib.parse import quote
 
@@ -130,6 +131,13 @@ def scalar_count(space: Space) -> int:
     return sum(math.prod(shape_of(leaf)) for leaf in leaves(space).values())
 
 
+def leaf_spans(space: Space) -> dict[str, slice]:
+    """Locate each leaf's scalars among all those of the space, as in a schema's names."""
+    sizes = {path: scalar_count(leaf) for path, leaf in leaves(space).items()}
+    stops = accumulate(sizes.values())
+    return {path: slice(stop - size, stop) for (path, size), stop in zip(sizes.items(), stops, strict=True)}
+
+
 def flatten(space: Space, value: Any) -> Leaves:
     """Split a value, or a batch of values, into arrays of the leaves' dtypes."""
     if isinstance(space, Dict | Tuple):
@@ -229,7 +237,7 @@ def check_values(leaf: Space, array: np.ndarray, what: str) -> None:
 
 
 def mismatch(space: Space, other_space: Space) -> str | None:
-    """Why values of `space` cannot stand in `other_space`; None if they can. Bounds and dtypes may differ."""
+    """Say why values of `space` cannot stand in `other_space`; None if they can. Bounds and dtypes may differ."""
     parts, other_parts = leaves(space), leaves(other_space)
     if parts.keys() != other_parts.keys():
         return f"{space} against {other_space}"
@@ -237,6 +245,11 @@ def mismatch(space: Space, other_space: Space) -> str | None:
         if not _fits(leaf, other_parts[path]):
             return f"{leaf} against {other_parts[path]}" + (f" at {path}" if path else "")
     return None
+
+
+def mismatch_either_way(space: Space, other_space: Space) -> str | None:
+    """Say why the two spaces do not have the same values; None if they do. Bounds and dtypes may differ."""
+    return mismatch(space, other_space) or mismatch(other_space, space)
 
 
 def _fits(space: Space, other_space: Space) -> bool:

@@ -17,14 +17,8 @@ from irlkit.data.schema import Schema
 from irlkit.data.spaces import mismatch
 from irlkit.envs.user_code import import_module
 from irlkit.envs.vector import as_single_env
-from irlkit.envs.wrappers import (
-    ApiCheck,
-    BaseTap,
-    WrapperSpec,
-    layers_of,
-    old_gym_api,
-    refuse_running_statistics,
-)
+from irlkit.envs.wrapper_specs import WrapperSpec
+from irlkit.envs.wrappers import ApiCheck, BaseTap, layers_of, old_gym_api, refuse_running_statistics
 from irlkit.errors import IrlkitError, describe_with_place, missing_extra, user_code_errors
 from irlkit.options import BaseOptions, KeyValues
 

@@ -1,11 +1,8 @@
-"""irlkit's wrappers, and wrappers as data: a name and keyword arguments."""
+"""irlkit's wrappers: checks of the API, masks of the available actions, and partial observability."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -14,8 +11,7 @@ from gymnasium.spaces import Box
 from irlkit.data.availability import mask_width
 from irlkit.data.episode import Info
 from irlkit.data.text import CHOICES, choice_masks, has_choices, packed
-from irlkit.envs.user_code import import_object
-from irlkit.errors import IrlkitError, unknown, user_code_errors, warn
+from irlkit.errors import IrlkitError, user_code_errors, warn
 
 StepResult = tuple[object, SupportsFloat, bool, bool, Info]
 
@@ -198,9 +194,6 @@ class Flicker(ObservationTap, gym.utils.RecordConstructorArgs):
         return np.zeros_like(observation) if self._rng.random() < self._probability else observation
 
 
-WRAPPERS = {kind.__name__: kind for kind in (Flicker, HideVelocities)}
-
-
 def layers_of(env: object) -> list[Any]:
     """The wrappers from the outside in, and last the environment itself."""
     return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else [env]
@@ -211,7 +204,7 @@ def refuse_running_statistics(env: gym.Env | gym.vector.VectorEnv) -> None:
     if isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
         refuse_running_statistics(env.unwrapped.envs[0])
     for layer in layers_of(env):
-        if _has_statistics(layer) and getattr(layer, "update_running_mean", True):
+        if has_running_statistics(layer) and getattr(layer, "update_running_mean", True):
             raise IrlkitError(
                 f"{type(layer).__name__} normalises by running statistics, so the same state would give other numbers "
                 "later on and in every other copy of the environment. Leave it out, since irlkit standardises by "
@@ -220,7 +213,7 @@ def refuse_running_statistics(env: gym.Env | gym.vector.VectorEnv) -> None:
             )
 
 
-def _has_statistics(layer: gym.Env) -> bool:
+def has_running_statistics(layer: gym.Env) -> bool:
     return any(type(value).__name__ == "RunningMeanStd" for value in vars(layer).values())
 
 
@@ -240,92 +233,3 @@ def _velocities_of(env: gym.Env) -> Sequence[int]:
     raise IrlkitError(
         "irlkit does not know where this task's velocities are. Say so: 'HideVelocities(positions=[1, 3])'."
     )
-
-
-# These write files or open windows, which no stored task may ask for.
-_WITH_SIDE_EFFECTS = {"RecordVideo", "HumanRendering", "vector"}
-_PASSIVE = {
-    "TimeLimit",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "RecordEpisodeStatistics",
-    "RecordVideo",
-    "HumanRendering",
-    "RenderCollection",
-    "Monitor",
-}
-"""Gymnasium's and SB3's wrappers that a description leaves out. It has a field of its own for the time limit."""
-
-
-@dataclass(frozen=True)
-class WrapperSpec:
-    name: str
-    """A class of `gymnasium.wrappers`, HideVelocities, Flicker, or `module:Class`."""
-    kwargs: dict[str, Any] | None = field(default_factory=dict)
-    """None where they are unknown or are not data, so that the wrapper cannot be made again."""
-    from_file: bool = field(default=False, compare=False)
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Read `Name` or `Name(key=value, ...)`. The values are literals; nothing is evaluated."""
-        name, bracket, arguments = text.strip().partition("(")
-        try:
-            call = ast.parse(f"f({arguments if bracket else ')'}", mode="eval").body
-            if not isinstance(call, ast.Call) or call.args:
-                raise ValueError
-            return cls(name, {str(word.arg): ast.literal_eval(word.value) for word in call.keywords})
-        except (SyntaxError, ValueError):
-            raise IrlkitError(
-                f"Cannot read the wrapper {text!r}. Write it like 'FrameStackObservation(stack_size=4)'."
-            ) from None
-
-    @classmethod
-    def all_of(cls, env: gym.Env) -> list[Self]:
-        """Describe the wrappers that were put around what `gym.make` returned, from the inside out."""
-        # A vector environment's copy is known by its spec alone.
-        spec = env.unwrapped.spec
-        wrappers = [(each.entry_point, each.kwargs) for each in (spec.additional_wrappers if spec else ())]
-        layers = layers_of(env)[-2::-1]
-        # `gym.make` puts OrderEnforcing around whatever the entry point built.
-        first = next(
-            (i for i, layer in enumerate(layers) if isinstance(layer, gym.wrappers.OrderEnforcing)), 0
-        )
-        for layer in layers[first:]:
-            if not isinstance(layer, Transparent):
-                kwargs = None if _has_statistics(layer) else getattr(layer, "_saved_kwargs", None)
-                wrappers.append((f"{type(layer).__module__}:{type(layer).__name__}", kwargs))
-        specs = []
-        for entry_point, kwargs in wrappers:
-            is_known = entry_point.startswith(("gymnasium.", "irlkit.", "stable_baselines3.common.monitor"))
-            name = entry_point.rpartition(":")[2] if is_known else entry_point
-            if name not in _PASSIVE:
-                specs.append(cls(name, _as_data(kwargs)))
-        return specs
-
-    def wrap(self, env: gym.Env) -> gym.Env:
-        return self._wrapper_class()(env, **self.kwargs or {})
-
-    def _wrapper_class(self) -> Any:
-        if ":" not in self.name:
-            names = [*WRAPPERS, *sorted(set(gym.wrappers.__all__) - _WITH_SIDE_EFFECTS)]
-            if self.name not in names:
-                raise unknown("wrapper", self.name, names)
-            return WRAPPERS.get(self.name) or getattr(gym.wrappers, self.name)
-        if self.from_file:
-            raise IrlkitError(
-                f"The stored task uses the wrapper {self.name}, and irlkit runs no code that a file names. "
-                "If you trust it, give the wrappers again with --wrappers."
-            )
-        return import_object(self.name)
-
-
-def _as_data(saved: dict[str, Any] | None) -> dict[str, Any] | None:
-    if saved is None:
-        return None
-    kwargs = {key: value.item() if isinstance(value, np.generic) else value for key, value in saved.items()}
-    kwargs.pop("env", None)
-    try:
-        json.dumps(kwargs, allow_nan=False)
-    except (TypeError, ValueError):
-        return None
-    return kwargs

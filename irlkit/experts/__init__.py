@@ -19,8 +19,9 @@ from irlkit.envs.wrappers import innermost_tap
 from irlkit.errors import IrlkitError
 from irlkit.experts.callables import Predictor, PrivilegedExpert, as_policy, check_bounds
 from irlkit.experts.controllers import CONTROLLERS
-from irlkit.experts.planners import PLANNERS, make_planner
+from irlkit.experts.planners import make_planner
 from irlkit.files import PathLike
+from irlkit.keywords import EXPERTS, PLANNERS
 from irlkit.models.policy import Policy, RandomPolicy
 from irlkit.runs.run import Run, load_run
 from irlkit.tabular.index import TabularIndex, has_destination
@@ -100,7 +101,7 @@ def _named(name: str, env: gym.Env) -> ExpertLike:
     if ":" in name:
         return import_object(name)
     raise IrlkitError(
-        f"There is no expert {name!r}. Give builtin, random, keyboard, {', '.join(PLANNERS)}, a run folder, "
+        f"There is no expert {name!r}. Give {', '.join(EXPERTS)}, a run folder, "
         "an SB3 .zip, module:function or file.py:function."
     )
 

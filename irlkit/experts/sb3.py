@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import VecTransposeImage
 
 from irlkit.data.inert_pickle import StandIn, as_array, name_of, read_inertly
 from irlkit.data.limits import check_zip
-from irlkit.data.spaces import Leaves, flatten, leaves, mismatch, unflatten
+from irlkit.data.spaces import Leaves, flatten, leaves, mismatch_either_way, unflatten
 from irlkit.errors import IrlkitError, describe_error
 from irlkit.experts.callables import UserPolicy, check_bounds
 from irlkit.experts.vecnormalize import Statistics, statistics_for
@@ -38,7 +38,7 @@ def load_sb3_expert(path: Path, env: gym.Env, options: ExpertOptions) -> Policy:
     for kind, space in env_spaces.items():
         if (stored := archive.space(f"{kind}_space")) is None:
             continue
-        if mismatch(stored, space) or mismatch(space, stored):
+        if mismatch_either_way(stored, space):
             raise IrlkitError(
                 f"{path} was made for the {kind} space {stored}, and the environment's is {space}."
             )

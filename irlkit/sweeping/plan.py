@@ -108,7 +108,8 @@ class Job:
             self.success,
             self.measures,
         ]
-        contents = [self.source, self.env, options.inputs(), demos, self.success, *self.measures]
+        code = self.source if ":" in self.algorithm else None  # A folder called bc is no input of bc.
+        contents = [code, self.env, options.inputs(), demos, self.success, *self.measures]
         return _digest([*settings, demos.schema.to_json(), digest_of(contents)])
 
 
@@ -167,7 +168,7 @@ def jobs_of(source: PathLike | Mapping[str, object]) -> list[Job]:
     if problems := list(dict.fromkeys(problems)):
         more = [f"and {len(problems) - _MAX_PROBLEMS:,} more."] * (len(problems) > _MAX_PROBLEMS)
         raise IrlkitError(
-            "\n".join(["Nothing was run, since these cannot be:", *problems[:_MAX_PROBLEMS], *more])
+            "\n".join(["Nothing was run, since these runs would fail:", *problems[:_MAX_PROBLEMS], *more])
         )
     return list(jobs.values())
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import trim_mean
 
-from irlkit.data.tables.table import escape
+from irlkit.data.tables.exporting import spreadsheet_safe
 from irlkit.files import replacing
 from irlkit.sweeping.plan import Job
 from irlkit.sweeping.workers import Outcome
@@ -50,9 +50,8 @@ class SweepResults:
         from irlkit.reporting.pictures import drawn
 
         for name, table in {"results": self.runs, "summary": self.summary}.items():
-            escaped = table.map(lambda cell: escape(cell) if isinstance(cell, str) else cell)
             with replacing(folder / f"{name}.csv") as draft:
-                escaped.astype(table.dtypes).to_csv(draft, index=False)
+                spreadsheet_safe(table).to_csv(draft, index=False)
         figure = Figure(figsize=(6, 4.5), layout="constrained")
         try:
             scores(self.summary, ax=figure.subplots())

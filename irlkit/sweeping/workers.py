@@ -167,9 +167,8 @@ def run_on_cluster(jobs: list[Job], runs: Path, scheduler: str) -> Generator[tup
 
     is_address = re.fullmatch(r"\w+://.+|[^/\\]*:\d+", scheduler) and not Path(scheduler).is_file()
     deadline = time.monotonic() + _FILE_SECONDS
-    while not (
-        is_address or Path(scheduler).is_file()
-    ):  # A scheduler that was started just now is yet to write it.
+    # A scheduler that was started just now has yet to write its file.
+    while not (is_address or Path(scheduler).is_file()):
         if time.monotonic() > deadline:
             raise IrlkitError(
                 f"No scheduler file has appeared at {scheduler}. Start `dask scheduler --scheduler-file {scheduler}`, "

@@ -251,6 +251,8 @@ def test_replanning_in_the_same_world_changes_nothing():
     run = fit(Demos.from_arrays([1, 2, 1, 2, 3], [1, -1, 1, 1]), mdp=table, terminal=[3], features="step")
     np.testing.assert_allclose(irlkit.replan(run, table).policy.probabilities, run.policy.probabilities)
     assert (irlkit.replan(run, table, terminal=[0]).reward.table != 0).tolist() == [False, True, True, True]
+    with pytest.raises(irlkit.IrlkitError, match="terminal states of a changed model"):
+        irlkit.replan(run, terminal=[0], discount=0.5)
 
 
 @pytest.mark.parametrize(

@@ -54,3 +54,22 @@ def test_replay_finds_where_the_world_differs(cli):
     assert "0 of 2" in cli("replay d.h5 --env-kwargs g=2.0").out
     demos.columns["actions"][14] = -demos.columns["actions"][14] + 0.5
     assert irlkit.replay(demos)["diverges_at"].tolist() == [pd.NA, 5]
+
+
+def test_info_shows_that_no_episode_succeeded(cli):
+    Path("log.csv").write_text("episode,obs,action,success\n0,1,0,0\n0,2,1,0\n")
+    cli("import log.csv --out d.h5")
+    assert ["success", "rate", "0"] in map(str.split, cli("info d.h5").out.splitlines())
+
+
+def test_import_refuses_an_option_that_the_source_has_no_use_for(cli):
+    Path("log.csv").write_text("obs,action,split\n1,0,train\n2,1,test\n")
+    assert "--split does not apply" in cli("import log.csv --obs obs --split train --out d.h5", code=2).err
+    cli("import log.csv --obs obs --out d.h5")
+    assert "--no-actions does not apply" in cli("import d.h5 --no-actions --out e.h5", code=2).err
+
+
+@pytest.mark.parametrize("flag", ["--env-kwargs is_slippery=false", "--env-kwargs.is_slippery false"])
+def test_an_environments_keywords_are_read_alike_in_either_form(cli, flag):
+    cli(f"train value-iteration FrozenLake-v1 {flag} --out run")
+    assert irlkit.load_run("run").schema.task["kwargs"] == {"is_slippery": False}

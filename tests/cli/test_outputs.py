@@ -19,6 +19,7 @@ from irlkit.cli import main
 from irlkit.cli.edit import split
 from irlkit.digests import digest_of
 from irlkit.files import DEMOS, claim_output
+from irlkit.options import describe_input
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -341,3 +342,19 @@ def test_answers_that_are_redirected_on_windows_keep_their_letters_and_line_ends
     with Path("answers.csv").open("w", encoding="cp1252", newline="\r\n") as file, redirect_stdout(file):
         assert main(["predict", "new", "rows.csv"]) == 0
     assert Path("answers.csv").read_bytes().decode() == "action\r\n進む\r\n進む\r\n"
+
+
+def test_a_formula_is_recorded_whole_and_a_file_by_its_name():
+    Path("features.csv").touch()
+    assert describe_input("I(price / income) + time") == "I(price / income) + time"
+    assert describe_input(str(Path("features.csv").resolve())) == "features.csv"
+
+
+def test_a_name_in_code_is_not_the_run_of_that_name():
+    def features(step):
+        return step.fare
+
+    before = digest_of(features)
+    Path("fare").mkdir()
+    Path("fare/run.json").write_text("{}")
+    assert digest_of(features) == before

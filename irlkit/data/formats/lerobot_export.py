@@ -17,7 +17,7 @@ from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
 from irlkit.data.formats.pictures import is_picture
 from irlkit.data.frames import JPEG_START, Column, Frames, select_rows
-from irlkit.data.spaces import Categories, key_paths, leaves, scalar_count, unflatten
+from irlkit.data.spaces import Categories, key_paths, leaf_spans, leaves, unflatten
 from irlkit.data.text import TextLeaf
 from irlkit.errors import IrlkitError, warn
 from irlkit.files import OutputKind
@@ -97,19 +97,15 @@ def _features(demos: Demos, fps: int) -> tuple[dict[str, Column], dict[str, list
     groups = [("observations", demos.observation_space, steps.observation_rows[0], schema.observation_names)]
     groups += [("actions", demos.action_space, steps.steps, schema.action_names)] if demos.has_actions else []
     for group, space, rows, scalar_names in groups:
-        position = 0
+        spans = leaf_spans(space)
         for key, (path, leaf) in zip(_keys(space, group), leaves(space).items(), strict=True):
             column = select_rows(demos.columns[group + path], rows)
             if isinstance(leaf, TextLeaf):
                 columns[key] = scalar_columns(leaf, {"": column[:]})[0].astype(str)
             else:
                 columns[key] = column if isinstance(column, Frames) else unflatten(leaf, {"": column})
-            size = scalar_count(leaf)
             if scalar_names and column.ndim <= 2:
-                names[key] = [
-                    name.removeprefix(f"{key}.") for name in scalar_names[position : position + size]
-                ]
-            position += size
+                names[key] = [name.removeprefix(f"{key}.") for name in scalar_names[spans[path]]]
     table = demos.table[steps.episode]
     if table["has_rewards"].any():
         columns["next.reward"] = steps.rewards.astype(np.float32)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 
 from irlkit.data.demos import Demos
 from irlkit.data.formats import lerobot, minari
@@ -39,6 +39,7 @@ _SUFFIXES = (
     ".csv .tsv .tab .parquet .pq .xlsx .xls .ods .jsonl .ndjson .gz .npz .h5 .hdf5 .mat .zarr",
     ".txt .dat .json",
 )
+_FOR_ANY_SOURCE = ("obs", "ignore", "crop", "resize", "state_after_action")
 
 
 def read_source(source: Source, options: SourceOptions, time_limit: int | None) -> Demos:
@@ -81,6 +82,7 @@ def _read_path(path: Path, options: SourceOptions, time_limit: int | None) -> De
         if is_demos_file(path):
             return _as_asked(load_demos(path), options, path)
         if lerobot.is_folder(path):
+            options.refuse("a LeRobot data set", "split", "episode", "axes", "autoreset")
             return lerobot.read(path, options)
     options = replace(options, pictures=options.pictures or (path if path.is_dir() else path.parent))
     reader = ArrayReader(options, path.name)
@@ -128,7 +130,9 @@ def _naming(file: Path) -> Iterator[None]:
 
 def _read_table(table: Table, options: SourceOptions, time_limit: int | None) -> Demos:
     if not _has_a_row_an_episode(table, options):
-        return with_true_ends(import_table(table, options), options)
+        options.refuse("a table with a row a step", "split")
+        demos = import_table(table, options)
+        return demos if table.schema and not options.autoreset else with_true_ends(demos, options)
     reader = ArrayReader(options, "the table")
     columns = {name: cells.to_pylist() if is_arrow(cells) else cells for name, cells in table.columns.items()}
     reader.add(tree_of(columns), of_records=True)
@@ -181,6 +185,12 @@ def _as_asked(demos: Demos, options: SourceOptions, path: Path) -> Demos:
         raise IrlkitError(
             f"{path} already pairs each action with the state before it, so --state-after-action does not apply."
         )
+    unusable = [
+        name
+        for name, value in vars(options).items()
+        if name not in _FOR_ANY_SOURCE and not isinstance(value, Space)
+    ]
+    options.refuse(f"{path.name}, which holds whole episodes and their spaces", *unusable)
     space, names = demos.observation_space, demos.schema.observation_names
     is_vector = isinstance(space, Box) and len(space.shape) == 1
     parts = (

@@ -23,7 +23,9 @@ from irlkit.errors import IrlkitError, warn
 
 def spreadsheet_safe(frame: pd.DataFrame) -> pd.DataFrame:
     """Keep a spreadsheet from taking the names and the text for formulas or numbers."""
-    text = frame.select_dtypes(include=["string", "object"]).map(escape, na_action="ignore")
+    text = frame.select_dtypes(include=["string", "object"]).map(
+        lambda cell: escape(cell) if isinstance(cell, str) else cell
+    )
     return pd.DataFrame({escape(str(name)): text.get(name, frame[name]) for name in frame})
 
 

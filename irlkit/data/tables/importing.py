@@ -26,7 +26,6 @@ from irlkit.data.tables.roles import (
     IF_A_FEATURE,
     Roles,
     assign_roles,
-    text_columns,
     with_full_keys,
     with_sure_observation,
 )
@@ -40,7 +39,7 @@ from irlkit.data.tables.space_inference import (
 )
 from irlkit.data.tables.table import Cells, Table
 from irlkit.data.tables.totals import check_for_totals, without_totals
-from irlkit.data.text import CHOICES, FreeText, Sentences, TextLeaf, choice_masks, has_choices, numbered_texts
+from irlkit.data.text import CHOICES, Sentences, TextLeaf, choice_masks, has_choices, numbered_texts
 from irlkit.errors import IrlkitError, listing, warn
 
 
@@ -50,10 +49,8 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
     options, task = _as_exported(table, options)
     roles = assign_roles(list(table.columns), options)
     table = without_totals(table, roles, options)
-    if options.choices:
-        table = replace(
-            table, keys={**table.keys, text_columns(list(table.columns), options)[-1]: (CHOICES,)}
-        )
+    choices = {name: (CHOICES,) for name, leaf in roles.texts.items() if isinstance(leaf, Sentences)}
+    table = replace(table, keys={**table.keys, **choices})
     reader = CellReader(table, options, roles.obs + roles.next_obs + roles.action + roles.reward + roles.time)
     chooses = options.choices or has_choices(options.obs_space, options.action_space)
     action_kind = "labels" if options.action_labels or chooses else options.action_space
@@ -136,10 +133,7 @@ def _as_exported(table: Table, options: ImportOptions) -> tuple[ImportOptions, d
 
 def _text_leaves(table: Table, roles: Roles, options: ImportOptions) -> dict[str, TextLeaf]:
     """Find the columns of text: those that the options name, those that a given space does, and their next values."""
-    named = text_columns(list(table.columns), options)
-    texts = text_leaves_of(roles.obs, table.keys, options.obs_space) | {name: FreeText() for name in named}
-    if options.choices:
-        texts[named[-1]] = Sentences()
+    texts = text_leaves_of(roles.obs, table.keys, options.obs_space) | roles.texts
     pairs = zip(roles.obs, roles.next_obs, strict=False)
     return texts | {next_name: texts[name] for name, next_name in pairs if name in texts}
 
@@ -176,7 +170,7 @@ def _check_roles(reader: CellReader, roles: Roles) -> None:
 
 
 def _reading(reader: CellReader, roles: Roles) -> dict[str, Any]:
-    columns = {role: names for role, names in asdict(roles).items() if isinstance(names, list) and names}
+    columns = {role: names for role, names in vars(roles).items() if isinstance(names, list) and names}
     used = {name for role, names in columns.items() if role != "unused" for name in names}
     columns["unused"] = [name for name in reader.table.columns if name not in used]
     options = reader.options.stated(

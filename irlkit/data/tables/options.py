@@ -102,7 +102,12 @@ class ImportOptions:
 
     def stated(self, *names: str) -> dict[str, Any]:
         """Return those of the named options that differ from their defaults."""
-        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(ImportOptions, n)}
+        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(type(self), n)}
+
+    def refuse(self, source: str, *names: str) -> None:
+        """Raise an error if any of the named options is stated, since the source has no use for it."""
+        for name in self.stated(*names):
+            raise IrlkitError(f"--{name.replace('_', '-')} does not apply to {source}. Leave it out.")
 
     def __post_init__(self) -> None:
         try:

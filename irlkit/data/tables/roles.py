@@ -19,6 +19,7 @@ from irlkit.data.tables.conventions import CONVENTIONS, IDENTIFIER, matches, nex
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.table import is_arrow, is_blank
 from irlkit.data.tables.times import Clock, is_time_of_day
+from irlkit.data.text import FreeText, Sentences, TextLeaf
 from irlkit.errors import IrlkitError, listing, unknown, warn
 
 _SINGLE = ("reward", "terminated", "truncated", "start", "partial", "seed", "success")
@@ -49,6 +50,8 @@ class Roles:
     """What has no role, and was not ignored on purpose."""
     obs_guessed: bool
     """Whether the observation is merely every column that was left over."""
+    texts: dict[str, TextLeaf]
+    """The columns of --text and of --choices. They are observed, whatever they are called."""
 
     def moved(self, names: Sequence[str], role: str) -> "Roles":
         """Give guessed features or unused columns another role, ahead of the columns that have it."""
@@ -63,7 +66,7 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
     """Assign the roles from the options and the columns' names alone."""
     ignored = set(select(names, options.ignore))
     chosen = _as_named([name for name in names if name not in ignored], options)
-    texts = text_columns(names, options)
+    texts = _text_columns(names, options)
 
     def free() -> list[str]:
         taken = ignored.union(texts, *chosen.values())
@@ -103,15 +106,16 @@ def assign_roles(names: Sequence[str], options: ImportOptions) -> Roles:
         chosen["next_obs"] = _companions([next_names(name) for name in chosen["obs"]], free())
     elif len(chosen["next_obs"]) != len(chosen["obs"]):
         raise IrlkitError(f"--next-obs must name a column for each of {listing(chosen['obs'])}.")
-    return Roles(**chosen, unused=free(), obs_guessed=guessed)
+    return Roles(**chosen, unused=free(), obs_guessed=guessed, texts=texts)
 
 
-def text_columns(names: Sequence[str], options: ImportOptions) -> list[str]:
-    """Select the columns of --text and, last, that of --choices. They are observed, whatever they are called."""
+def _text_columns(names: Sequence[str], options: ImportOptions) -> dict[str, TextLeaf]:
     lists = select(names, [options.choices]) if options.choices else []
     if len(lists) > 1:
         raise IrlkitError(f"--choices takes one column, not {listing(lists)}.")
-    return [name for name in select(names, options.text) if name not in lists] + lists
+    return {
+        name: Sentences() if name in lists else FreeText() for name in select(names, options.text) + lists
+    }
 
 
 def select(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
@@ -226,16 +230,16 @@ def _by_convention(role: str, names: list[str]) -> list[str]:
 def _check_action(found: list[str], candidates: list[str], names: Sequence[str]) -> None:
     """Refuse to choose between names, or to take what may only describe the action, like `action_time`."""
     _, prefixed, synonyms, *_ = CONVENTIONS["action"]
-    rivals = [name for name in candidates if matches(synonyms, name)]
+    others = [name for name in candidates if matches(synonyms, name)]
     if not (found and matches(prefixed, found[0])):
-        is_clear = len(found) == 1 or found not in ([], rivals)
+        is_clear = len(found) == 1 or found not in ([], others)
     elif all(matches(conventions.WHOLE_ACTION, name) for name in found):
-        is_clear = len(found) > 1 or not rivals
+        is_clear = len(found) > 1 or not others
     else:
         describes = any(matches(conventions.ABOUT_ACTION, name) for name in found)
-        is_clear = len(found) > 1 and not (rivals or describes)
+        is_clear = len(found) > 1 and not (others or describes)
     if not is_clear:
-        could_be = listing(dict.fromkeys(found + rivals) or names, 30)
+        could_be = listing(dict.fromkeys(found + others) or names, 30)
         raise IrlkitError(f"Cannot tell the action among {could_be}. Add --action or --no-actions.")
 
 
@@ -250,12 +254,12 @@ def _check_lone_name(reader: CellReader, roles: Roles) -> None:
     cells = reader.table.columns
     if len(roles.obs) > 1 or roles.next_obs or isinstance(reader.options.obs_space, Discrete):
         return
-    rivals = [n for n in roles.unused if _may_be_feature(n) and not matches(conventions.DOUBTFUL_FEATURE, n)]
-    rivals = [name for name in rivals if is_arrow(cells[name]) and not is_blank(cells[name]).all()]
-    if rivals and is_arrow(cells[roles.obs[0]]) and reader.values(roles.obs[0]).values.ndim == 1:
+    others = [n for n in roles.unused if _may_be_feature(n) and not matches(conventions.DOUBTFUL_FEATURE, n)]
+    others = [name for name in others if is_arrow(cells[name]) and not is_blank(cells[name]).all()]
+    if others and is_arrow(cells[roles.obs[0]]) and reader.values(roles.obs[0]).values.ndim == 1:
         raise IrlkitError(
-            f"Column {roles.obs[0]!r} is named like the whole observation, which would leave out {listing(rivals)}. "
-            f"If that is right, add --obs {shlex.join(roles.obs)}; otherwise --obs {shlex.join(roles.obs + rivals)}."
+            f"Column {roles.obs[0]!r} is named like the whole observation, which would leave out {listing(others)}. "
+            f"If that is right, add --obs {shlex.join(roles.obs)}; otherwise --obs {shlex.join(roles.obs + others)}."
         )
 
 

@@ -111,13 +111,13 @@ def _readings(reader: CellReader, name: str) -> list[np.ndarray]:
     parse = partial(pd.to_datetime, texts, errors="coerce", utc=True)
     try:
         with warnings.catch_warnings(action="ignore"):
-            rivals = [parse(format=stated or each, dayfirst=first) for each, first in _formats(texts[0])]
+            parsed = [parse(format=stated or each, dayfirst=first) for each, first in _formats(texts[0])]
     except (ValueError, OverflowError, re.error) as error:
         raise IrlkitError(f"Cannot read the dates in column {name!r}: {error}. {remedy}") from None
     reader.table.refuse(
-        name, min((dates.isna()[codes] for dates in rivals), key=np.sum), "is not a time", remedy
+        name, min((dates.isna()[codes] for dates in parsed), key=np.sum), "is not a time", remedy
     )
-    return [dates.as_unit("us").asi8[codes] for dates in rivals if not dates.hasnans]
+    return [dates.as_unit("us").asi8[codes] for dates in parsed if not dates.hasnans]
 
 
 def _formats(example: str) -> list[tuple[str, bool]]:

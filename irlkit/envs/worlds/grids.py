@@ -61,8 +61,8 @@ class Gridworld(GridPicture):
     """A slippery grid, by default Ng and Russell's: from the lower left to a goal at the upper right.
 
     `layout` is rows of S (start), G (goal), P (pit), # (wall) and . (floor); without an S, any floor is a
-    start. Goals (and, with `pits_end`, pits) end the episode or,
-    if `absorbing`, hold the agent and pay at every step.
+    start. Goals (and, with `pits_end`, pits) end the episode or, if `absorbing`, hold the agent and give their reward
+    at every step.
     """
 
     def __init__(
@@ -192,7 +192,7 @@ _NOISE, _GOAL = 0.1, 0.8
 
 
 class ContinuousGrid(World):
-    """Ng and Russell's unit square. A step moves 0.2 ± 0.1 each way; [0.8, 1]² pays 1 and does not absorb."""
+    """Ng and Russell's unit square. A step moves 0.2, with noise of ±0.1; [0.8, 1]² earns 1, and is not terminal."""
 
     discount = 0.9
     key_map = ARROW_KEYS

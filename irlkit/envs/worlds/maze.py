@@ -1,4 +1,4 @@
-"""A maze that is seen only as pixels, and pays only at its goal."""
+"""A maze that is seen only as pixels, with a reward only at its goal."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ _WALL, _GOAL, _AGENT = (102, 102, 102), (0, 158, 115), (17, 17, 17)
 
 
 class PixelMaze(ScriptedWorld):
-    """A maze that is seen from above. The agent starts on any cell. Arriving at the goal pays 1, and ends the episode.
+    """A maze that is seen from above. The agent starts on any cell. Arriving at the goal earns 1, and ends the episode.
 
     `layout` is rows of # (wall), . (floor) and one G (goal); without a G, the goal is on any cell too. The floor's
     tiles get new colours in each episode, which mean nothing. With `colours` at 0 they are white, and at 1 any colour.

@@ -28,8 +28,9 @@ class HalfField(ScriptedWorld):
     radians). The observation is the bearing and distance of the ball and of the goal, the ball's velocity as the player
     sees it, and whether the ball is within reach.
 
-    A step pays for coming nearer to the ball, and three times as much for the ball coming nearer to the goal. The first
-    touch pays 1, and a goal 5. The episode ends when the ball leaves the field. Positions are complex numbers.
+    A step is rewarded for coming nearer to the ball, and three times as much for the ball coming nearer to the goal.
+    The first touch earns 1, and a goal 5. The episode ends when the ball leaves the field.
+    Positions are complex numbers.
     """
 
     def __init__(self, goal_width: float = 0.25, render_mode: str | None = None) -> None:
@@ -118,7 +119,7 @@ _GRIP_WIDTH = 0.1
 class Grip(ScriptedWorld):
     """A hand moves along a line to an object, and grips it. The observation is where the two are.
 
-    The hand can close once, which ends the episode. That pays 1 if the object is within it.
+    The hand can close once, which ends the episode. That earns 1 if the object is within it.
     """
 
     def __init__(self, render_mode: str | None = None) -> None:

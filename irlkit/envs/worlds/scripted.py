@@ -14,7 +14,7 @@ _PIXELS, _CELL = 400, 24
 
 
 class Cue(ScriptedWorld):
-    """A cue of −1 or 1 shows at the first step. `delay` steps later a signal asks for it, and the right answer pays 1.
+    """A cue of −1 or 1 shows at the first step. `delay` steps later a signal asks for it, and the right answer earns 1.
 
     The observation is the cue, the signal, and a number that is only noise. Until the signal, actions do nothing.
     """
@@ -64,7 +64,7 @@ class Obstacle(ScriptedWorld):
     """A point drives up the square at a steady speed, and steers left or right. A disc lies in its way.
     There are two right ways round it, whose average is wrong.
 
-    Passing the disc pays 1. Hitting it pays nothing, and ends the episode too. The expert tosses a coin for its side.
+    Passing the disc earns 1. Hitting it earns nothing, and ends the episode too. The expert tosses a coin for its side.
     `gap` is from the start to the disc. The default leaves one step in which to choose.
     """
 

@@ -50,7 +50,7 @@ class _State(NamedTuple):
 class Errand(ScriptedWorld):
     """Someone in a house wants a thing from another room. The cellar is fatal without the lamp from the hall.
 
-    Delivering the thing pays 1, falling in the cellar −1, and each step costs 0.02. The observation has the `story` so
+    Delivering the thing earns 1, falling in the cellar −1, and each step costs 0.02. The observation has the `story` so
     far, the `errand`, and the `choices`, each worded in one of three ways. The expert takes a shortest way.
     `shuffle` lists the choices in a random order, and `new_words` words them in a fourth way.
     """

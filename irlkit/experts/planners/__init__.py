@@ -19,19 +19,12 @@ from irlkit.data.store import as_demos
 from irlkit.envs.task import check_fits
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
+from irlkit.keywords import PLANNERS
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.options import BaseOptions
 from irlkit.runs.rewards import reward_in
 from irlkit.runs.run import Run, as_run
-
-PLANNERS = {
-    "lqr": "lqr:LQR",
-    "ilqr": "lqr:ILQR",
-    "collocation": "collocation:Collocation",
-    "cem": "cem:CEM",
-    "mcts": "mcts:MCTS",
-}
 
 
 class Planner(Policy):

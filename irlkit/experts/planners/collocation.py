@@ -124,7 +124,7 @@ class Transcription:
         return plan
 
     def _step(
-        self, plan: Plan, models: list[LocalModel], defect_slopes: np.ndarray, penalty: float, damping: float
+        self, plan: Plan, models: list[LocalModel], defect_grads: np.ndarray, penalty: float, damping: float
     ) -> list[np.ndarray]:
         """Find the changes to all states and actions that minimise the merit's quadratic model, within the bounds."""
         scale, n = np.concatenate([self.state_scale, self.action_scale]), len(self.state_scale)
@@ -136,7 +136,7 @@ class Transcription:
         room = np.array([self.model.high - plan.actions, plan.actions - self.model.low]) / self.action_scale
         changes = _quadratic_program(  # Without the first state's n.
             (H + penalty * jacobian.T @ jacobian + damping * identity)[n:, n:],
-            (g + jacobian.T @ defect_slopes.ravel())[n:],
+            (g + jacobian.T @ defect_grads.ravel())[n:],
             sparse.vstack([identity[~is_state], -identity[~is_state]], "csc")[:, n:],
             room.ravel(),
         )

@@ -92,11 +92,11 @@ class EnvCopier:
                     current = following
                     if terminated or truncated:
                         break
-        indices, times, before, after, rewards, ends = map(list, zip(*rows, strict=True))
+        indices, times, step_obs, next_step_obs, rewards, ends = map(list, zip(*rows, strict=True))
         batch = Batch(
-            obs=stack(before) if reward else {},
+            obs=stack(step_obs) if reward else {},
             actions={"": plans[indices, times]},
-            next_obs=stack(after),
+            next_obs=stack(next_step_obs),
             rewards=np.array(rewards),
             terminated=np.array(ends),
             dones=np.array(ends),

@@ -142,7 +142,7 @@ def linearise(model: StateModel, states: np.ndarray, actions: np.ndarray, check:
         models.append(LocalModel(F, g, without_concavity(H / _EPSILON**2), next_x[0] - x))
     if check and not any(local.g.any() or local.H.any() for local in models):
         raise IrlkitError(
-            f"The reward is flat here, so {model.name} has no slope to follow. Use cem or mcts."
+            f"The reward is flat here, so {model.name} has no gradient to follow. Use cem or mcts."
         )
     return models
 

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from irlkit.data.spaces import Leaves, mismatch, take
+from irlkit.data.spaces import Leaves, mismatch_either_way, take
 from irlkit.errors import IrlkitError
 from irlkit.experts.planners import Planner
 from irlkit.experts.planners.copies import EnvCopier
@@ -148,10 +148,7 @@ def _guide_in(source: Run | PathLike, env: gym.Env) -> "PolicyValueNetwork":
         raise IrlkitError(
             "The guide of mcts must be a run of alphazero, which has a value network beside its policy."
         )
-    for own, other in (
-        (policy.observation_space, env.observation_space),
-        (policy.action_space, env.action_space),
-    ):
-        if problem := mismatch(own, other) or mismatch(other, own):
+    for kind in ("observation_space", "action_space"):
+        if problem := mismatch_either_way(getattr(policy, kind), getattr(env, kind)):
             raise IrlkitError(f"The guide does not fit the environment: {problem}.")
     return policy.guide

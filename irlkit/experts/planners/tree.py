@@ -1,7 +1,7 @@
 """A search tree over copies of an environment, for one player or for two who take turns.
 
 A node's children are told apart by the observation that followed, so chance is planned for. In a game for two, the
-environment's `to_play` says whose move it is, and what one player is paid the other loses.
+environment's `to_play` says whose move it is, and one player's reward is the other's loss.
 """
 
 import math
@@ -127,19 +127,18 @@ class Tree:
 
     def backpropagate(self, simulation: Simulation, leaf_value: float = 0.0) -> None:
         """Average the simulation's returns into its path. `leaf_value` stands for all that would follow it."""
-        rewards, us = self._rewards_of(simulation), self.root.player
-        total = leaf_value if simulation.leaf.player == us else -leaf_value
+        rewards = self._rewards_of(simulation)
+        player = self.root.player
+        total = leaf_value if simulation.leaf.player == player else -leaf_value
         for t in reversed(range(len(rewards))):
-            sign = 1 if simulation.players[t] == us else -1
+            sign = 1 if simulation.players[t] == player else -1
             total = sign * rewards[t] + self._discount * total
             if t < len(simulation.path):
                 node, i = simulation.path[t]
                 node.visits[i] += 1
                 node.q_values[i] += (sign * total - node.q_values[i]) / node.visits[i]
-                self._min_return, self._max_return = (
-                    min(self._min_return, total),
-                    max(self._max_return, total),
-                )
+                self._min_return = min(self._min_return, total)
+                self._max_return = max(self._max_return, total)
 
     def available(self, env: gym.Env) -> list[int]:
         mask = action_mask(env) if self._has_masks else None
