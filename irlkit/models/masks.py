@@ -23,6 +23,8 @@ class KnownMasks(nn.Module):
     """
 
     table: Tensor | None
+    varies: Tensor | None
+    """Not None once two masks of one state have differed."""
 
     def __init__(self, observation_space: Space, has_choices: bool = False) -> None:
         """With a list of choices an action is only a position, of which there is nothing to know."""
@@ -33,12 +35,13 @@ class KnownMasks(nn.Module):
             (int(observation_space.start), int(observation_space.n)) if is_discrete else (0, 1)  # type: ignore[attr-defined]
         )
         self.register_buffer("table", None)
+        self.register_buffer("varies", None)
         self.register_load_state_dict_pre_hook(_make_room)
 
     @property
     def is_incomplete(self) -> bool:
         """Whether training had masks that an observation alone does not give back."""
-        return self.table is not None and len(self.table) == 1
+        return self.table is not None and (len(self.table) == 1 or self.varies is not None)
 
     def note(self, obs: Tensors) -> None:
         if (mask := obs.get(MASK)) is None or self._has_choices:
@@ -46,8 +49,14 @@ class KnownMasks(nn.Module):
         if self.table is None:
             rows = self._states if self._states * mask.shape[1] <= _LARGEST_TABLE else 1
             self.table = mask.new_zeros(rows, mask.shape[1])
+        states = self._rows(obs, len(self.table))
+        before = self.table[states]
         step, action = mask.nonzero(as_tuple=True)
-        self.table[self._rows(obs, len(self.table))[step], action] = True
+        self.table[states[step], action] = True
+        if not self.is_incomplete:
+            earlier = torch.where(before.any(1, keepdim=True), before, self.table[states])
+            if (earlier != mask).any():
+                self.varies = mask.new_ones(1)
 
     def forward(self, obs: Tensors) -> Tensor | None:
         """The mask that comes with the observations, or else the known one."""
@@ -64,7 +73,8 @@ class KnownMasks(nn.Module):
 
 
 def _make_room(module: KnownMasks, weights: Tensors, prefix: str, *_: object) -> None:
-    """Give the module a table just if the weights that it is about to load have one."""
-    table = weights.get(f"{prefix}table")
-    if table is None or module.table is None:
-        module.table = None if table is None else torch.empty_like(table)
+    """Give the module just those optional buffers that the weights which it is about to load have."""
+    for name in ("table", "varies"):
+        stored = weights.get(prefix + name)
+        if stored is None or getattr(module, name) is None:
+            setattr(module, name, None if stored is None else torch.empty_like(stored))

@@ -24,6 +24,7 @@ class MixturePolicy(Policy):
     def __init__(self, chief: NeuralPolicy, members: Sequence[NeuralPolicy], shares: np.ndarray) -> None:
         super().__init__(chief.observation_space, chief.action_space)
         self.chief, self.members, self.shares = chief, list(members), shares
+        self.has_memory, self.needs_masks = chief.has_memory, chief.needs_masks
         self._random = RandomPolicy(self.observation_space, self.action_space)
 
     def seed(self, seed: int) -> None:
@@ -31,16 +32,22 @@ class MixturePolicy(Policy):
         self._random.seed(seed)
 
     def act(self, obs: Leaves, state: Any, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, Any]:
-        actions, _ = self.chief.act(obs, None, starts, True)
+        """When sampling, the state is each episode's member and that member's memory."""
         if deterministic:
-            return actions, None
+            return self.chief.act(obs, state, starts, True)
         drawn = self.rng.choice(len(self.shares), len(starts), p=self.shares)
-        state = drawn if state is None else np.where(starts, drawn, state)
-        for number in np.unique(state):
-            member, rows = [*self.members, self._random][number], state == number
-            for path, chosen in member.act(take(obs, rows), None, starts[rows], True)[0].items():
-                actions[path][rows] = chosen
-        return actions, state
+        current, memory = state or (drawn, None)
+        current = np.where(starts, drawn, current)
+        actions, next_memory = self.chief.act(obs, memory, starts, True)  # Each row is overwritten below.
+        for number in np.unique(current):
+            member, rows = [*self.members, self._random][number], current == number
+            own_memory = None if memory is None else memory[rows]
+            chosen, own_memory = member.act(take(obs, rows), own_memory, starts[rows], True)
+            for path, array in chosen.items():
+                actions[path][rows] = array
+            if own_memory is not None:
+                next_memory[rows] = own_memory
+        return actions, (current, next_memory)
 
     def as_module(self) -> PolicyModule:
         return self.chief.as_module()

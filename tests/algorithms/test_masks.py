@@ -114,11 +114,27 @@ def test_an_exported_policy_takes_the_masks_that_it_needs():
         irlkit.export_policy(run, "policy.zip")
 
 
-def test_a_policy_recalls_the_masks_of_discrete_states(tmp_path):
+def test_an_export_takes_masks_that_vary_within_a_state_and_gives_up_a_chunk_for_them(demos, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    irlkit.fit("bc", demos, max_updates=20, chunk=4, execute=4, out=tmp_path / "run")
+    irlkit.export_policy(tmp_path / "run", "policy.onnx")
+    session = onnxruntime.InferenceSession("policy.onnx")
+    state = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
+    for door in (4, 1, 2, 1, 3):
+        feed = {"obs": np.zeros(1, int), "action_masks": np.arange(1, 5)[None] == door, "state": state}
+        action, state = session.run(None, feed)
+        assert action.tolist() == [door]
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_a_policy_recalls_the_masks_of_discrete_states(chunk, tmp_path):
     demos = irlkit.record("Taxi-v4", "random", 3, time_limit=30)
-    irlkit.fit("bc", demos, max_updates=2, out=tmp_path / "run")
-    actions, _ = irlkit.load_run(tmp_path / "run").policy.predict(demos.transitions().obs[""])
-    assert demos.available[np.arange(demos.steps), actions].all()
+    irlkit.fit("bc", demos, max_updates=2, chunk=chunk, out=tmp_path / "run")
+    policy, state = irlkit.load_run(tmp_path / "run").policy, None
+    assert not policy.needs_masks
+    for obs, available in zip(demos.transitions().obs[""], demos.available, strict=True):
+        action, state = policy.predict(obs, state)
+        assert available[action]
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

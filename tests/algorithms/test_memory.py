@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 
 import irlkit
 from irlkit import IrlkitError, Task
 from irlkit.models.heads import MixtureHead
+from irlkit.models.mixture_policy import MixturePolicy
 from irlkit.models.networks import memory_of
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from tests.helpers import awkward_quiz, picture_quiz
 from tests.rl.test_deep import open_solver
 
@@ -103,7 +106,7 @@ def test_drqn_learns_what_dqn_cannot_and_serves_dqfd():
     assert score(taught["drqn"]) > 0.95 > 0.7 > score(taught["dqn"])
 
 
-def test_a_stretch_stays_in_its_episode_and_the_burn_in_is_not_learned_from():
+def test_a_sequence_stays_in_its_episode_and_the_burn_in_is_not_learned_from():
     with open_solver("drqn", Task("irlkit/Cue-v0", {"delay": 9}), 400, buffer_size=150) as (learner, train):
         train(400)
         replay = learner.buffer
@@ -112,7 +115,7 @@ def test_a_stretch_stays_in_its_episode_and_the_burn_in_is_not_learned_from():
         for row, ends in zip(rows, is_asked, strict=True):
             batch = learner.estimates(np.array([row]), None, 3)
             assert batch.rows[0] == row
-            assert batch.rows[1:].tolist() == replay.next_rows(batch.rows[:-1]).tolist()
+            assert batch.rows[1:].tolist() == replay.windows(batch.rows[:-1], 2)[0][1].tolist()
             assert len(batch.rows) == 1 or not ends
         starts = rows[replay.obs(rows)[""][:, 0] != 0]
         assert not replay.earlier(starts, 5)[1].any()
@@ -180,3 +183,16 @@ def test_wrappers_hide_from_the_learner_but_not_from_the_expert_and_are_stored(w
         np.testing.assert_array_equal(seen[seen.any(1)], plain.observations[seen.any(1)])
     for again in (task, replace(Task.of(task.make()), instance=None)):
         np.testing.assert_array_equal(irlkit.record(again, episodes=1)[0].observations, seen)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_mixture_of_policies_keeps_their_memories(deterministic):
+    space = Box(-1, 1, (2,))
+    member = NeuralPolicy(PolicyNetwork(space, space, (8,), "tanh", memory=("lstm", 4)))
+    mixture = MixturePolicy(member, [member], np.array([1.0, 0.0]))
+    assert mixture.has_memory
+    state = mixed_state = None
+    for obs in np.random.default_rng(0).uniform(-1, 1, (4, 3, 2)):
+        expected, state = member.predict(obs, state)
+        actions, mixed_state = mixture.predict(obs, mixed_state, deterministic=deterministic)
+        np.testing.assert_allclose(actions, expected, atol=1e-6)
