@@ -63,7 +63,7 @@ class SearchOptions(LearnerOptions):
     td_lambda: float = Field(default=0.8, ge=0, le=1)
     """λ of the value's targets: 1 takes the rewards that followed, and 0 the next search's estimate."""
     rollout_steps: PositiveInt = 512
-    """Steps that are played, over all the copies, between two spells of learning."""
+    """Steps that are played, over all the copies, between two rounds of updates."""
     window: PositiveInt = 10_000
     """The latest steps that are learned from."""
     batch_size: PositiveInt = 256

@@ -2,7 +2,8 @@
 
     P(a ≻ b) = ε + (1 − 2ε) σ(Σₐ r − Σᵦ r)
 
-ε is the chance of a mistaken answer. It bounds what one such answer can cost, so that it cannot bend the reward.
+ε is the chance of a mistaken answer. It bounds what one such answer can cost, so that it cannot distort the reward.
+The difference of the two returns, Σₐ r − Σᵦ r, is called a's lead.
 """
 
 import copy
@@ -38,7 +39,7 @@ from irlkit.stateful import Stateful
 
 _PAIRS_A_BATCH, _STEPS_A_BATCH = 64, 1024
 _FEWEST_STEPS, _MOST_STEPS = 8, 64
-"""Drawn from a stretch. Too few would favour inputs that change slowly, whose mean a small sample gets right."""
+"""Drawn from a segment. Too few would favour inputs that change slowly, whose mean a small sample gets right."""
 _ENDING_SHARE = 0.25
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 15, 300, 3000
 _LEARNING_RATE, _GAIN = 3e-3, 5.0
@@ -94,9 +95,9 @@ class EnsembleModel(RewardModel):
         self.ensemble, self.updates, self.rng = ensemble, updates, rng
         self.inputs = torch.zeros(0)
         self.first, self.lengths = np.zeros((0, 2), int), np.zeros((0, 2), int)
-        """Where each stretch lies among the inputs."""
+        """Where each segment lies among the inputs."""
         self.endings = np.zeros((0, 2), int)
-        """For a stretch that ends in a termination, where its final state lies, once for each action; else −1."""
+        """For a segment that ends in a termination, where its final state lies, once for each action; else −1."""
         self.bootstrap = np.zeros((0, len(ensemble.members)))
         self.is_fitted = False
 
@@ -113,9 +114,9 @@ class EnsembleModel(RewardModel):
         self.bootstrap = np.vstack([self.bootstrap, weights])
 
     def fit(self) -> Metrics:
-        # A ranking of n stretches holds n log₂ n answers' worth, however many pairs are made of it.
-        stretches = len(np.unique(self.first))
-        evidence = min(len(self.preferred), stretches * math.log2(max(stretches, 2)))
+        # A ranking of n segments holds n log₂ n answers' worth, however many pairs are made of it.
+        segments = len(np.unique(self.first))
+        evidence = min(len(self.preferred), segments * math.log2(max(segments, 2)))
         updates = self.updates or int(
             np.clip(_EPOCHS * evidence / _PAIRS_A_BATCH, _FEWEST_UPDATES, _MOST_UPDATES)
         )
@@ -147,7 +148,7 @@ class EnsembleModel(RewardModel):
 
     def _fit_member(self, member: nn.Module, weights: np.ndarray, updates: int, evidence: float) -> float:
         optimizer = torch.optim.Adam(member.parameters(), _LEARNING_RATE, fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min(1, 2 * (1 - done / updates)))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / updates)))
         layers, losses = linear_layers(member[-1]), []  # type: ignore[index]
         steps = int(np.clip(self.lengths.mean() / 3, _FEWEST_STEPS, _MOST_STEPS))
         batch_size = min(_PAIRS_A_BATCH, _STEPS_A_BATCH // steps)
@@ -162,7 +163,7 @@ class EnsembleModel(RewardModel):
         return float(np.mean(losses[-20:]))
 
     def _sample_steps(self, pairs: np.ndarray, steps: int) -> Tensor:
-        """Draw (pairs, 2, steps, inputs): equally many steps from every stretch, so that its length never shows.
+        """Draw (pairs, 2, steps, inputs): equally many steps from every segment, so that its length never shows.
 
         After a termination, a quarter are spent in the final state. That is how the worth of an ending is learned.
         """
@@ -204,8 +205,8 @@ class LinearModel(RewardModel):
 
     def reward(self, comparisons: Comparisons | None) -> LinearPreferenceReward:
         X, units = self.differences, self.features.units
-        _, slopes, information = _derivatives(X @ self.weights, self.preferred, self.error_rate)
-        scores, prior = slopes[:, None] * X, _l2(X) * np.eye(len(units))
+        _, gradients, information = _derivatives(X @ self.weights, self.preferred, self.error_rate)
+        scores, prior = gradients[:, None] * X, _l2(X) * np.eye(len(units))
         bread = np.linalg.inv(X.T @ (information[:, None] * X) + prior)
         sandwich = bread @ dyadic_covariance(scores, self.episodes) @ bread
         # Over few episodes the sandwich comes out too small, or even negative, so it is raised to the model's own.
@@ -234,7 +235,7 @@ class LinearModel(RewardModel):
         if unidentified:
             notes.append(
                 f"The comparisons cannot identify the weight of {listing(unidentified, 4)}: some change of them, such "
-                "as adding a constant to every reward, alters no lead. They have no standard errors."
+                "as adding a constant to every reward, changes no prediction. They have no standard errors."
             )
         if (leads * (self.preferred - 0.5) > 0).all():
             notes.append(
@@ -256,8 +257,8 @@ def fit_linear(differences: np.ndarray, preferred: np.ndarray, error_rate: float
     X = differences / scale
 
     def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        losses, slopes, _ = _derivatives(X @ weights, preferred, error_rate)
-        return losses.sum() + weights @ weights / 2, X.T @ slopes + weights
+        losses, gradients, _ = _derivatives(X @ weights, preferred, error_rate)
+        return losses.sum() + weights @ weights / 2, X.T @ gradients + weights
 
     def hessian(weights: np.ndarray) -> np.ndarray:
         information = _derivatives(X @ weights, preferred, error_rate)[2]
@@ -285,15 +286,15 @@ def _l2(differences: np.ndarray) -> float:
 
 
 def _derivatives(leads: np.ndarray, preferred: np.ndarray, error_rate: float) -> tuple[np.ndarray, ...]:
-    """Return each answer's loss, its slope in the lead, and the Fisher information of the lead."""
+    """Return each answer's loss, its gradient in the lead, and the Fisher information of the lead."""
     tensor = torch.tensor(leads, requires_grad=True)
     with torch.enable_grad():
         losses = preference_loss(tensor, torch.tensor(preferred), error_rate)
-        (slopes,) = torch.autograd.grad(losses.sum(), tensor)
+        (gradients,) = torch.autograd.grad(losses.sum(), tensor)
     sigmoid = expit(leads.clip(-30, 30))
     p = error_rate + (1 - 2 * error_rate) * sigmoid
     information = ((1 - 2 * error_rate) * sigmoid * (1 - sigmoid)) ** 2 / (p * (1 - p))
-    return losses.detach().numpy(), slopes.numpy(), information
+    return losses.detach().numpy(), gradients.numpy(), information
 
 
 def disagreement(reward: PreferenceReward, demos: Demos, pairs: Comparisons) -> np.ndarray:
@@ -303,5 +304,5 @@ def disagreement(reward: PreferenceReward, demos: Demos, pairs: Comparisons) -> 
 
 
 def leads_by(reward: Reward, demos: Demos, pairs: Comparisons) -> np.ndarray:
-    """Return what the reward pays for a, less what it pays for b, at equal lengths."""
+    """Return each pair's lead: the return of a less that of b, at equal lengths."""
     return pairs.leads(demos, lambda batch: reward.evaluate(batch.obs, batch.actions, batch.next_obs))

@@ -1,8 +1,7 @@
 """DAgger (Ross et al., 2011): roll the learner out, have the expert label the states it visits, and clone all labels.
 
 Round 0 clones the demonstrations. In round i the expert's own action is executed with probability
-β = beta_decayⁱ, and training goes on from the last weights. The last policy is returned; the paper picks
-among them by the true cost.
+β = beta_decayⁱ, and training goes on from the last weights.
 
 With `ask="unsure"` the expert is asked only where an ensemble disagrees. A person at the keyboard is never
 asked: they watch, and label the steps at which they take over (HG-DAgger).
@@ -37,7 +36,7 @@ from irlkit.rl.collector import Collector
 from irlkit.rollout import DiscardEpisode, StopRecording, run_episodes
 from irlkit.training.algorithm import Algorithm, ExpertOptions, Metrics, Problem, Result
 
-_QUIET_ROUNDS = 3
+_AGREEING_ROUNDS = 3
 
 
 class DAggerOptions(ExpertOptions, LikelihoodOptions):
@@ -56,7 +55,7 @@ class DAggerOptions(ExpertOptions, LikelihoodOptions):
     ensemble: int = Field(default=3, ge=2)
     """How many networks there are, for unsure."""
     doubt: NonNegativeFloat = 0.002
-    """Disagreement past which to ask: the squared difference of continuous actions, as a share of their variance."""
+    """For unsure: the disagreement above which to ask, as a squared difference in units of the actions' variance."""
     tolerance: NonNegativeFloat = 0.002
     """Stop when the learner's error on its own new steps stays below this for three rounds."""
 
@@ -95,10 +94,8 @@ class DAggerOptions(ExpertOptions, LikelihoodOptions):
 def disagreement(network: PolicyNetwork, obs: Leaves, actions: Leaves) -> float:
     """The share of the actions that the network would not take, or its squared error as a share of their variance."""
     tensors = as_tensors(obs)
-    outputs, targets = (
-        network.outputs(network.encoder(tensors), tensors.get(MASK)),
-        network.targets(as_tensors(actions), tensors),
-    )
+    outputs = network.outputs(network.encoder(tensors), tensors.get(MASK))
+    targets = network.targets(as_tensors(actions), tensors)
     errors = [head.errors(outputs[path], targets[path]) for path, head in network.heads.items()]
     return torch.stack(errors).mean().item()
 
@@ -161,7 +158,7 @@ class DAgger(Algorithm):
         self.queries = 0 if problem.resumes else problem.steps_taken
         self.collector = Collector(problem.task, options.steps)
         self.collector.count(self.queries)
-        self._quiet_rounds = 0
+        self._agreeing_rounds = 0
         self._expert_left = False
         self._session = ExitStack()
         env, self.expert = self._session.enter_context(problem.expert_session())
@@ -173,7 +170,7 @@ class DAgger(Algorithm):
             metrics = self._aggregate(beta=options.beta_decay ** len(self.metrics))
             updates = options.round_updates * max(metrics["steps"], 1000) // 1000 if metrics["labels"] else 0
             cloning = cloning.model_copy(update={"holdout": 0, "max_updates": updates})
-            self._drop_false_levels()
+            self._stop_snapping_if_refuted()
         if cloning.max_updates:
             problem = Problem(self.dataset, self._labelled(), None, self.rng)
             for network in reversed(self.ensemble):
@@ -209,7 +206,7 @@ class DAgger(Algorithm):
     def restore_dataset(self, aggregated: Demos) -> None:
         """Take back the labelled episodes up to the checkpoint. The run's file may be a round ahead of it."""
         self.dataset = aggregated[: self._episodes]
-        self._drop_false_levels()
+        self._stop_snapping_if_refuted()
         for episode in self.dataset[len(self._given.demos) :]:
             self.expert.take_in(episode)
 
@@ -219,7 +216,7 @@ class DAgger(Algorithm):
 
     @property
     def _agrees(self) -> bool:
-        return self._quiet_rounds >= _QUIET_ROUNDS
+        return self._agreeing_rounds >= _AGREEING_ROUNDS
 
     def _aggregate(self, beta: float) -> Metrics:
         """Play a round, and add what the expert labelled to the data set."""
@@ -236,14 +233,14 @@ class DAgger(Algorithm):
             self.dataset = self.dataset + new
         self.queries += labels
         self._episodes = len(self.dataset)
-        is_quiet = metrics.get("error", 1) < self.options.tolerance and not isinstance(
+        agrees = metrics.get("error", 1) < self.options.tolerance and not isinstance(
             self.expert, InterveningExpert
         )
-        self._quiet_rounds = self._quiet_rounds + 1 if is_quiet else 0
+        self._agreeing_rounds = self._agreeing_rounds + 1 if agrees else 0
         return metrics
 
     def _rollouts(self, beta: float) -> Iterator[tuple[Demos, Demos]]:
-        """Each episode of a round, and its labelled stretches. A person's round is one episode."""
+        """Each episode of a round, and its labelled segments. A person's round is one episode."""
         collector, schema = self.collector, self.dataset.schema
         enough = max(self.options.round_steps, collector.steps // 10)
         end = collector.steps + (1 if isinstance(self.expert, InterveningExpert) else enough)
@@ -271,7 +268,7 @@ class DAgger(Algorithm):
             whole = Demos.from_episodes([episode], schema)
             yield whole, stretches(whole, np.array(policy.queried))
 
-    def _drop_false_levels(self) -> None:
+    def _stop_snapping_if_refuted(self) -> None:
         """Stop snapping an action to two values once later labels show more."""
         levels = [each for each in self.ensemble[0].representation.actions if each.levels]
         if levels and any(

@@ -1,17 +1,14 @@
 """DDPG from demonstrations (Večerík et al., 2017): an off-policy actor-critic whose replay keeps the demonstrations.
 
-Their rewards show the critic what exploration alone would never find. As in the paper, targets sum n rewards, and no
-loss pulls the policy towards the expert, so it can do better. Two things come from RLPD (Ball et al., 2023). Half of
-every batch is demonstrated, in place of priorities. LayerNorm keeps the critics from overrating actions that the
-narrow demonstrations never show.
+Their rewards show the critic what exploration alone would never find. No loss pulls the policy towards the
+expert, so it can do better.
 """
 
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from irlkit.algorithms.dqfd import require_outcomes, rewarded
-from irlkit.algorithms.imitation import with_likely_endings
+from irlkit.algorithms.logged_steps import require_outcomes, rewarded, with_likely_endings
 from irlkit.algorithms.reinforcement import DeepRL
 from irlkit.algorithms.warm_start import learner_from_demos
 from irlkit.data.demos import Demos

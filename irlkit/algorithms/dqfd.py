@@ -3,9 +3,6 @@
 J₁ and Jₙ are the one-step and n-step double-Q losses. J_E = maxₐ [Q(s, a) + l(a_E, a)] − Q(s, a_E) applies to
 demonstrated steps only. The network is first trained on the demonstrations alone; they then stay in the
 buffer for good, with a bonus on their priorities.
-
-The paper's sizes are for Atari, and these are smaller. Rewards are measured in their own typical size, where
-the paper takes their logarithm, which changes what is optimal.
 """
 
 from typing import Any, Literal
@@ -16,10 +13,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional
 
+from irlkit.algorithms.logged_steps import require_outcomes, rewarded, with_likely_endings
 from irlkit.data.demos import Demos
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
-from irlkit.errors import IrlkitError
 from irlkit.models.encoder import as_tensors, sample_of
 from irlkit.models.reward import Reward
 from irlkit.rl.collector import Collector
@@ -34,7 +31,7 @@ class DQfDLearnerOptions(DQNOptions):
     pretraining: NonNegativeInt = 5000
     """Updates on the demonstrations alone."""
     margin: NonNegativeFloat = 0.8
-    """l: how far the expert's action should lead the others, in typical rewards."""
+    """l: the margin by which the expert's action should lead the others, in units of a typical reward."""
     n_step_weight: NonNegativeFloat = 1.0
     """λ₁, the weight of the n-step loss."""
     margin_weight: NonNegativeFloat = 1.0
@@ -120,7 +117,7 @@ class DQfD(Algorithm):
         assert problem.task
         self.collector = Collector(problem.task, options.steps, options.seed, options.envs, options.processes)
         self.learner = DQfDLearner(
-            rewarded(problem.transitions),
+            rewarded(with_likely_endings(problem.transitions)),
             options.within(options.steps),
             seed=options.seed,
             device=options.device,
@@ -149,14 +146,3 @@ class DQfD(Algorithm):
     @property
     def _pretraining_left(self) -> int:
         return max(0, self.options.pretraining - self.learner.updates)
-
-
-def require_outcomes(demos: Transitions) -> None:
-    if not demos.with_known_outcome():
-        raise IrlkitError(
-            "Q-learning from demonstrations needs steps whose next observation is known. Use bc."
-        )
-
-
-def rewarded(transitions: Transitions) -> Transitions:
-    return transitions[np.isfinite(transitions.rewards)]

@@ -1,8 +1,8 @@
-"""What the answers say about ending an episode, as against going on.
+"""The value of a termination, for a reward from comparisons.
 
-The reward of a step is fitted blind to length, so it cannot tell whether to end. A solver would then fall over in
-the way that the best episodes did, or linger short of a goal. So that one question is put to the answers afterwards,
-and to those about the better episodes: an early crash is no evidence against an early landing.
+The reward of a step is fitted without regard to length, so it does not say whether terminating is good. A solver
+might then fall over as the best episodes did, or stop short of a goal. So that is decided afterwards, from the
+comparisons among the better episodes alone: an early crash is no evidence against an early landing.
 """
 
 import numpy as np
@@ -45,5 +45,5 @@ def better_episodes(demos: Demos, pairs: Comparisons) -> np.ndarray:
 
 
 def _margins(pairs: Comparisons) -> np.ndarray:
-    """For each stretch, a half if it wins, minus a half if it loses, and 0 for a tie."""
+    """For each segment, a half if it wins, minus a half if it loses, and 0 for a tie."""
     return (pairs.preferred[:, None] - 0.5) * [1, -1]

@@ -140,7 +140,7 @@ class Advantage(nn.Module):
 class IQL(Algorithm):
     Options = IQLOptions
     options: IQLOptions
-    transient = ("_rewards", "_discounts", "_chances", "_representation")
+    transient = ("_rewards", "_discounts", "_probabilities", "_representation")
 
     def __init__(self, problem: Problem, options: IQLOptions) -> None:
         super().__init__(options)
@@ -184,12 +184,12 @@ class IQL(Algorithm):
         self.updates, self.gap_loss = 0, 0.0
 
     def step(self) -> Metrics:
-        is_valuing = self.updates < self.value_updates
-        first, last = (0, self.value_updates) if is_valuing else (self.value_updates, self.total)
+        is_fitting_values = self.updates < self.value_updates
+        first, last = (0, self.value_updates) if is_fitting_values else (self.value_updates, self.total)
         updates = np.arange(self.updates, min(self.updates + _UPDATES_A_ROUND, last))
         rates = self.options.learning_rate * np.minimum(1, 2 * (last - updates) / (last - first))
         with threads_for(self.is_heavy):
-            metrics = self._learn_values(rates) if is_valuing else self._learn_policy(rates)
+            metrics = self._learn_values(rates) if is_fitting_values else self._learn_policy(rates)
         self.updates += len(updates)
         if not np.isfinite(list(metrics.values())).all():
             raise Diverged(f"the loss is not finite after {self.updates:,} updates")
@@ -221,7 +221,7 @@ class IQL(Algorithm):
 
     def _learn_policy(self, rates: np.ndarray) -> Metrics:
         """Drawing steps in proportion to their weights gives the weighted loss, with less noise."""
-        draws = self.rng.choice(len(self.steps), (len(rates), self.batch_size), p=self._chances)
+        draws = self.rng.choice(len(self.steps), (len(rates), self.batch_size), p=self._probabilities)
         losses = []
         for rate, rows in zip(rates.tolist(), draws, strict=True):
             loss = self.network.loss(self.steps[rows].batch())
@@ -239,7 +239,7 @@ class IQL(Algorithm):
     def result(self) -> Result:
         diagnostics = {"updates": self.updates, "device": str(self.device), **self._representation}
         if self.finished:
-            diagnostics["effective_steps"] = round(1 / float(self._chances @ self._chances))
+            diagnostics["effective_steps"] = round(1 / float(self._probabilities @ self._probabilities))
         if not self.scale.spread:
             diagnostics["notes"] = [_NO_PREFERENCE]
         return replace(super().result(), diagnostics=diagnostics, resolved={"discount": self.discount})
@@ -264,7 +264,7 @@ class IQL(Algorithm):
 
     @cached_property
     @torch.no_grad()
-    def _chances(self) -> np.ndarray:
+    def _probabilities(self) -> np.ndarray:
         """Each step's share of the policy's training, once the values are learned."""
         advantages = [self.advantage(*self._inputs(self.steps[rows]))[1] for rows in blocks(self.steps)]
         beta = self.options.beta if self.scale.spread else 0
@@ -277,7 +277,7 @@ class IQL(Algorithm):
     def _calibrate(self) -> None:
         """Set the noise with which the policy samples continuous actions."""
         network, count = self.network, next(blocks(self.steps)).stop
-        steps = self.steps[self.rng.choice(len(self.steps), count, p=self._chances)]
+        steps = self.steps[self.rng.choice(len(self.steps), count, p=self._probabilities)]
         obs = as_tensors(steps.obs, self.device)
         targets = network.targets(as_tensors(steps.acts, self.device), obs)
         for path, outputs in network.outputs(network.encoder(obs)).items():

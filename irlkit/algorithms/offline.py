@@ -11,7 +11,7 @@ from scipy.signal import lfilter
 from torch import Tensor
 from torch.nn import functional
 
-from irlkit.algorithms.imitation import with_likely_endings
+from irlkit.algorithms.logged_steps import rewarded, with_likely_endings
 from irlkit.data.demos import Demos
 from irlkit.data.relabelling import recoded
 from irlkit.data.spaces import Leaves, scalar_count
@@ -33,10 +33,11 @@ def reward_for(demos: Demos, source: object, features: object = None) -> Reward 
     source = load_run(source) if isinstance(source, str | os.PathLike) else source
     reward = reward_in(source, features, demos.schema)
     if reward and reward.schema:
-        ours, its = demos.schema.observation_columns, reward.schema.observation_columns
-        if ours != its and set(ours) == set(its):
+        given, expected = demos.schema.observation_columns, reward.schema.observation_columns
+        if given != expected and set(given) == set(expected):
             raise IrlkitError(
-                f"The reward reads these columns in another order. Import them with --obs in its own: {listing(its)}."
+                f"The reward reads these columns in another order. Import them with --obs in this order: "
+                f"{listing(expected)}."
             )
     return reward
 
@@ -49,7 +50,7 @@ def with_rewards(
     A recovered reward's level is arbitrary, so under it episodes of unlike lengths are not taken to have terminated.
     """
     if reward is None:
-        steps = steps[np.isfinite(steps.rewards)]
+        steps = rewarded(steps)
         rewards = steps.rewards.astype(float)
         return with_likely_endings(_ended_if_rewarded_last(steps, rewards)), rewards
     in_its_labels = _in_labels_of(reward, steps)
@@ -84,7 +85,7 @@ def _ended_if_rewarded_last(steps: Transitions, rewards: np.ndarray) -> Transiti
 
 
 def blocks(steps: Transitions, multiple: int = 1) -> Iterator[slice]:
-    """Cut the steps into stretches that are small enough to read at once, each a `multiple` of steps long."""
+    """Cut the steps into slices that are small enough to read at once, each a `multiple` of steps long."""
     width = max(256, scalar_count(steps.demos.observation_space))
     size = multiple * max(1, _NUMBERS_AT_ONCE // width // multiple)
     return (slice(start, start + size) for start in range(0, len(steps), size))
@@ -121,13 +122,13 @@ class ValueScale:
     @classmethod
     def of(cls, steps: Transitions, rewards: np.ndarray, discount: float) -> Self:
         """Take the constant value whose TD errors sum to zero, and the deviation of the returns from it."""
-        leaks = 1 - discount * ~steps.terminated
-        centre = float(rewards.sum() / leaks.sum())
+        decay_rates = 1 - discount * ~steps.terminated
+        centre = float(rewards.sum() / decay_rates.sum())
         spread = float(
-            np.sqrt(np.mean(returns_to_go(rewards - leaks * centre, steps.episode, discount) ** 2))
+            np.sqrt(np.mean(returns_to_go(rewards - decay_rates * centre, steps.episode, discount) ** 2))
         )
         return cls(centre, spread if spread > 1e-9 * abs(centre) else 0.0)
 
     def rewards(self, rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
-        """Return the rewards under which outputs are values. Unlike r − r̄, they keep what ending is worth."""
+        """Rescale rewards so that values are in the network's units. Unlike r − r̄, this keeps an ending's value."""
         return (rewards - (1 - discounts) * self.centre) / (self.spread or 1)

@@ -64,9 +64,9 @@ class Options(FitOptions, SolverChoice):
     queries: PositiveInt = 200
     """How many comparisons to ask the teacher for."""
     length: PositiveInt = 25
-    """Steps in each stretch that the teacher is shown."""
+    """Steps in each segment that the teacher is shown."""
     teacher_errors: float = Field(default=0.0, ge=0, le=1)
-    """The share of the teacher's answers to turn round, for experiments."""
+    """The share of the teacher's answers to flip, for experiments."""
     features: Input = None
     """Make the reward linear in these, with standard errors: polynomial:1, rbf, one-hot or file.py:function."""
     error_rate: float | None = Field(default=None, ge=0, lt=0.5)
@@ -125,7 +125,7 @@ class Options(FitOptions, SolverChoice):
 
     def check(self, demos: Demos, task: Task | None) -> None:
         if self.subsample > 1:
-            raise IrlkitError("Comparisons are of whole stretches, so preferences takes no --subsample.")
+            raise IrlkitError("Comparisons are of whole segments, so preferences takes no --subsample.")
         if self.is_interactive and not (task and self.max_steps and demos.has_actions):
             raise IrlkitError(
                 "A teacher, or a ranking by noise, needs a simulator (--env), some --steps, and demonstrations with "
@@ -183,26 +183,26 @@ class Preferences(Algorithm):
     ) -> None:
         assert problem.task
         super().__init__(options)
-        solving = options.learner_options()
+        learner_options = options.learner_options()
         self.collector = Collector(
-            problem.task, options.max_steps, options.seed, solving.envs, solving.processes
+            problem.task, options.max_steps, options.seed, learner_options.envs, learner_options.processes
         )
         self.model, self.given = model, given
         self.teacher = None if options.teacher is None else find_teacher(options.teacher)
         self.asked = 0
-        self.recent: deque[Batch] = deque(maxlen=-(-_RECENT_STEPS // solving.steps_per_rollout))
+        self.recent: deque[Batch] = deque(maxlen=-(-_RECENT_STEPS // learner_options.steps_per_rollout))
         self.ending = AS_THE_FINAL_STATE
-        solver, start = SOLVERS[options.solver], self._clone(problem, solving)
+        solver, start = SOLVERS[options.solver], self._clone(problem, learner_options)
         if not problem.resumes:
             self._fit_first_reward(problem, start)
         if start:
             reward = ConstantReward(*self.collector.spaces) if problem.resumes else self.reward
             self.learner = learner_from_policy(
-                start, self.collector, solver, solving, options, reward, problem.resumes
+                start, self.collector, solver, learner_options, options, reward, problem.resumes
             )
         else:
             self.learner = solver.learner(
-                *self.collector.spaces, solving, seed=options.seed, device=options.device
+                *self.collector.spaces, learner_options, seed=options.seed, device=options.device
             )
 
     def step(self) -> Metrics:
@@ -232,7 +232,7 @@ class Preferences(Algorithm):
             resolved={"steps": self.collector.max_steps},
         )
 
-    def _clone(self, problem: Problem, solving: LearnerOptions) -> NeuralPolicy | None:
+    def _clone(self, problem: Problem, learner_options: LearnerOptions) -> NeuralPolicy | None:
         """Clone the better demonstrations, near which the reward is known. A teacher corrects it wherever it goes."""
         options, steps = self.options, problem.transitions
         if not problem.demos.has_actions or (self.teacher and options.ranks_by != "noise"):
@@ -241,7 +241,7 @@ class Preferences(Algorithm):
             steps = steps[better_episodes(problem.demos, self.given)[steps.episode]]
         style = SOLVERS[options.solver].learner.style
         return NeuralPolicy.snapshot(
-            clone(steps, solving, "plain" if style == "greedy" else style, options, problem.resumes)
+            clone(steps, learner_options, "plain" if style == "greedy" else style, options, problem.resumes)
         )
 
     def _fit_first_reward(self, problem: Problem, start: NeuralPolicy | None) -> None:
@@ -264,7 +264,7 @@ class Preferences(Algorithm):
         episodes = self._episodes_in(replace(steps.batch(), episodes=steps.episode))
         count = math.ceil(_FIRST_SHARE * self.options.queries)
         if not (pairs := random_pairs(episodes, _CANDIDATES * count, self.options.length, self.rng)[:count]):
-            raise IrlkitError("The demonstrations hold no two stretches to compare. Lower --length.")
+            raise IrlkitError("The demonstrations hold no two segments to compare. Lower --length.")
         self._ask(episodes, pairs)
 
     def _queries_due(self) -> int:

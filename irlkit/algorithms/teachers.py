@@ -47,7 +47,7 @@ def find_teacher(source: Any) -> Teacher:
 def ask(
     teacher: Teacher, demos: Demos, pairs: Comparisons, errors: float, rng: np.random.Generator
 ) -> Comparisons:
-    """Return the pairs with the teacher's answers, of which a share `errors` is turned round."""
+    """Return the pairs with the teacher's answers, of which a share `errors` is flipped."""
     steps, preferred = demos.transitions(), []
     for firsts, lengths in zip(demos.step_offsets[pairs.episodes] + pairs.starts, pairs.lengths, strict=True):
         a, b = (
@@ -68,7 +68,7 @@ def with_endings_held(
 ) -> Demos:
     """Return a batch's episodes. One that terminates goes on for `steps` in its final state, with no reward.
 
-    So a stretch that reaches an ending is as long as any other, and the answer says what that ending is worth.
+    So a segment that reaches an ending is as long as any other, and the answer says what that ending is worth.
     """
     order, episodes = np.argsort(batch.episodes, kind="stable"), []
     for rows in np.split(order, np.flatnonzero(np.diff(batch.episodes[order])) + 1):

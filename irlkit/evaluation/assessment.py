@@ -57,10 +57,13 @@ from irlkit.runs.mixed import MixedReward
 _NO_DEMOS = Answer.unchecked("There are no demonstrations to compare it with. Give some with --demos.")
 _NO_TRUTH = Answer.unchecked("The environment's reward was left out.")
 _NO_ENV = Answer.unchecked("There is no environment. Name one with --env.")
+_NO_DYNAMICS = Answer.unchecked("That needs a model or a simulator. Give --env.")
 _RETRAIN = f"That needs a policy trained on the reward. Set --retrain to about {RETRAINING_STEPS}."
 
 
 class Assessment:
+    """Chooses and runs the checks. `of_policy`, `of_reward` and `of_preferences` each answer one set of questions."""
+
     def __init__(
         self, context: EvalContext, truth: bool = True, success: Measure | None = None, brief: bool = False
     ) -> None:
@@ -102,13 +105,13 @@ class Assessment:
                 "Success and return are those in the changed environment, and the rest in its own."
             )
 
-        def needless(*decided_by: Question) -> Answer | None:
+        def superseded(*decided_by: Question) -> Answer | None:
             is_decided = any(answers[each].is_checked for each in decided_by)
             return Answer.unchecked("Playing it gave more direct evidence.") if is_decided else None
 
         with results.attempt("Comparing its episodes with the expert's", "behaviour"):
             answers["behaviour"] = (
-                needless("success", "return")
+                superseded("success", "return")
                 or (_NO_ENV if not context.task else None)
                 or (check_likeness(context, results, context.policy) if context.demos else _NO_DEMOS)
             )
@@ -121,7 +124,7 @@ class Assessment:
                 answers["actions"] = Answer.unchecked("It was fitted to earn reward, and not to imitate.")
             else:
                 skip = (
-                    needless("success", "return", "behaviour")
+                    superseded("success", "return", "behaviour")
                     if context.n_fitted == len(context.demos)
                     else None
                 )
@@ -232,11 +235,7 @@ class Assessment:
         if rollouts is None and context.run and context.run.diagnostics.get("model") == "local":
             return check_local_likelihood(context.run.diagnostics)
         if rollouts is None or not self.episodes.baselines:
-            return (
-                _NO_DEMOS
-                if context.demos is None
-                else Answer.unchecked("That needs a model or a simulator. Give --env.")
-            )
+            return _NO_DEMOS if context.demos is None else _NO_DYNAMICS
         if rollouts.demos and not rollouts.demos.has_actions and "a" in context.reward.reads:
             return Answer.unchecked("The reward reads actions, and the demonstrations have none.")
         return check_ranking(
@@ -269,11 +268,7 @@ class Assessment:
         if folds and context.choices:
             by_likeness = check_reproduction(context, results, folds, choices)
         else:
-            by_likeness = (
-                _NO_DEMOS
-                if context.model
-                else Answer.unchecked("That needs a model or a simulator. Give --env.")
-            )
+            by_likeness = _NO_DEMOS if context.model else _NO_DYNAMICS
         if table is None or not (by_truth := check_regret(context, results, table)).is_checked:
             return by_likeness
         if (
@@ -329,10 +324,8 @@ class Assessment:
         if context.task is None or not self._truth:
             return _NO_TRUTH if context.task else _NO_ENV
         if retrain:
-            policy, which = (
-                trained(context, context.task, retrain),
-                f"A policy was trained for {retrain:,} steps.",
-            )
+            policy = trained(context, context.task, retrain)
+            which = f"A policy was trained for {retrain:,} steps."
         elif context.policy:
             policy, which = context.policy, "The run's own policy was played."
         elif self.episodes.planned_policy:
@@ -370,10 +363,10 @@ class Assessment:
             return False
         table, is_terminal = context.table_of(context.reward), context.model.mdp.is_terminal
         living = table[~is_terminal]
-        is_level = np.ptp(table) == 0 or (
+        is_flat = np.ptp(table) == 0 or (
             np.ptp(living) <= 1e-12 * np.abs(living).max() and not table[is_terminal].any()
         )
-        return bool(is_level and is_terminal.any())
+        return bool(is_flat and is_terminal.any())
 
 
 def _usable_table(task: Task) -> EnvTable | None:

@@ -84,7 +84,7 @@ class EnvTable:
     rewards: np.ndarray
     """(S,) or (S, A), averaged over outcomes."""
     on_arrival: dict[int, float] | None = None
-    """The reward for reaching each state, if that is all that the environment pays for."""
+    """The reward for reaching each state, if the environment's reward depends on nothing else."""
 
     @property
     def true_reward(self) -> RewardLike:

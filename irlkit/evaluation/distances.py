@@ -19,6 +19,7 @@ from irlkit.evaluation.candidates import (
     loaded,
 )
 from irlkit.evaluation.canonical import METRICS, ExactDistance, Metric, SampledDistance
+from irlkit.evaluation.context import in_spaces
 from irlkit.evaluation.rollouts import SimulatorRollouts
 from irlkit.files import PathLike
 from irlkit.models.policy import Policy
@@ -86,9 +87,7 @@ def reward_distances(
     forms = {name: measure.canonical(source, (metric,))[metric] for name, source in sources.items()}
     for name, form in forms.items():
         if np.isnan(form.distance(form)):
-            warn(
-                f"The reward {name!r} is constant, but for shaping. It prefers nothing, so it has no distance."
-            )
+            warn(f"The reward {name!r} is constant up to shaping. It prefers nothing, so it has no distance.")
     rows = [
         (one, other, metric, x.distance(y), *measure.interval(x, y))
         for (one, x), (other, y) in combinations(forms.items(), 2)
@@ -112,6 +111,8 @@ def _measure_for(
             raise IrlkitError("A model holds no reward. For the true one, give `env` in place of `mdp`.")
         return ExactDistance(given_model(mdp, run.schema if run else None), discount)
     if demos is not None:
+        if run:
+            demos = in_spaces(demos, run.schema.observation_space, run.schema.action_space)
         return SampledDistance(demos, discount, seed)
     if task and (table := env_table(task)):
         sources |= dict.fromkeys(true_names, table.true_reward)

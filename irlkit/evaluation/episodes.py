@@ -5,9 +5,7 @@ from functools import cached_property
 from irlkit.data.demos import Demos
 from irlkit.evaluation.baselines import HOLD_STILL, ZERO, trivial_policies
 from irlkit.evaluation.checks.actions import clone_of
-from irlkit.evaluation.checks.planning import (
-    completed,
-)
+from irlkit.evaluation.checks.planning import completed
 from irlkit.evaluation.checks.ranking import TRIVIAL
 from irlkit.evaluation.context import EvalContext
 from irlkit.evaluation.rollouts import STEPS, ModelRollouts, Rollouts, SimulatorRollouts

@@ -29,6 +29,7 @@ from irlkit.evaluation.candidates import PolicyLike
 from irlkit.evaluation.context import open_context
 from irlkit.evaluation.stitching import Log, Stitcher
 from irlkit.files import PathLike
+from irlkit.models.chunks import ChunkedPolicy
 from irlkit.models.encoder import Encoder, as_tensors, has_images
 from irlkit.models.networks import mlp, move_towards, seeded, threads_for
 from irlkit.models.neural_policy import NetworkOptions, PolicyNetwork
@@ -61,7 +62,7 @@ class ReturnEstimate:
     """The same interval for `value` less `logged_return`."""
     horizon: int | None = None
     unsupported_share: float | None = None
-    """The share of logged states in which no like state shows an action like the policy's."""
+    """The share of logged states where no nearby state has a logged action like the policy's."""
     reason: str | None = None
     fitted_q: float | None = None
     """The estimate by fitted Q evaluation. It is `value`, unless the stitched steps are nearly exact."""
@@ -96,7 +97,7 @@ def fitted_q_evaluation(policy: Policy, demos: Demos, reward: Reward | None, see
     known = steps.has_next | steps.terminated
     if (count := np.sum(known & (steps.time == 0))) < MIN_EPISODES:
         return ReturnEstimate(
-            reason=f"That takes {MIN_EPISODES} logged episodes with rewards, and there are {count}."
+            reason=f"An estimate needs {MIN_EPISODES} logged episodes with rewards, and there are {count}."
         )
     rng, horizon = np.random.default_rng(seed), min(int(steps.time.max()) + 1, MAX_HORIZON)
     with seeded(seed), threads_for(heavy=False), progress_bar("Fitted Q evaluation", None):
@@ -146,9 +147,9 @@ def fitted_q_evaluation(policy: Policy, demos: Demos, reward: Reward | None, see
 
 
 def _undiscounted(steps: Transitions, reward: Reward | None) -> tuple[Transitions, np.ndarray, np.ndarray]:
-    """Return the steps that have a reward, their rewards, and what each step after a termination is paid.
+    """Return the steps that have a reward, their rewards, and the reward of each step after a termination.
 
-    An ending is worth a lump and a flow, lump + flow / (1 − γ). With no discount, the flow stops at the horizon.
+    A termination's value is lump + flow / (1 − γ), which γ = 0 and ½ solve for. The flow lasts until the horizon.
     """
     rewarded, rewards = with_rewards(steps, reward, 0.0)
     flows = np.zeros(len(rewards))
@@ -224,13 +225,15 @@ def _interval(centres: np.ndarray, replicates: np.ndarray, rounding: float) -> t
 
 def _obstacle(policy: Policy, demos: Demos, *, has_reward: bool) -> str | None:
     if not demos.has_actions:
-        return "That takes logged actions, and these logs hold states only."
+        return "An estimate needs logged actions, and these logs hold states only."
     if not (has_reward or demos.table["has_rewards"].any()):
         return "The logs have no rewards. Give a run that has one with --reward."
     if policy.has_memory:
         return "This policy has a memory, so its return from a state depends on more than that state."
+    if isinstance(policy, ChunkedPolicy) and policy.parts[2] > 1:
+        return "This policy executes chunks of actions, so its return from a state depends on more than that state."
     if has_images(demos.observation_space) or Encoder(demos.observation_space).size > MAX_INPUTS:
-        return f"That takes observations with no pictures, and at most {MAX_INPUTS:,} numbers and categories."
+        return f"An estimate needs observations with no pictures, and at most {MAX_INPUTS:,} numbers and categories."
     return None
 
 

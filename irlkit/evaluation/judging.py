@@ -204,7 +204,7 @@ def judge(
         results.checks,
         results.tables,
         evaluation,
-        context,
+        assessment.context,
         None if brief else assessment.episodes.reproduced,
         estimate,
     )

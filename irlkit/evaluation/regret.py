@@ -37,7 +37,7 @@ _LEAST_SPAN = 0.01
 
 
 @dataclass(frozen=True, eq=False)
-class Yardstick:
+class PolicyScorer:
     """Scores policies in a model by their discounted return under one reward."""
 
     mdp: TabularMDP
@@ -117,8 +117,8 @@ def regret(
         returns = _trained_returns(candidate, task, solver or "ppo", steps or RETRAINING_STEPS, seed)
     else:
         discount = default_discount([source], task) if discount is None else discount
-        yardstick = Yardstick(table.model.mdp, table.rewards, discount)
-        returns = planned_returns(candidate, table.model, yardstick, seed, UNTRAINED_PLANS)
+        scorer = PolicyScorer(table.model.mdp, table.rewards, discount)
+        returns = planned_returns(candidate, table.model, scorer, seed, UNTRAINED_PLANS)
     result = pd.Series(returns, name="return").rename_axis("policy for").to_frame()
     best, span = returns["true"], returns["true"] - returns["random"]
     score = (result["return"] - returns["random"]) / span if span > 1e-9 * abs(best) else np.nan
@@ -143,20 +143,20 @@ def _table_for(task: Task, reward: Reward | None, seed: int) -> EnvTable | None:
 
 
 def planned_returns(
-    reward: Reward, model: FittedModel, yardstick: Yardstick, seed: int, n_untrained: int
+    reward: Reward, model: FittedModel, scorer: PolicyScorer, seed: int, n_untrained: int
 ) -> dict[str, float]:
     rng = np.random.default_rng([seed, *b"controls"])
 
     def value(each: Reward) -> float:
-        return yardstick.value_of_plan(reward_table(each, model.mdp, model.index, yardstick.discount))
+        return scorer.value_of_plan(reward_table(each, model.mdp, model.index, scorer.discount))
 
     return {
         "reward": value(reward),
         "constant": max(map(value, constants(reward))),
         "untrained": float(np.median([value(untrained(reward, rng)) for _ in range(n_untrained)])),
-        "true": yardstick.optimal,
-        "random": yardstick.random,
-        "trivial": yardstick.trivial,
+        "true": scorer.optimal,
+        "random": scorer.random,
+        "trivial": scorer.trivial,
     }
 
 

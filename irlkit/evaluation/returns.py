@@ -18,10 +18,10 @@ from irlkit.data.store import as_demos
 from irlkit.envs.task import EnvLike, Task, check_fits, choose_task
 from irlkit.envs.user_code import import_object
 from irlkit.errors import IrlkitError, user_code_errors, warn
+from irlkit.evaluation.animation import record_gif
 from irlkit.evaluation.baselines import trivial_policies
 from irlkit.evaluation.candidates import PolicyLike, loaded, policy_in
 from irlkit.evaluation.context import find_demos
-from irlkit.evaluation.replay import record_gif
 from irlkit.evaluation.rollouts import N_ENVS, n_envs_for
 from irlkit.files import ANIMATION, PathLike, check_output
 from irlkit.models.policy import Policy, RandomPolicy
@@ -281,16 +281,16 @@ class _Player:
         tables = {RANDOM: self.play("Random policy", random, steps=_BASELINE_STEPS)[0]}
         trivial = trivial_policies(Demos.from_episodes(sample, self._schema).transitions())
         count = int(np.clip(_SCREENING_STEPS // tables[RANDOM]["length"].mean(), 2, N_ENVS))
-        trials = {name: self.play(name, each, count)[0] for name, each in trivial.items()}
-        best = max(trials, key=lambda name: _merit(trials[name]))
-        if _merit(trials[best]) >= _merit(tables[RANDOM][:count]):
+        screenings = {name: self.play(name, each, count)[0] for name, each in trivial.items()}
+        best = max(screenings, key=lambda name: _success_and_return(screenings[name]))
+        if _success_and_return(screenings[best]) >= _success_and_return(tables[RANDOM][:count]):
             table = self.play(best.capitalize(), trivial[best], steps=_BASELINE_STEPS / 2)[0]
-            if _merit(table) > _merit(tables[RANDOM]):
+            if _success_and_return(table) > _success_and_return(tables[RANDOM]):
                 tables[best] = table
         return pd.DataFrame({name: table.drop(columns="seed").mean() for name, table in tables.items()}).T
 
 
-def _merit(table: pd.DataFrame) -> tuple[float, float]:
+def _success_and_return(table: pd.DataFrame) -> tuple[float, float]:
     return table["success"].fillna(0).mean(), table["return"].mean()
 
 
@@ -336,9 +336,9 @@ def _unlike_horizons(result: Evaluation, expert: DemosRecord) -> str | None:
     if 2 * len(cut_off) <= len(result.episodes):
         return None
     limit, length = cut_off["length"].mean(), expert.horizon or expert.steps / expert.episodes
-    # Where even a random policy lasts, an ending is an achievement, and a positive reward pays for putting it off.
-    pays_to_linger = result.mean_return > 0 and result.baselines["terminated"][RANDOM] < 0.5
-    is_longer = limit > _LIKE_HORIZONS * length and (expert.horizon is not None or pays_to_linger)
+    # Where even a random policy lasts, an ending is an achievement, and a positive reward favours putting it off.
+    rewards_lingering = result.mean_return > 0 and result.baselines["terminated"][RANDOM] < 0.5
+    is_longer = limit > _LIKE_HORIZONS * length and (expert.horizon is not None or rewards_lingering)
     if is_longer or limit < length / _LIKE_HORIZONS:
         return f"the policy's episodes run for {limit:,.0f} steps, and the expert's stop after {length:,.0f}"
     return None

@@ -38,7 +38,7 @@ class Log:
     steps: Transitions
     rewards: np.ndarray
     rewards_after: np.ndarray
-    """For a termination, what each further step is paid. Otherwise 0."""
+    """For a termination, the reward of each further step. Otherwise 0."""
     encode: Callable[[Leaves, Leaves], Tensor]
     """From observations and actions to one standardised vector (s, a) a row."""
 
@@ -52,6 +52,8 @@ class Stitched(NamedTuple):
 
 
 class Stitcher:
+    """Plays a policy in the log, by jumping at each step to the nearest logged state and action."""
+
     def __init__(self, log: Log, rng: np.random.Generator) -> None:
         self.log, self.rng, self.batch = log, rng, log.steps.batch()
         obs, next_obs, space = self.batch.obs, self.batch.next_obs, log.steps.demos.observation_space
@@ -80,8 +82,11 @@ class Stitcher:
         order = np.argsort(self.groups, kind="stable")
         cumulative = weights[order].cumsum()
         bounds = np.append(0, np.bincount(self.groups, weights).cumsum())
-        count, chances = min(_STITCHED_STEPS // horizon, _MOST_EPISODES), weights * (log.steps.time == 0)
-        obs = take(self.batch.obs, rng.choice(len(weights), count, p=chances / chances.sum()))
+        count, probabilities = (
+            min(_STITCHED_STEPS // horizon, _MOST_EPISODES),
+            weights * (log.steps.time == 0),
+        )
+        obs = take(self.batch.obs, rng.choice(len(weights), count, p=probabilities / probabilities.sum()))
         total, running, strayed = 0.0, np.arange(count), np.zeros(count, bool)
         for steps_left in reversed(range(horizon)):
             pairs = log.encode(obs, policy.decide(obs, None, np.ones(row_count(obs), bool), True)[0])
@@ -115,8 +120,8 @@ class Stitcher:
         standardised = (self.outcomes - self.outcomes.mean(0)) / np.where(scale > 0, scale, 1)
         targets, counts = torch.tensor(standardised).float(), torch.tensor(is_known & (scale > 0))
         is_held_out = self._some_episodes()
-        chances = weights * ~is_held_out
-        draws = self.rng.choice(len(weights), (_UPDATES, _BATCH_SIZE), p=chances / chances.sum())
+        probabilities = weights * ~is_held_out
+        draws = self.rng.choice(len(weights), (_UPDATES, _BATCH_SIZE), p=probabilities / probabilities.sum())
         network = mlp(self.pairs.shape[1], (64, 64), len(scale), "silu")
         optimizer = Adam(network, 0.0)
         for update, rows in enumerate(torch.from_numpy(draws)):

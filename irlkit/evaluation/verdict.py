@@ -198,7 +198,7 @@ def grade_policy(answers: Answers, was_played: bool) -> tuple[Grade, str]:
             "The policy predicts held-out actions well, but nothing says whether its episodes do the task.",
         )
     if question == "success" and answer.result == "no" and answers["return"].result in ("yes", "partly"):
-        grade, sentence = "partial", f"{sentence}, though it earns more than one"
+        grade, sentence = "partial", f"{sentence}, though its return is higher"
     elif question == "success" and answer.result == "yes" and answers["return"].result in ("no", "partly"):
         sentence += ", though it earns less than the expert"
     return grade, f"{sentence}."

@@ -101,9 +101,8 @@ class PolynomialPolicy(Policy):
         if not deterministic:
             means += self.rng.multivariate_normal(np.zeros(means.shape[1]), self.covariance, len(means))
         actions = clipped(self.action_space, as_leaves(self.action_space, means))
-        return {
-            path: actions[path].astype(leaf.dtype) for path, leaf in leaves(self.action_space).items()
-        }, None
+        parts = leaves(self.action_space)
+        return {path: actions[path].astype(leaf.dtype) for path, leaf in parts.items()}, None
 
     def log_prob(self, obs: Leaves, actions: Leaves) -> np.ndarray | None:
         errors = as_matrix(self.action_space, actions) - self.mean(as_matrix(self.observation_space, obs))

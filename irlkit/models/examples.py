@@ -182,7 +182,7 @@ class Sequences(Examples):
         self._starts = np.flatnonzero(every.time == 0)
         self._ends = np.append(self._starts[1:], len(every))
         weights = training.get("episode_weights")
-        self._chances = None if weights is None else weights[episodes] / weights[episodes].sum()
+        self._probabilities = None if weights is None else weights[episodes] / weights[episodes].sum()
         self._window = int(min(window, (self._ends - self._starts).max()))
         self._next = self._end = np.zeros(0, int)
         self._state = network.initial_state(0)
@@ -190,14 +190,12 @@ class Sequences(Examples):
     def random_batch(self, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensors]:
         if not len(self._next):
             lanes = max(_FEWEST_LANES, 2 * size // self._window)
-            self._next, self._end, self._state = (
-                np.zeros(lanes, int),
-                np.zeros(lanes, int),
-                self._network.initial_state(lanes),
-            )
+            self._next = np.zeros(lanes, int)
+            self._end = np.zeros(lanes, int)
+            self._state = self._network.initial_state(lanes)
         while True:
             fresh = self._next >= self._end
-            episodes = rng.choice(len(self._starts), fresh.sum(), p=self._chances)
+            episodes = rng.choice(len(self._starts), fresh.sum(), p=self._probabilities)
             self._next[fresh], self._end[fresh] = self._starts[episodes], self._ends[episodes]
             state = self._state * torch.from_numpy(~fresh).to(self._device)[:, None]
             # Windows vary in length, so that their edges do not always part the same cause from its effect.
@@ -212,14 +210,12 @@ class Sequences(Examples):
                 return features, targets
 
     def batches(self) -> Iterator[tuple[Tensor, Tensors]]:
-        at_once = _IMAGES_AT_ONCE if has_images(self._network.observation_space) else _STEPS_AT_ONCE
+        at_once = _IMAGES_AT_ONCE if self._images else _STEPS_AT_ONCE
         lanes = max(1, at_once // self._window)
         for first in range(0, len(self._starts), lanes):
             starts, ends = self._starts[first : first + lanes], self._ends[first : first + lanes]
-            state, length = (
-                self._network.initial_state(len(starts)),
-                max(self._window, at_once // len(starts)),
-            )
+            state = self._network.initial_state(len(starts))
+            length = max(self._window, at_once // len(starts))
             length = min(length, (ends - starts).max())
             for time in range(0, (ends - starts).max(), length):
                 features, targets, state = self._read(starts + time, ends, length, state)

@@ -66,9 +66,8 @@ class PolicyWithValue(NeuralPolicy):
         value = {
             name: each for name, each in weights_of(self.guide).items() if not name.startswith("policy.")
         }
-        return spec | {"discount": self.guide.discount, "self_play": self.guide.self_play}, nested(
-            "policy", arrays
-        ) | value
+        spec |= {"discount": self.guide.discount, "self_play": self.guide.self_play}
+        return spec, nested("policy", arrays) | value
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:

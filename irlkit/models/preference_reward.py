@@ -34,7 +34,7 @@ class PreferenceReward(Reward):
     comparisons: Comparisons | None
     """Those that it was fitted to and that are of its run's demonstrations, so that it can be judged on others."""
     ending = AS_THE_FINAL_STATE
-    """A cap and a bonus. A step in a final state is paid min(that state's reward, cap) + bonus."""
+    """A cap and a bonus. A step in a final state gets min(that state's reward, cap) + bonus."""
 
     def on_ending(self, final_observations: Leaves) -> np.ndarray:
         return self.ending_values(final_observations, DEFAULT_DISCOUNT)
@@ -69,10 +69,8 @@ class PreferenceReward(Reward):
 
     def _restore_shared(self, arrays: Arrays) -> Self:
         stored = part("comparisons", arrays)
-        self.idle_actions, self.comparisons = (
-            part("idle_actions", arrays),
-            Comparisons(**stored) if stored else None,
-        )
+        self.idle_actions = part("idle_actions", arrays)
+        self.comparisons = Comparisons(**stored) if stored else None
         self.ending = arrays.get("ending", AS_THE_FINAL_STATE).reshape(2)
         return self
 
@@ -138,7 +136,7 @@ class RewardEnsemble(nn.Module):
 class EnsembleReward(PreferenceReward):
     """The mean of the members' standardised outputs, less a penalty far from the compared steps.
 
-    What networks say there is chance, and a solver would go wherever they happen to rise.
+    The networks are arbitrary there, and a solver would exploit them.
     """
 
     kind: ClassVar[str] = "ensemble-reward"
@@ -190,10 +188,8 @@ class EnsembleReward(PreferenceReward):
 
     @classmethod
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
-        form, weights = (
-            (schema.observation_space, schema.action_space, spec["reads"]),
-            part("ensemble", arrays),
-        )
+        form = (schema.observation_space, schema.action_space, spec["reads"])
+        weights = part("ensemble", arrays)
         if spec["members"] != len(weights["mean"]) or spec["members"] > len(weights):
             raise ValueError("its ensemble has another size than its weights")
         own = UserNetwork.restored(spec, input_space(*form))
@@ -201,7 +197,7 @@ class EnsembleReward(PreferenceReward):
         def build() -> RewardEnsemble:
             return RewardEnsemble(*form, spec["hidden"], spec["members"], own and own.make)
 
-        if own:  # The user's module may hold more than its weights, so it is built in earnest.
+        if own:  # The user's module may hold more than its weights, so it is initialised as usual.
             with seeded(0):
                 ensemble = build()
             ensemble.load_state_dict(as_tensors(weights))

@@ -12,7 +12,7 @@ from irlkit.evaluation.episodes import PlayedEpisodes
 from irlkit.evaluation.judging import Judgement
 from irlkit.evaluation.returns import Evaluation
 from irlkit.plots.rewards import position_of
-from irlkit.plots.style import EXPERT, LEARNER, MUTED, NothingToDraw, axes, down_the_side, labelled, legend
+from irlkit.plots.style import EXPERT, LEARNER, MUTED, NothingToDraw, axes, label_rows, labelled, legend
 
 _EPISODES, _MAX_STEPS, _MAX_ROWS, _MAX_NUMBERS = 6, 2000, 15, 400
 
@@ -27,19 +27,18 @@ def performance(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
         expert = evaluation.expert_measures.get("success")
     if not np.isfinite(mean):
         raise NothingToDraw("The returns are not finite numbers.")
-    others = ({} if expert is None else {"expert": expert}) | evaluation.baselines[measure].fillna(0)[
-        ::-1
-    ].to_dict()
+    trivial = evaluation.baselines[measure].fillna(0)[::-1].to_dict()
+    others = trivial if expert is None else {"expert": expert} | trivial
     ax = axes(ax)
-    rows = down_the_side(ax, ["this policy", *others])
+    rows = label_rows(ax, ["this policy", *others])
     if measure == "return":
         returns = evaluation.episodes["return"]
         spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(returns))
         ax.scatter(returns, spread, 10, LEARNER, alpha=0.3, linewidth=0, rasterized=True)
     else:
         ax.set_xlim(-0.04, 1.04)
-    reach = np.abs(np.subtract(interval or (mean, mean), mean))[:, None]
-    ax.errorbar(mean, 0, xerr=reach, fmt="o", color=LEARNER, capsize=5, markersize=8)
+    errors = np.abs(np.subtract(interval or (mean, mean), mean))[:, None]
+    ax.errorbar(mean, 0, xerr=errors, fmt="o", color=LEARNER, capsize=5, markersize=8)
     ax.scatter(
         list(others.values()), rows[1:], 64, [EXPERT if name == "expert" else MUTED for name in others]
     )
@@ -104,7 +103,7 @@ def feature_counts(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
         raise NothingToDraw("This judgement has no counts of a reward's features.")
     counts, ax = judgement.tables["feature counts"], axes(ax)
     counts = counts.iloc[np.sort(np.argsort(-counts.abs().max(axis=1).to_numpy(), kind="stable")[:_MAX_ROWS])]
-    rows = down_the_side(ax, counts.index)
+    rows = label_rows(ax, counts.index)
     bars = [
         ax.barh(rows + shift, counts[side], 0.4, color=colour)
         for side, shift, colour in zip(counts, (-0.2, 0.2), (EXPERT, LEARNER), strict=True)

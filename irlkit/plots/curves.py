@@ -15,7 +15,7 @@ from irlkit.plots.style import (
     MUTED,
     NothingToDraw,
     axes,
-    down_the_side,
+    label_rows,
     labelled,
     legend,
     text,
@@ -44,10 +44,8 @@ def learning_curve(
     def shared(column: str) -> bool:
         return all(column in run.metrics and run.metrics[column].count() > 1 for run in named.values())
 
-    measure, progress = (
-        measure or next(filter(shared, _MEASURES), None),
-        next(filter(shared, _PROGRESS), None),
-    )
+    measure = measure or next(filter(shared, _MEASURES), None)
+    progress = next(filter(shared, _PROGRESS), None)
     if measure is None or progress is None or not shared(measure):
         raise NothingToDraw(
             f"There is no curve of {measure or 'learning'} in the metrics of {', '.join(named)}."
@@ -103,7 +101,7 @@ def scores(summary: pd.DataFrame, demos: str | None = None, *, ax: Axes | None =
     if (rows := rows.dropna(subset=measure)).empty:
         raise NothingToDraw("No run has a score or a return.")
 
-    def reach(part: pd.DataFrame) -> np.ndarray:
+    def errors(part: pd.DataFrame) -> np.ndarray:
         return np.array(
             [part[measure] - part[f"{measure}_low"], part[f"{measure}_high"] - part[measure]]
         ).clip(0)
@@ -112,8 +110,8 @@ def scores(summary: pd.DataFrame, demos: str | None = None, *, ax: Axes | None =
     if rows["episodes"].nunique() <= 1:
         ax.errorbar(
             rows[measure],
-            down_the_side(ax, rows["method"]),
-            xerr=reach(rows),
+            label_rows(ax, rows["method"]),
+            xerr=errors(rows),
             fmt="o",
             color=LEARNER,
             capsize=3,
@@ -128,7 +126,7 @@ def scores(summary: pd.DataFrame, demos: str | None = None, *, ax: Axes | None =
             "marker": _MARKERS[number % len(_MARKERS)],
         }
         keys[method] = ax.errorbar(
-            part["episodes"].astype(int), part[measure], yerr=reach(part), capsize=3, **style
+            part["episodes"].astype(int), part[measure], yerr=errors(part), capsize=3, **style
         )
     ax.set_xscale("log")
     ax.set_xticks(counts := sorted(set(rows["episodes"])), [f"{count:,}" for count in counts])

@@ -19,7 +19,7 @@ from irlkit.plots.style import (
     MUTED,
     NothingToDraw,
     axes,
-    down_the_side,
+    label_rows,
     labelled,
     legend,
     scale_for,
@@ -38,19 +38,19 @@ def weights(run: Run, *, ax: Axes | None = None) -> Axes:
     if not has_weights(run):
         raise NothingToDraw(f"This run of {run.algorithm} has no weights.")
     ax, table, count = axes(ax), largest_weights(run, _MOST_ROWS), len(run.summary())
-    rows = down_the_side(ax, table.index)
-    sure = table["low"].notna().to_numpy() if "low" in table else np.zeros(len(table), bool)
+    rows = label_rows(ax, table.index)
+    has_interval = table["low"].notna().to_numpy() if "low" in table else np.zeros(len(table), bool)
     ax.axvline(0, color=MUTED, linewidth=0.8)
     keys: dict[str, Any] = {}
-    if sure.any():
-        known = table[sure]
-        reach = known["high"] - known["weight"]
+    if has_interval.any():
+        known = table[has_interval]
+        errors = known["high"] - known["weight"]
         keys["with 95% interval"] = ax.errorbar(
-            known["weight"], rows[sure], xerr=reach, fmt="o", color=LEARNER, capsize=3
+            known["weight"], rows[has_interval], xerr=errors, fmt="o", color=LEARNER, capsize=3
         )
-    if not sure.all():
+    if not has_interval.all():
         keys["no interval can be given"] = ax.scatter(
-            table["weight"][~sure], rows[~sure], facecolor="white", edgecolor=LEARNER
+            table["weight"][~has_interval], rows[~has_interval], facecolor="white", edgecolor=LEARNER
         )
     legend(ax, keys.values(), keys)
     return labelled(
@@ -66,7 +66,7 @@ def inputs(judgement: Judgement, *, ax: Axes | None = None) -> Axes:
     if "inputs" not in judgement.tables:
         raise NothingToDraw("This judgement does not say which inputs matter.")
     ax, shares = axes(ax), judgement.tables["inputs"]["share"][:_MOST_ROWS]
-    ax.barh(down_the_side(ax, shares.index), shares, color=LEARNER)
+    ax.barh(label_rows(ax, shares.index), shares, color=LEARNER)
     return labelled(ax, "share of the variation", "input", "What the reward depends on")
 
 
@@ -137,7 +137,7 @@ def distance_matrix(distances: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     for (row, column), value in np.ndenumerate(matrix) if len(names) <= 10 else ():
         label, colour = "none" if np.isnan(value) else f"{value:.2f}", "white" if value < 0.55 else "black"
         ax.text(column, row, label, ha="center", va="center", color=colour)
-    ax.set_xticks(down_the_side(ax, names), [text(name) for name in names], rotation=30, ha="right")
+    ax.set_xticks(label_rows(ax, names), [text(name) for name in names], rotation=30, ha="right")
     ax.figure.colorbar(picture, ax=ax, label="0 the same, 0.71 unrelated, 1 opposite")
     return labelled(ax, "reward", "reward", f"{distances['metric'].iloc[0].upper()} distance")
 

@@ -83,7 +83,7 @@ def legend(ax: Axes, handles: Iterable[Any], names: Iterable[object]) -> None:
     )
 
 
-def down_the_side(ax: Axes, names: Iterable[object]) -> np.ndarray:
+def label_rows(ax: Axes, names: Iterable[object]) -> np.ndarray:
     """Label a row for each name, from the top, and return their positions."""
     labels = list(map(text, names))
     ax.set_yticks(np.arange(len(labels)), labels)

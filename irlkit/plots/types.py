@@ -1,4 +1,4 @@
-"""Who is of which type, and when."""
+"""The latent type of each episode, or of each step."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -30,16 +30,14 @@ def types(run: Run, demos: Demos | None = None, *, ax: Axes | None = None) -> Ax
         places = np.linspace(0, len(posterior), min(len(posterior), _MOST_ROWS) + 1).astype(int)
         ax.stackplot(places, posterior[places.clip(max=len(posterior) - 1)].T, colors=colours, step="post")
         ax.margins(0)
-        return labelled(ax, "episodes, sorted by type", "probability", "Who is which")
+        return labelled(ax, "episodes, sorted by type", "probability", "The type of each episode")
     steps = fitted.posterior(demos, steps=True)
-    episode, time = (
-        steps.index.get_level_values("episode").factorize()[0],
-        steps.index.get_level_values("step"),
-    )
+    episode = steps.index.get_level_values("episode").factorize()[0]
+    time = steps.index.get_level_values("step")
     down, across = 1 + episode.max() // _MOST_SWITCHING_ROWS, 1 + time.max() // _MOST_COLUMNS
     picture, kept = np.zeros((1 + episode.max() // down, 1 + time.max() // across, 4)), episode % down == 0
     picture[episode[kept] // down, time[kept] // across] = (steps.to_numpy()[kept] @ colours).clip(0, 1)
     ax.imshow(
         picture, aspect="auto", interpolation="nearest", extent=(0, time.max() + 1, len(picture) * down, 0)
     )
-    return labelled(ax, "step", "episode", "Who is which, and when")
+    return labelled(ax, "step", "episode", "The type at each step")

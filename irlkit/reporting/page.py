@@ -114,10 +114,8 @@ def _section(name: str, judgement: Judgement) -> dict[str, Any]:
             tables[title + cut] = (
                 table.nlargest(_MOST_ROWS, "demonstrated") if cut and "demonstrated" in table else table
             )[:_MOST_ROWS]
-    if judgement.evaluation and len(judgement.evaluation.measures):
-        measures = judgement.evaluation.measures.rename_axis("measure")
-    else:
-        measures = None
+    played = judgement.evaluation
+    measures = played.measures.rename_axis("measure") if played and len(played.measures) else None
     return {
         "name": name,
         "measures": measures,
@@ -167,15 +165,17 @@ def _comparison(judgements: dict[str, Judgement]) -> Overview:
     }
     table = pd.DataFrame(rows).drop(["95% interval", "its 95% interval"], errors="ignore").rename_axis("")
     runs = {name: each.context.run for name, each in judgements.items() if each.context.run}
-    practised = {name: run for name, run in runs.items() if "return" in run.metrics}
+    trained = {name: run for name, run in runs.items() if "return" in run.metrics}
     pictures = list(_distance_matrix(judgements))
-    if len(practised) > 1 and len({run.env for run in practised.values()}) == 1:
+    if len(trained) > 1 and len({run.env for run in trained.values()}) == 1:
         pictures += drawn(
-            partial(plots.learning_curve, practised), "Returns while training, exploration included."
+            partial(plots.learning_curve, trained), "Returns while training, exploration included."
         )
-    yardsticks = {each.evaluation.expert_return for each in judgements.values() if each.evaluation} - {None}
+    expert_returns = {each.evaluation.expert_return for each in judgements.values() if each.evaluation} - {
+        None
+    }
     caution = ["These runs had different experts, so compare their returns and not their scores."]
-    return Overview({"Side by side": table}, pictures, caution * (len(yardsticks) > 1))
+    return Overview({"Side by side": table}, pictures, caution * (len(expert_returns) > 1))
 
 
 def _distance_matrix(judgements: dict[str, Judgement]) -> Iterator[Picture]:

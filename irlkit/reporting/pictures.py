@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 
 from irlkit import plots
 from irlkit.errors import IrlkitError
+from irlkit.evaluation.animation import record_gif
 from irlkit.evaluation.candidates import env_table
 from irlkit.evaluation.judging import Judgement
-from irlkit.evaluation.replay import record_gif
 from irlkit.plots.style import NothingToDraw
 from irlkit.rollout import episode_seeds
 from irlkit.runs.display import has_weights

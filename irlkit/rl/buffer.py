@@ -204,9 +204,6 @@ class ReplayBuffer:
             returns, discount**lengths * ~self._terminated[window[-1]], self._next[window[-1]], lengths
         )
 
-    def next_rows(self, rows: np.ndarray) -> np.ndarray:
-        return self._next[rows]
-
     def earlier(self, rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows that many steps back or, if that is sooner, at their episodes' start; and how far back they are."""
         distance = np.zeros(len(rows), int)

@@ -55,7 +55,7 @@ class DQNOptions(OffPolicyOptions):
     exploration_share: float = Field(default=0.15, ge=0, le=1)
     """The share of the steps over which that chance falls from 1."""
     temperature: NonNegativeFloat = 0.05
-    """With a list of choices: of the softmax over their values that explores, as a share of the largest reward."""
+    """With a list of choices: the temperature of softmax exploration, as a share of the largest reward."""
     memory_size: NonNegativeInt = 0
     """The width of an LSTM. With one, this is drqn."""
     burn_in: NonNegativeInt = 8
@@ -107,9 +107,7 @@ class QNetwork(nn.Module):
         self.policy = policy
         self.trunk, self.advantages = policy.body[:-3], policy.body[-3:]
         width = policy.layers[-2:][0].in_features
-        # The scores of a list of choices are the values themselves, as in the DRRN.
-        has_value = dueling and not policy.has_choices
-        self.value = mlp(width, policy.hidden[-1:], 1, policy.activation) if has_value else None
+        self.value = mlp(width, policy.hidden[-1:], 1, policy.activation) if dueling else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Q-values for inputs of (steps, size) or, from an empty memory, of (sequences, time, size)."""
@@ -148,14 +146,20 @@ class DQN(OffPolicyLearner):
     Options: ClassVar[type[DQNOptions]] = DQNOptions
     options: DQNOptions
     style = "greedy"
-    transient = ("_lstm_state", "network")  # The Q-network holds the policy's.
+    transient = ("_lstm_state", "_temperature", "_scales_by_largest", "network")  # q_network holds the last.
 
     def __init__(
         self, *args: Any, demo_bonus: float = BONUS, weight_decay: float = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         options = self.options
-        self.q_network = QNetwork(self.network, options.dueling).to(self.device)
+        # With a list of choices it is the DRRN, which differs in three ways. Its scores are the values themselves,
+        # it explores by a softmax, and its rewards are divided by the largest so far: in units of the usual step's
+        # cost, Huber's loss would take a game's rare ending for an outlier.
+        is_drrn = self.network.has_choices
+        self._temperature = options.temperature if is_drrn else None
+        self._scales_by_largest = is_drrn and not self.is_fine_tuning
+        self.q_network = QNetwork(self.network, options.dueling and not is_drrn).to(self.device)
         self.target_network = copy.deepcopy(self.q_network).requires_grad_(False)
         self.optimizer = torch.optim.Adam(self.q_network.parameters(), weight_decay=weight_decay, fused=True)
         self.follow_schedule(self.optimizer)
@@ -174,8 +178,8 @@ class DQN(OffPolicyLearner):
         tensors = as_tensors(obs, self.device)
         features, self._lstm_state = self.network.features(tensors, self._lstm_state, starts)
         advantages = masked(self.network.body(features), tensors.get(MASK)).cpu().numpy()
-        if self.network.has_choices:  # The Gumbel-max trick.
-            advantages = advantages + self.options.temperature * self.rng.gumbel(size=advantages.shape)
+        if self._temperature is not None:  # The Gumbel-max trick.
+            advantages = advantages + self._temperature * self.rng.gumbel(size=advantages.shape)
         explores = self.rng.random(len(starts)) < self.epsilon
         indices = np.where(
             explores, self.rng.integers(advantages.shape[1], size=len(starts)), advantages.argmax(1)
@@ -184,8 +188,7 @@ class DQN(OffPolicyLearner):
         return made_available(self.network.action_space, obs.get(MASK), actions, self.rng), {}
 
     def update(self, batch: Batch, progress: float, reward: Reward | None = None) -> Metrics:
-        if self.network.has_choices and not self.is_fine_tuning:
-            # In units of the usual step's cost, Huber's loss would take a story's rare ending for an outlier.
+        if self._scales_by_largest:
             largest = float(np.abs(relabel(batch, reward, self.discount)).max())
             self.reward_scale = max(self.reward_scale or 0, largest) or None
         return super().update(batch, progress, reward)

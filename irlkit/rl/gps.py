@@ -207,14 +207,14 @@ class GPS(OffPolicyLearner):
             problem = ControlProblem(
                 regression.models(steps), means - actions[steps], K, self.std, present, self.discount
             )
-            # Only the first half of a trajectory teaches, since the second does not look far enough ahead.
-            teaches = present & (np.arange(options.n_step) < options.n_step / 2)[:, None]
-            controllers, is_solved = problem.solve_within(options.kl_step, teaches)
-            teaches &= is_solved
-            if teaches.any():
-                guided, precisions = (actions[steps] + controllers.k)[teaches], controllers.Q_uu[teaches]
-                metrics["loss"] = self._project(states[steps[teaches]], guided, precisions)
-                metrics["kl"] = float(problem.kl_divergence(controllers)[teaches].mean())
+            # Only the first half of a trajectory gives targets, since the second does not look far enough ahead.
+            is_target = present & (np.arange(options.n_step) < options.n_step / 2)[:, None]
+            controllers, is_solved = problem.solve_within(options.kl_step, is_target)
+            is_target &= is_solved
+            if is_target.any():
+                guided, precisions = (actions[steps] + controllers.k)[is_target], controllers.Q_uu[is_target]
+                metrics["loss"] = self._project(states[steps[is_target]], guided, precisions)
+                metrics["kl"] = float(problem.kl_divergence(controllers)[is_target].mean())
                 self._set_noise(np.maximum(precisions.mean(0).diagonal() ** -0.5, options.final_noise))
         return metrics | {"noise": float(self.std.mean())}
 

@@ -101,9 +101,9 @@ class ParameterisedActor(nn.Module):
 
     def decide(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The choice, of shape (N, 1), and the parameters within their bounds."""
-        return self.split(outputs)[0].argmax(1, keepdim=True), self.split(outputs.clamp(self.low, self.high))[
-            1
-        ]
+        scores, _ = self.split(outputs)
+        _, parameters = self.split(outputs.clamp(self.low, self.high))
+        return scores.argmax(1, keepdim=True), parameters
 
 
 class ParameterisedCritic(nn.Module):

@@ -14,6 +14,8 @@ _ONES, _JUST_UNDER_ONE = np.ones(_BRANCHES), 1 - 1e-12
 
 
 class Priorities:
+    """A priority for each row of a replay buffer. Rows that hold no step have none."""
+
     def __init__(self, buffer: ReplayBuffer, alpha: float, demo_bonus: float = BONUS) -> None:
         self._buffer, self._alpha, self._demo_bonus = buffer, alpha, demo_bonus
         self._tree = SumTree(buffer.size)

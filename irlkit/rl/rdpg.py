@@ -1,7 +1,7 @@
 """Recurrent deterministic policy gradient (Heess et al., 2015): the actor μ(h) and the critic Q(h, a) read the history.
 
-Each has an LSTM of its own, trained by backpropagation through time. The critic's reads the past actions too. Where
-the paper replays whole episodes into DDPG, this replays short sequences after a burn-in, into TD3.
+Each has an LSTM of its own, trained by backpropagation through time. The critic's reads the past actions too. The
+updates are TD3's, on short replayed sequences that follow a burn-in.
 """
 
 import copy
@@ -95,8 +95,8 @@ class RecurrentCritic(nn.Module):
     def _features(self, histories: ReplayedHistories) -> Tensor:
         features = histories.extracted(self.encoder)
         state = features.new_zeros(len(features), self.memory.state_size)
-        recalled, _ = self.memory(torch.cat([features, histories.last_actions], 2), state)
-        return torch.cat([features, recalled], 2)[histories.steps]
+        memory_outputs, _ = self.memory(torch.cat([features, histories.last_actions], 2), state)
+        return torch.cat([features, memory_outputs], 2)[histories.steps]
 
 
 class RDPG(TD3):

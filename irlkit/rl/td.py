@@ -100,11 +100,11 @@ class TemporalDifferenceSolver(Stateful):
         """Learn for that many steps, from `reward` or else the environment's, and return metrics.
 
         ε falls from 1 to 0.05, and the step sizes fall with the visits. Both start anew at each call, unless it is
-        part of a longer `schedule`: the steps that are done, and the steps in all.
+        part of a longer `schedule`: the steps so far, and the steps in all.
         """
-        done, total = schedule or (0, steps)
+        steps_before, total = schedule or (0, steps)
         q_values, visits = self.q.tolist(), (self._visits * (schedule is not None)).tolist()
-        epsilon = np.maximum(0.05, 1 - (done + np.arange(steps + 1)) / (0.6 * total + 1))
+        epsilon = np.maximum(0.05, 1 - (steps_before + np.arange(steps + 1)) / (0.6 * total + 1))
         explores = (self._rng.random(steps + 1) < epsilon).tolist()
         tie_breaks = self._rng.random(steps + 1).tolist()
         known_rewards: dict[tuple[int, int, int, bool], float] = {}

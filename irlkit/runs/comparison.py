@@ -189,11 +189,11 @@ def _number(value: float, digits: int) -> str:
 
 
 def _fit(run: Run, demos: Demos | PathLike | None, digits: int) -> dict[str, str]:
-    facts, cells = (
-        run.diagnostics,
+    facts = run.diagnostics
+    cells = (
         {"Discount": f"{run.config['discount']:.{max(digits, 5)}g}"}
         if run.config.get("discount") is not None
-        else {},
+        else {}
     )
     if "discount_interval" in facts:
         interval = "{:.4g} to {:.4g}".format(*facts["discount_interval"])

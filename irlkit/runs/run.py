@@ -68,7 +68,7 @@ class Run(RunContents):
 
     @property
     def types(self) -> Types[Self]:
-        """Of maxent with `types`: their shares, weights and switches, who is which, and each as a run of its own."""
+        """Of maxent with `types`: their shares, weights and switches, each episode's type, and each type as a run."""
         return Types(self)
 
     @property

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 
 import irlkit
-from irlkit import Demos, Episode, IrlkitError, Task
-from irlkit.algorithms.dqfd import DQfDLearner, DQfDLearnerOptions, margin_loss
+from irlkit import Demos, Episode, IrlkitError, IrlkitWarning, Problem, Task
+from irlkit.algorithms.dqfd import DQfD, DQfDLearner, DQfDLearnerOptions, DQfDOptions, margin_loss
 from irlkit.rl.collector import Collector
 from tests.rl.models import seeds
 from tests.rl.worlds import gears
@@ -79,3 +79,14 @@ def test_atari_keeps_each_frame_once():
     frames = demos.steps + run.env_steps + 2
     assert 0 < run.metrics["replay_megabytes"].iloc[-1] <= frames * 84 * 84 / 1e6
     assert irlkit.evaluate("run", episodes=1).episodes["length"][0] > 40
+
+
+def test_unmarked_episodes_of_unlike_lengths_keep_their_last_reward():
+    recorded = irlkit.record("MountainCar-v0", episodes=3)
+    unmarked = [Episode(each.observations[:-1], each.actions, each.rewards) for each in recorded]
+    demos = Demos.from_episodes(unmarked, recorded.schema)
+    problem = Problem(demos, demos.transitions(), Task("MountainCar-v0"), np.random.default_rng(0))
+    with pytest.warns(IrlkitWarning, match="taken to have terminated"):
+        algorithm = DQfD(problem, DQfDOptions(steps=0))
+    algorithm.close()
+    assert len(algorithm.learner.buffer.terminations()[0]) == 3

@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -202,3 +203,18 @@ def test_no_one_direction_swamps_the_sampled_starc(seed):
     rewards = {"true": "true", "angle": lambda s, a, after: s[:, 0], "speed": lambda s, a, after: s[:, 7]}
     distances = irlkit.reward_distances(rewards, env="Reacher-v5", seed=seed)["distance"]
     assert distances.between(0.5, 0.87).all()
+
+
+def test_sampled_episodes_are_read_by_their_labels():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"episode": np.arange(300) // 10, "level": rng.choice(["a", "b", "c"], 300)})
+    log["action"] = np.where(rng.random(300) < log["level"].map({"a": 0.1, "b": 0.9, "c": 0.4}), "go", "stay")
+    demos, without_a = (
+        irlkit.Demos.from_dataframe(rows, obs="level") for rows in (log, log[log["level"] != "a"])
+    )
+    run = irlkit.fit("maxent", demos, discount=0.5)
+
+    def by_label(obs, action, next_obs):
+        return run.reward(obs, action, next_obs)
+
+    assert reward_distance(run, by_label, demos=without_a, metric="epic") == pytest.approx(0, abs=1e-6)

@@ -120,7 +120,7 @@ def test_it_gives_no_number_for_a_policy_that_leaves_the_logs():
     assert "100% of its episodes" in estimate.reason
 
 
-def test_an_ending_that_goes_on_being_paid_is_paid_until_the_horizon():
+def test_an_ending_that_goes_on_being_rewarded_counts_until_the_horizon():
     episodes = [Episode(np.arange(n + 1), np.arange(n) // (n - 1), terminated=True) for n in [2, 3, 4] * 5]
     log = Demos.from_episodes(episodes, LADDER)
     features = ObservationFeatures.fitted("step", log.transitions(), log.action_space)
@@ -140,6 +140,8 @@ def test_it_says_what_else_is_lacking():
     assert "pictures" in reason(random_demos(range(10), PICTURES))
     remembering = irlkit.fit("bc", ladder(), memory="stack", max_updates=2, holdout=0)
     assert "memory" in irlkit.estimate_return(remembering).reason
+    chunked = irlkit.fit("bc", ladder(), chunk=4, max_updates=2, holdout=0)
+    assert "chunks" in irlkit.estimate_return(chunked).reason
 
 
 def test_eval_judges_a_run_with_no_simulator(cli):

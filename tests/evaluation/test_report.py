@@ -203,3 +203,11 @@ def test_task_flags_change_each_runs_own_task(cli):
         irlkit.train("value-iteration", name, out=name)
     cli("report FrozenLake-v1 FrozenLake8x8-v1 --out r.html --episodes 2 --env-kwargs is_slippery=false")
     assert "episodes of FrozenLake8x8-v1" in page().text
+
+
+def test_a_reward_that_lacks_its_code_leaves_a_report_on_the_policy():
+    irlkit.record("Pendulum-v1", episodes=2, time_limit=60).save("demos.h5")
+    options = {"features": lambda obs: {"height": obs[0]}, "steps": 2500, "max_iterations": 1}
+    irlkit.fit("apprenticeship", "demos.h5", solver="ppo", out="run", **options)
+    (judgement,) = irlkit.report("run", "report.html", episodes=2).values()
+    assert "only the policy is judged" in " ".join(judgement.gaps)

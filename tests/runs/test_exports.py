@@ -153,7 +153,7 @@ def test_a_grids_or_a_routes_policy_becomes_a_table(task):
 
 def test_an_export_that_acts_otherwise_is_not_written(monkeypatch):
     monkeypatch.setattr("irlkit.runs.exports.sb3._fill", lambda *_: None)
-    with pytest.raises(IrlkitError, match="acted otherwise on"):
+    with pytest.raises(IrlkitError, match="chose other actions for"):
         irlkit.export_policy(clone_of(lopsided()), "policy.zip")
     assert not list(Path().iterdir())
 

@@ -168,9 +168,9 @@ def _log_likelihoods(policy: Policy, training: Transitions, test: Transitions) -
         return None
     counts = np.bincount(training.expert_acts[""] - space.start, minlength=int(space.n)) + 0.5
     taken = test.expert_acts[""] - space.start
-    return float(np.log(probabilities[np.arange(len(test)), taken]).mean()), float(
-        np.log(counts / counts.sum())[taken].mean()
-    )
+    by_policy = np.log(probabilities[np.arange(len(test)), taken]).mean()
+    by_frequency = np.log(counts / counts.sum())[taken].mean()
+    return float(by_policy), float(by_frequency)
 
 
 def _actions_along(policy: Policy, steps: Transitions) -> Leaves:

@@ -153,10 +153,8 @@ def check_coverage(context: EvalContext, results: CheckResults, played: Demos | 
         low, high = expert.min(), expert.max()
         table = pd.DataFrame({"lowest shown": low, "highest shown": high}).rename_axis("input")
         if played:
-            values, margin = (
-                observed_columns(played.transitions(), names).loc[:, continuous],
-                (high - low) / 20,
-            )
+            values = observed_columns(played.transitions(), names).loc[:, continuous]
+            margin = (high - low) / 20
             outside = (values < low - margin) | (values > high + margin)
             table["policy's time outside"] = outside.mean()
             if (share := outside.any(axis=1).mean()) > _OFTEN_OUTSIDE:

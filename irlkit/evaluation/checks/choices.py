@@ -33,7 +33,7 @@ _FOLDS = 4
 _BETAS = np.append(0, np.geomspace(1e-2, 1e4, 43))
 _SMALL_MODEL = 20_000
 _STEPS_A_WEIGHT = 20
-"""With this many steps for each weight, a fit cannot flatter itself much."""
+"""With this many steps for each weight, a fit cannot overfit much."""
 _LEAST_SPAN = {"log-likelihood": 1e-12, "action agreement": 0.2}
 
 
@@ -344,7 +344,7 @@ def _cloned(context: EvalContext, choices: Choices, fold: Fold, counts: np.ndarr
 
 
 def _three_standard_errors(differences: np.ndarray, episode: np.ndarray) -> float:
-    """Return three standard errors of the mean, clustered by episode or, if those are few, by ten stretches."""
+    """Return three standard errors of the mean, clustered by episode or, if those are few, by ten blocks of steps."""
     cluster = np.unique(episode, return_inverse=True)[1]
     if cluster.max() < 4:
         cluster = np.arange(len(cluster)) * min(10, len(cluster)) // len(cluster)

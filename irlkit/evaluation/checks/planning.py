@@ -13,7 +13,7 @@ from irlkit.evaluation.candidates import EnvTable
 from irlkit.evaluation.checks import GOOD, Answer, CheckResults, result_of
 from irlkit.evaluation.checks.choices import Boltzmann, Fold, route_policy
 from irlkit.evaluation.context import EvalContext
-from irlkit.evaluation.regret import UNTRAINED_PLANS, Yardstick, constant_policy, planned_returns
+from irlkit.evaluation.regret import UNTRAINED_PLANS, PolicyScorer, constant_policy, planned_returns
 from irlkit.models.reward import Reward
 from irlkit.tabular.indexed import IndexedTransitions, destinations
 from irlkit.tabular.planning import Resolvent, policy_iteration
@@ -30,11 +30,11 @@ _MAX_TRIPS = 100
 
 def check_regret(context: EvalContext, results: CheckResults, table: EnvTable, where: str = "") -> Answer:
     assert context.reward
-    model, yardstick = table.model, Yardstick(table.model.mdp, table.rewards, context.discount)
+    model, scorer = table.model, PolicyScorer(table.model.mdp, table.rewards, context.discount)
     returns = planned_returns(
-        context.reward, model, yardstick, context.seed, 1 if results.brief else UNTRAINED_PLANS
+        context.reward, model, scorer, context.seed, 1 if results.brief else UNTRAINED_PLANS
     )
-    scores = {name: yardstick.score(value) for name, value in returns.items()}
+    scores = {name: scorer.score(value) for name, value in returns.items()}
     if np.isnan(score := scores["reward"]):
         return Answer.unchecked(f"By the true reward{where}, a trivial policy is as good as any.")
     meaning = "The true return that is lost by planning on it: 0 is none, and 1 is as much as a trivial policy loses."
@@ -45,10 +45,10 @@ def check_regret(context: EvalContext, results: CheckResults, table: EnvTable, w
         "where 1 is optimal and 0 is a trivial policy."
     )
     if min(score, scores["constant"]) >= PLANS_WELL and not where:
-        evidence += " So does a constant reward, which shows that this task asks little of one."
+        evidence += " So does a constant reward, so this task is a weak test of a reward."
     if result_of(score) == "no":
         negated = -reward_table(context.reward, model.mdp, model.index, context.discount)
-        if (negated_score := yardstick.score(yardstick.value_of_plan(negated))) >= PLANS_WELL:
+        if (negated_score := scorer.score(scorer.value_of_plan(negated))) >= PLANS_WELL:
             return Answer("no", f"{evidence} Its negative scores {negated_score:.2f}.", "backwards")
     return Answer(result_of(score, PLANS_WELL), evidence)
 
@@ -60,14 +60,14 @@ def expert_score(context: EvalContext, table: EnvTable) -> float:
     mdp = table.model.mdp
     if mdp.available.shape != context.model.mdp.available.shape:
         return np.nan
-    yardstick = Yardstick(mdp, table.rewards, context.discount, _starts_of(mdp, context.choices))
-    return _score_of_choices(yardstick, context.choices)
+    scorer = PolicyScorer(mdp, table.rewards, context.discount, _starts_of(mdp, context.choices))
+    return _score_of_choices(scorer, context.choices)
 
 
-def _score_of_choices(yardstick: Yardstick, steps: IndexedTransitions) -> float:
+def _score_of_choices(scorer: PolicyScorer, steps: IndexedTransitions) -> float:
     """Score the expert's choices, taking it to be optimal wherever it was never seen."""
-    optimal = policy_iteration(yardstick.mdp, yardstick.rewards, yardstick.discount).policy
-    return yardstick.score(yardstick.value(completed(optimal, steps.state, steps.action)))
+    optimal = policy_iteration(scorer.mdp, scorer.rewards, scorer.discount).policy
+    return scorer.score(scorer.value(completed(optimal, steps.state, steps.action)))
 
 
 def _starts_of(mdp: TabularMDP, steps: IndexedTransitions) -> np.ndarray:
@@ -94,8 +94,8 @@ def check_reproduction(
     def arrival(sign: float) -> float:
         if goals is None:
             return np.inf
-        yardstick = Yardstick(mdp, goals[0], context.discount, start_weights(context))
-        return yardstick.score(yardstick.value_of_plan(sign * table)) / goals[1]
+        scorer = PolicyScorer(mdp, goals[0], context.discount, start_weights(context))
+        return scorer.score(scorer.value_of_plan(sign * table)) / goals[1]
 
     meaning = "The overlap of its plan's state occupancy with the expert's, where 0 is a random policy's."
     results.add("visit overlap", meaning, visits, trivial=trivial, chance=0)
@@ -225,7 +225,7 @@ def goal_rewards(context: EvalContext) -> tuple[np.ndarray, float] | None:
     goals = (_arrivals(context) - Resolvent(mdp, mdp.uniform_policy, context.discount).visits(starts)).clip(0)
     if not goals.any():
         return None
-    score = _score_of_choices(Yardstick(mdp, goals, context.discount, starts), steps)
+    score = _score_of_choices(PolicyScorer(mdp, goals, context.discount, starts), steps)
     return (goals, score) if score >= 0.5 else None
 
 
@@ -234,10 +234,8 @@ def _check_routes(context: EvalContext, results: CheckResults, folds: list[Fold]
     assert context.model
     assert context.choices
     steps, rng = context.choices, context.rng("routes")
-    next_states, ends = (
-        successors(context.model.mdp),
-        destinations(steps, context.model.mdp, context.model.index),
-    )
+    next_states = successors(context.model.mdp)
+    ends = destinations(steps, context.model.mdp, context.model.index)
     figures = []
     for fold in folds:
         policy = route_policy(context, context.table_of(fold.reward))

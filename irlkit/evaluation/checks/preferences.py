@@ -1,4 +1,4 @@
-"""Does a reward from comparisons predict answers about other episodes, and does optimising it do better than they?"""
+"""Does a reward from comparisons predict held-out answers, and does optimising it beat the demonstrations?"""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ _GIVE_SOME = "Give answers about other episodes with --comparisons FILE."
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """Answered pairs of episodes that a fit did not compare, and a's lead over b by that fit."""
+    """Answered pairs of episodes that a fit did not compare, and how much more return that fit gives to a than to b."""
 
     demos: Demos
     pairs: Comparisons
@@ -103,7 +103,7 @@ def _has_rewards(demos: Demos | None) -> TypeGuard[Demos]:
 def _not_compared(
     context: EvalContext, reward: PreferenceReward, demos: Demos, fitted: Demos | None, pairs: Comparisons
 ) -> HeldOut:
-    """Stretches of one episode overlap and resemble each other, so an episode that the fit compared is left out."""
+    """Segments of one episode overlap and resemble each other, so an episode that the fit compared is left out."""
     is_new = np.ones(len(demos), bool)
     if fitted:
         ids = fitted.table["id"]
@@ -189,7 +189,7 @@ def _answer(
     if low > 0.5:
         return Answer("partly", evidence)
     if high >= PREDICTS_WELL:
-        return Answer.unchecked(f"So few pairs leave it open. {evidence}")
+        return Answer.unchecked(f"There are too few pairs to decide. {evidence}")
     return Answer("no", evidence, "backwards" if high < 0.5 else None)
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from irlkit.algorithms.offline import blocks
 from irlkit.data.batch import Batch
 from irlkit.data.demos import Demos
-from irlkit.data.spaces import scalar_count
+from irlkit.data.transitions import Transitions
 from irlkit.evaluation.candidates import constants, untrained
 from irlkit.evaluation.canonical import mean_rewards
 from irlkit.evaluation.checks import Answer, CheckResults
@@ -24,7 +25,7 @@ _UNTRAINED, _FEW_UNTRAINED, _DRAWS = 29, 9, 8
 
 @dataclass(frozen=True, eq=False)
 class Returns:
-    """What one reward pays for each kind of episode."""
+    """One reward's returns, for each kind of episode."""
 
     running: dict[str, np.ndarray]
     """(episodes, time): the sum so far."""
@@ -65,7 +66,7 @@ class RankingTest:
     def __init__(self, context: EvalContext, rollouts: Rollouts, baselines: dict[str, Demos]) -> None:
         self._discount, self._horizons, self.baselines = context.discount, rollouts.horizons, baselines
         self._kinds = ({EXPERT: rollouts.demos} if rollouts.demos else {}) | baselines
-        self._batches = {kind: _in_batches(demos) for kind, demos in self._kinds.items()}
+        self._batches = {kind: _in_batches(demos.transitions()) for kind, demos in self._kinds.items()}
         self._lengths = {
             kind: np.minimum(demos.lengths, self._horizons) for kind, demos in self._kinds.items()
         }
@@ -81,9 +82,8 @@ class RankingTest:
         for kind, demos in self._kinds.items():
             rewards = np.concatenate([relabel(batch, reward, discount=0) for batch in self._batches[kind]])
             extremes += [rewards.min(), rewards.max()]
-            if (
-                "s'" in reward.reads
-            ):  # Sums of a shaped reward are only comparable once the shaping is taken out.
+            # Sums of a shaped reward are only comparable once the shaping is taken out.
+            if "s'" in reward.reads:
                 rewards += np.concatenate([self._shaping(reward, batch) for batch in self._batches[kind]])
             running[kind], endings[kind] = self._running(demos, rewards), np.zeros(len(demos))
             if (ended := demos.table["terminated"] & (demos.lengths <= self._horizons)).any():
@@ -96,7 +96,7 @@ class RankingTest:
         return Returns(running, endings, self._lengths, bool(is_constant))
 
     def true_returns(self) -> np.ndarray | None:
-        """Return those of the baselines, or None if the environment pays nothing that tells them apart."""
+        """Return the baselines' true returns, or None if they are unknown or all equal."""
         if not all(demos.table["has_rewards"].all() for demos in self.baselines.values()):
             return None
         returns = np.concatenate(
@@ -116,19 +116,15 @@ class RankingTest:
         return sums.cumsum(1)
 
 
-def _in_batches(demos: Demos) -> list[Batch]:
-    """Cut the steps into batches that are small enough for a network."""
-    steps, size = demos.transitions(), max(1, 2**22 // max(64, scalar_count(demos.observation_space)))
-    return [steps[start : start + size].batch() for start in range(0, len(steps), size)]
+def _in_batches(steps: Transitions) -> list[Batch]:
+    return [steps[rows].batch() for rows in blocks(steps)]
 
 
 def check_ranking(context: EvalContext, results: CheckResults, test: RankingTest, truth: bool) -> Answer:
     reward = context.reward
     assert reward
-    rng, count = (
-        context.rng("controls"),
-        _FEW_UNTRAINED if context.choices or has_images(reward.observation_space) else _UNTRAINED,
-    )
+    rng = context.rng("controls")
+    count = _FEW_UNTRAINED if context.choices or has_images(reward.observation_space) else _UNTRAINED
     own, fixed = test.returns(reward), [test.returns(each) for each in constants(reward)]
     controls = [test.returns(untrained(reward, rng, test.sample)) for _ in range(count)]
     if truth and (true_returns := test.true_returns()) is not None:
@@ -173,8 +169,8 @@ def check_ranking(context: EvalContext, results: CheckResults, test: RankingTest
     wins = by_episode[0]
     evidence = f"By it, {which} earns more than worse behaviour in {wins:.0%} of pairs."
     # Many an untrained reward wins every pair of episodes by a rough trend. Single steps tell them apart.
-    merit, _, *untrained_merits = by_step + by_episode - 1
-    bar = np.quantile(untrained_merits, 0.9)
+    score, _, *untrained_scores = by_step + by_episode - 1
+    threshold = np.quantile(untrained_scores, 0.9)
     is_more_than_length = at_equal_length[0] >= 0.75 and at_equal_length[0] > np.quantile(
         at_equal_length[2:], 0.9
     )
@@ -188,16 +184,16 @@ def check_ranking(context: EvalContext, results: CheckResults, test: RankingTest
         return Answer("partly", evidence, "length")
     if own.is_constant:
         return Answer("no", "It is constant, so it prefers nothing.")
-    if wins <= 1 - _RANKS_WELL and -merit > bar:
-        return Answer("no", f"{evidence} Its negative ranks them rightly.", "backwards")
+    if wins <= 1 - _RANKS_WELL and -score > threshold:
+        return Answer("no", f"{evidence} Its negative ranks them correctly.", "backwards")
     if TRIVIAL in groups and (over_trivial := own.wins([TRIVIAL])) < 0.5:
         return Answer(
             "no", f"{evidence} But it prefers a trivial policy to the expert in {1 - over_trivial:.0%}."
         )
-    equals = np.count_nonzero(np.array(untrained_merits) >= merit)
+    equals = np.count_nonzero(np.array(untrained_scores) >= score)
     evidence += f" It beats {count - equals} of {count} untrained rewards at that."
-    if wins >= _RANKS_WELL and merit > np.median(untrained_merits):
-        return Answer("yes" if merit > bar else "partly", evidence)
+    if wins >= _RANKS_WELL and score > np.median(untrained_scores):
+        return Answer("yes" if score > threshold else "partly", evidence)
     return Answer("partly" if wins > _RANKS_BETTER and not equals else "no", evidence)
 
 

@@ -97,11 +97,11 @@ def check_stability(context: EvalContext, results: CheckResults, refits: int) ->
     metric: Metric = "starc" if context.choices or demos.has_actions else "epic"
     own = space.canonical(context.reward, (metric,))[metric]
     seed = context.config["seed"]
-    trials = {"other seeds": [(demos, seed + 1 + each) for each in range(-(-refits // 2))]}
+    variations = {"other seeds": [(demos, seed + 1 + each) for each in range(-(-refits // 2))]}
     if len(demos) > 1:
         resamples = (demos[rng.integers(len(demos), size=len(demos))] for _ in range(refits))
-        trials["resampled episodes"] = [(each, seed) for each in resamples]
-    for kind, pairs in trials.items():
+        variations["resampled episodes"] = [(each, seed) for each in resamples]
+    for kind, pairs in variations.items():
         distances = []
         with (
             results.attempt(f"Fitting again with {kind}"),

@@ -13,7 +13,7 @@ from irlkit.evaluation.candidates import RewardLike, as_reward
 from irlkit.evaluation.checks import Answer, CheckResults, result_of
 from irlkit.evaluation.checks.planning import PLANS_WELL
 from irlkit.evaluation.context import EvalContext
-from irlkit.evaluation.regret import Yardstick
+from irlkit.evaluation.regret import PolicyScorer
 from irlkit.models.reward import Reward
 from irlkit.tabular.fitted_model import FittedModel
 from irlkit.tabular.reward import Edges, reward_table
@@ -56,8 +56,8 @@ def check_transfer(
 
     def score(world: World) -> float:
         own, true = (world.table(each, model, discount) for each in rewards)
-        yardstick = Yardstick(world.mdp, true, discount, world.starts)
-        return yardstick.score(yardstick.value_of_plan(own))
+        scorer = PolicyScorer(world.mdp, true, discount, world.starts)
+        return scorer.score(scorer.value_of_plan(own))
 
     scores: dict[str, list[float]] = {}
     for world in _changed_worlds(model, rewards, starts, discount, context.rng("worlds")):

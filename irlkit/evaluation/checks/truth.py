@@ -11,7 +11,7 @@ from irlkit.evaluation.distances import coverage_sample
 NEAR, FAR = 0.3, 0.5
 _UNTRAINED = 5
 _MEANINGS = {
-    "epic": "From the true reward: 0 is the same but for shaping, 0.71 unrelated, 1 opposite. A constant has none.",
+    "epic": "From the true reward: 0 is the same up to shaping, 0.71 unrelated, 1 opposite. A constant has none.",
     "starc": "The same, by the actions' advantages in these dynamics. 0 means that all policies rank alike.",
 }
 
@@ -25,11 +25,9 @@ def check_truth(context: EvalContext, results: CheckResults, table: EnvTable | N
         space, truth, sample = ExactDistance(table.model, context.discount), table.true_reward, None
     else:
         episodes = coverage_sample(context.task, context.policy, context.seed)
-        space, truth, sample = (
-            SampledDistance(episodes, context.discount, context.seed),
-            TRUE,
-            episodes.transitions()[::10],
-        )
+        space = SampledDistance(episodes, context.discount, context.seed)
+        truth = TRUE
+        sample = episodes.transitions()[::10]
     true, own = (space.canonical(each, METRICS) for each in (truth, context.reward))
     if np.isnan(true["starc"].distance(true["starc"])):
         return Answer.unchecked("The true reward is constant on the steps that could be compared.")
@@ -42,8 +40,10 @@ def check_truth(context: EvalContext, results: CheckResults, table: EnvTable | N
         beside = {"constant": np.fmin(bonus, cost), "untrained": np.median(others), "low": low, "high": high}
         results.add(f"{metric.upper()} distance", _MEANINGS[metric], value, **beside)
     if np.isnan(value):
-        return Answer("no", "It is constant, but for shaping, and the true reward is not.")
-    evidence = f"Its STARC distance is {value:.2f}, where 0 is the same but for scale and shaping, and 0.71 unrelated."
+        return Answer("no", "It is constant up to shaping, and the true reward is not.")
+    evidence = (
+        f"Its STARC distance is {value:.2f}, where 0 is the same up to scale and shaping, and 0.71 unrelated."
+    )
     return Answer(
         "yes" if value <= NEAR else "partly" if value <= FAR else "no",
         evidence,

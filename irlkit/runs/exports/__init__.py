@@ -49,8 +49,8 @@ def export_policy(run: Run | PathLike, out: PathLike, *, to: str | None = None, 
         if (share := _disagreement(policy, step, _sample_observations(run))) > _MAX_DISAGREEMENT:
             remedy = "Export to ONNX." if to == "sb3" else "Use irlkit.load_run."
             raise IrlkitError(
-                f"The exported policy acted otherwise on {share:.0%} of a sample of observations, so {out} was not "
-                f"written. {remedy}"
+                f"The exported policy chose other actions for {share:.0%} of a sample of observations, so {out} was "
+                f"not written. {remedy}"
             )
     return opener
 

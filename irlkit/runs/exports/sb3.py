@@ -138,10 +138,8 @@ def _fill(policy: Any, network: PolicyNetwork) -> None:
         first.weight.data = (first.weight.double() @ matrix).float()
     if network.style == "plain":
         if isinstance(head, GaussianHead):
-            last.weight.data, last.bias.data = (
-                (head.scale[:, None] * last.weight).float(),
-                (head.centre + head.scale * last.bias).float(),
-            )
+            last.weight.data = (head.scale[:, None] * last.weight).float()
+            last.bias.data = (head.centre + head.scale * last.bias).float()
             policy.log_std.copy_(head.log_std + head.scale.log())
         copy_weights(network.layers, linear_layers(policy.mlp_extractor.policy_net, policy.action_net))
     elif network.style == "greedy":
