@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import SyncVectorEnv
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.nn import functional
 
@@ -21,7 +20,7 @@ from irlkit.algorithms.warm_start import clone, network_of
 from irlkit.data.availability import mask_width, without_mask
 from irlkit.data.batch import Batch
 from irlkit.data.demos import Demos
-from irlkit.data.spaces import Leaves, concatenate, mismatch, row_count, take
+from irlkit.data.spaces import Leaves, concatenate, mismatch_either_way, row_count, take
 from irlkit.envs.task import Task
 from irlkit.envs.vector import FirstCopy
 from irlkit.errors import IrlkitError
@@ -205,31 +204,15 @@ class SearchLearner(Learner):
         return PolicyWithValue(copy.deepcopy(self.guide).cpu())
 
 
-class _SearchCollector(Collector):
-    """Keeps its copies as objects in this process, where a search can copy them in turn."""
-
-    @property
-    def copies(self) -> list[gym.Env]:
-        assert isinstance(self._stream.envs, SyncVectorEnv)
-        return self._stream.envs.envs
-
-    def _native_vector(self) -> None:
-        return None
-
-    def _seconds_of_a_step(self, seed: int) -> float:
-        return 0.0
-
-
 class ExpertIteration(DeepRL):
     learner: SearchLearner
-    collector: _SearchCollector
 
     def __init__(self, task: Task, options: Any, reward: Reward | None, init: Policy | None) -> None:
-        collector = _SearchCollector(task, options.steps, options.seed, options.envs, False)
+        collector = Collector(task, options.steps, options.seed, options.envs, local=True)
         self._self_play = options.plays_itself(collector.env)
         start = None if init is None else _network_to_start_from(init, collector)
         learner = SearchLearner(
-            collector.copies,
+            collector.local_envs,
             options,
             reward,
             self._self_play,
@@ -244,7 +227,7 @@ class ExpertIteration(DeepRL):
 
     def step(self) -> Metrics:
         with ExitStack() as switches:  # One of the copies may be the user's own environment.
-            for env in self.collector.copies:
+            for env in self.collector.local_envs:
                 if env.has_wrapper_attr("self_play"):
                     switches.callback(set_self_play, env, env.get_wrapper_attr("self_play"))
                     set_self_play(env, self._self_play)
@@ -265,6 +248,6 @@ def _network_to_start_from(init: Policy, collector: Collector) -> PolicyNetwork:
     if network is None or init.has_memory or network.style != "plain":
         raise IrlkitError("--init needs a policy network without a memory, as from bc, ppo or alphazero.")
     for own, other in zip((init.observation_space, init.action_space), collector.spaces, strict=True):
-        if problem := mismatch(own, other) or mismatch(other, own):
+        if problem := mismatch_either_way(own, other):
             raise IrlkitError(f"The policy of --init does not fit the environment: {problem}.")
     return copy.deepcopy(network)

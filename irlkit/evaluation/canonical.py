@@ -20,7 +20,8 @@ from irlkit.models.networks import seeded
 from irlkit.models.reward import Reward, relabel
 from irlkit.runs.run import Run
 from irlkit.tabular.fitted_model import FittedModel
-from irlkit.tabular.planning import Resolvent, action_rewards
+from irlkit.tabular.planning import action_rewards
+from irlkit.tabular.resolvent import Resolvent
 from irlkit.tabular.reward import Edges, actions_for, obs_for, own_table
 
 Metric = Literal["epic", "starc"]

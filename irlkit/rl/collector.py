@@ -49,15 +49,25 @@ class Collector(Stateful):
         "num_envs",
         "horizon",
         "_processes",
+        "_is_local",
         "_episodes",
         "_totals",
         "_finished",
     )
 
     def __init__(
-        self, task: Task, max_steps: int, seed: int = 0, num_envs: int = 1, processes: bool | None = None
+        self,
+        task: Task,
+        max_steps: int,
+        seed: int = 0,
+        num_envs: int = 1,
+        processes: bool | None = None,
+        *,
+        local: bool = False,
     ) -> None:
+        """With `local`, the copies are always separate objects in this process, and `local_envs` gives them."""
         self.task, self.max_steps, self._processes = task, max_steps, processes
+        self._is_local = local
         self.steps = 0
         self.reserved = 0
         """Steps that `collect` leaves for a last evaluation."""
@@ -91,6 +101,12 @@ class Collector(Stateful):
     @property
     def exhausted(self) -> bool:
         return self.steps_left - self.reserved < self.num_envs
+
+    @property
+    def local_envs(self) -> list[gym.Env]:
+        """The copies that `collect` steps, for a search to start from. It needs `local`."""
+        assert isinstance(self._stream.envs, SyncVectorEnv)
+        return self._stream.envs.envs
 
     def collect(self, actor: Actor, steps: int) -> Batch:
         """Collect about `steps` transitions from all the copies, in the order of time."""
@@ -216,7 +232,11 @@ class Collector(Stateful):
     def _stream(self) -> VectorStream:
         if self._users_stream:
             return self._users_stream
-        envs = self._native_vector() or self._copies()
+        envs = (
+            self._copies(processes=False)
+            if self._is_local
+            else self._native_vector() or self._copies(self._uses_processes())
+        )
         # A worker that was interrupted in mid-step is not waited for.
         self._open.callback(
             partial(envs.close, timeout=1) if isinstance(envs, AsyncVectorEnv) else envs.close
@@ -244,13 +264,15 @@ class Collector(Stateful):
         envs.close()
         return None
 
-    def _copies(self) -> VectorEnv:
+    def _uses_processes(self) -> bool:
         # Timed even where the user has chosen, so that the choice changes no result.
         if self._is_slow is None and 1 < self.num_envs <= self.steps_left - self.reserved - _TIMED_STEPS:
             self._is_slow = min(map(self._seconds_of_a_step, range(_TIMED_STEPS))) > _WORTH_A_PROCESS
         # Only a forked process is sure to know the environments that this one does. A sweep's cores are taken.
         can_fork = sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1 and is_main_process()
-        processes = self._is_slow and can_fork if self._processes is None else self._processes
+        return bool(self._is_slow and can_fork) if self._processes is None else self._processes
+
+    def _copies(self, processes: bool) -> VectorEnv:
         makers = [partial(_make_copy, self.task, os.getpid())] * self.num_envs
         if processes and self.num_envs > 1:
             context = "fork" if sys.platform == "linux" else None

@@ -15,9 +15,10 @@ from safetensors import SafetensorError
 from irlkit.data.availability import flag_labels
 from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
+from irlkit.data.journal import save_demos
 from irlkit.data.labels import with_action_labels
 from irlkit.data.schema import Schema
-from irlkit.data.store import as_demos, load_demos, save_demos
+from irlkit.data.store import as_demos, load_demos
 from irlkit.data.tables.options import ImportOptions
 from irlkit.data.tables.predicting import NewRows
 from irlkit.errors import IrlkitError

@@ -41,7 +41,9 @@ def unbroken_and_resumed(monkeypatch):
     """
     collectors, init = [], Collector.__init__
     monkeypatch.setattr(
-        Collector, "__init__", lambda self, *args: collectors.append(self) or init(self, *args)
+        Collector,
+        "__init__",
+        lambda self, *args, **kwargs: collectors.append(self) or init(self, *args, **kwargs),
     )
 
     def both(fit, rounds):

@@ -16,8 +16,9 @@ from irlkit.evaluation.context import EvalContext
 from irlkit.evaluation.regret import UNTRAINED_PLANS, PolicyScorer, constant_policy, planned_returns
 from irlkit.models.reward import Reward
 from irlkit.tabular.indexed import IndexedTransitions, destinations
-from irlkit.tabular.planning import Resolvent, policy_iteration
+from irlkit.tabular.planning import policy_iteration
 from irlkit.tabular.policy import choose
+from irlkit.tabular.resolvent import Resolvent
 from irlkit.tabular.reward import reward_table
 from irlkit.tabular.routes import successors
 
