@@ -13,7 +13,6 @@ from filelock import FileLock
 
 from irlkit.data.demos import Demos
 from irlkit.data.journal import Journal, merge, read_with_journal, start_afresh
-from irlkit.data.journal import save_demos as save_demos
 from irlkit.data.layout import read_header
 from irlkit.data.schema import Schema
 from irlkit.errors import IrlkitError, warn
