@@ -16,7 +16,6 @@ LARGE = 20_000
 _ALWAYS_FACTORISE = 1_000
 _TOLERANCE = 1e-11
 _COLUMNS_AT_ONCE = 8
-"""A row of a block then fills one cache line."""
 
 
 def factorise(system: sparse.sparray) -> SuperLU:
@@ -92,24 +91,41 @@ def _system(mdp: TabularMDP, policy: np.ndarray, discount: float) -> sparse.csr_
 def _sweep_together(system: sparse.csr_array, right: np.ndarray) -> np.ndarray:
     """Solve for several columns by sweeps, which read the matrix once for all, and leave the rest to `_iterate`.
 
-    Where the states mix fast, only a constant residual shrinks slowly. So that part is solved for once, and taken
-    out of each sweep.
+    Memory traffic sets the cost, so the sweeps are in single precision. A second round refines the first.
     """
-    ones = np.ones(len(right))
-    residual, solution, level = np.array(right, float, order="C"), np.zeros(right.shape), 0.0
-    errors = np.einsum("sk,sk->k", residual, residual)
-    allowed, previous = _TOLERANCE**2 * errors, np.inf
-    while (unsolved := errors > allowed).any() and (errors <= previous / 2)[unsolved].all():
-        mean = ones @ residual / len(ones)
+    indices = (each.astype(np.int32) for each in (system.indices, system.indptr))
+    single = sparse.csr_array((system.data.astype(np.float32), *indices), system.shape)
+    of_constant = _iterate(system, np.ones(len(right)))
+    solution, residual = np.zeros(right.shape), right
+    for _ in range(2):
+        sizes = _norms(residual) + 1e-300
+        varying, level = _sweeps(single, np.array(residual / sizes, np.float32, order="C"))
+        solution += sizes * (varying + np.outer(of_constant, level))
+        residual = right - system @ solution
+    for k in np.flatnonzero(_norms(residual) > _TOLERANCE * _norms(right)):
+        solution[:, k] += _iterate(system, residual[:, k])
+    return solution
+
+
+def _sweeps(system: sparse.csr_array, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sweep columns of norm 1 while that is quick. Return their solution, and the constant that is left unsolved.
+
+    Where the states mix fast, only a constant residual shrinks slowly, so it is taken out of each sweep.
+    """
+    solution, level = np.zeros_like(residual), np.zeros(residual.shape[1])
+    averaging, error, previous = np.full(len(residual), 1 / len(residual), residual.dtype), 1.0, np.inf
+    while 1e-6 < error < 0.7 * previous:
+        mean = averaging @ residual
         residual -= mean
         level += mean
         solution += residual
         residual -= system @ residual
-        previous, errors = errors, np.einsum("sk,sk->k", residual, residual)
-    solution += np.outer(_iterate(system, ones), level)
-    for k in np.flatnonzero(unsolved):
-        solution[:, k] += _iterate(system, residual[:, k])
-    return solution
+        previous, error = error, _norms(residual).max()
+    return solution, level
+
+
+def _norms(columns: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("sk,sk->k", columns, columns))
 
 
 def _iterate(system: sparse.sparray, right: np.ndarray) -> np.ndarray:
