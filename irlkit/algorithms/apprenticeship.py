@@ -24,11 +24,11 @@ from irlkit.training.algorithm import Metrics, Problem, Result
 
 class Options(MatchingOptions):
     method: Literal["max-margin", "projection"] = "max-margin"
-    """max-margin projects onto all the policies so far; projection onto the line to the latest."""
+    """The paper's two algorithms. max-margin uses all the policies so far; projection uses the latest one."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on rounds: by default 100, or 10 with a deep solver."""
+    """The most rounds: by default 100, or 10 with a deep solver."""
     tolerance: NonNegativeFloat = 0.005
-    """Stop when no policy can shrink the distance to the expert by this share of the expert's own norm."""
+    """Stop when no policy can come nearer to the expert's feature expectations by this share of their norm."""
 
 
 def project(mean: np.ndarray, latest: np.ndarray, expert: np.ndarray) -> np.ndarray:
@@ -61,15 +61,15 @@ def step(matching: FeatureMatching, options: Options) -> Metrics:
     mu = matching.add_best_response(weights)
     distance = float(np.linalg.norm(mu_expert - nearest_point(matching, options.method)))
     # If the response was exact, no mixture at all can come nearer than this.
-    floor = matching.is_exact * max(0.0, weights @ (mu_expert - mu) / np.linalg.norm(weights))
-    matching.converged = bool(distance - floor <= options.tolerance * np.linalg.norm(mu_expert))
+    lower_bound = matching.is_exact * max(0.0, weights @ (mu_expert - mu) / np.linalg.norm(weights))
+    matching.converged = bool(distance - lower_bound <= options.tolerance * np.linalg.norm(mu_expert))
     return {"distance": distance}
 
 
 def best_mixture(matching: FeatureMatching) -> Result:
     gaps = matching.gaps
     shares = mixture_weights(gaps)
-    result = matching.best_response.mixed(matching.responses, shares, matching.nearest)
+    result = matching.best_response.result_of_mixture(matching.responses, shares, matching.nearest)
     diagnostics = {
         "distance": float(np.linalg.norm(shares @ gaps)),
         "distance_of_random": float(np.linalg.norm(gaps[0])),

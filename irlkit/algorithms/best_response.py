@@ -31,14 +31,14 @@ from irlkit.tabular.policy import TabularPolicy, always_best
 from irlkit.tabular.reward import TabularReward
 from irlkit.training.algorithm import Result, SolverChoice
 
-_TD_STEPS_A_ROUND = 60_000
+_TD_STEPS_PER_ROUND = 60_000
 
 
 class MatchingOptions(ModelOptions, SolverChoice):
     solver: SolverName | None = None
     """The RL solver for each round's policy. By default value-iteration where a table fits the task, else ppo."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on rounds."""
+    """The most rounds."""
 
     def solver_for(self, demos: Demos, task: Task | None) -> SolverSpec:
         has_table = task is None or not self._lack_of_a_table(demos, task)
@@ -68,7 +68,7 @@ class MatchingOptions(ModelOptions, SolverChoice):
             )
         elif lack := self._lack_of_a_table(demos, task):
             raise IrlkitError(
-                f"The solver {solver.name} needs {lack}. Leave --solver out, to have a deep one."
+                f"The solver {solver.name} needs {lack}. Leave --solver out to use a deep solver."
             )
 
     def _lack_of_a_table(self, demos: Demos, task: Task | None) -> str | None:
@@ -89,7 +89,7 @@ class Response(NamedTuple):
 class ExpertFeatures:
     feature_expectations: np.ndarray
     variance: np.ndarray
-    """Of that estimate; never less than one visit more or less would make it."""
+    """The variance of that estimate. It is at least the square of what one more visit would add."""
 
     @classmethod
     def of(cls, sums: np.ndarray | sparse.sparray, one_visit: np.ndarray | float) -> "ExpertFeatures":
@@ -98,7 +98,7 @@ class ExpertFeatures:
         return cls(mean, (dense((sums * sums).mean(0)) - mean**2 + one_visit**2 / episodes) / episodes)
 
     def nearest(self, responses: list[Response]) -> Response:
-        """Return the response that is nearest in standard errors, so that none wins by copying the sample's luck."""
+        """Return the response that is nearest in standard errors, so that noisy features count for less."""
         gaps = np.array([each.feature_expectations for each in responses]) - self.feature_expectations
         return responses[int(np.argmin((gaps**2 / self.variance).sum(1)))]
 
@@ -113,7 +113,7 @@ class BestResponse(Stateful, ABC):
         return self.collector.steps if self.collector else 0
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Whether too few steps are left for another response."""
         return False
 
@@ -122,15 +122,15 @@ class BestResponse(Stateful, ABC):
 
     @abstractmethod
     def random(self) -> Response:
-        """The uniformly random policy."""
+        """Return the uniformly random policy."""
 
     @abstractmethod
-    def alone(self, response: Response) -> Result:
+    def result_of(self, response: Response) -> Result:
         """Return the response's policy, and the reward that it responds to."""
 
     @abstractmethod
-    def mixed(self, responses: list[Response], shares: np.ndarray, nearest: Response) -> Result:
-        """The mixture as the policy, with the reward of `nearest`, scaled to length 1."""
+    def result_of_mixture(self, responses: list[Response], shares: np.ndarray, nearest: Response) -> Result:
+        """Return the mixture as the policy, with the reward of `nearest`, scaled to length 1."""
 
 
 def too_few_steps(steps: int, rounds: int) -> IrlkitError:
@@ -147,11 +147,11 @@ class TabularBestResponse(BestResponse):
             visits @ self._features.by_pair(), tabular.features.scale / tabular.units
         )
 
-    def alone(self, response: Response) -> Result:
+    def result_of(self, response: Response) -> Result:
         weights = response.weights / self._tabular.units
         return self._tabular.linear_result(weights, response.policy, env_steps=self.env_steps)
 
-    def mixed(self, responses: list[Response], shares: np.ndarray, nearest: Response) -> Result:
+    def result_of_mixture(self, responses: list[Response], shares: np.ndarray, nearest: Response) -> Result:
         policy = mixed_policy(responses, shares)
         weights = nearest.weights / np.linalg.norm(nearest.weights) / self._tabular.units
         greedy = self._deterministic(policy, nearest).argmax(1)
@@ -199,7 +199,7 @@ class TDBestResponse(TabularBestResponse):
         self, tabular: TabularProblem, task: Task, on_policy: bool, steps: int | None, rounds: int, seed: int
     ) -> None:
         super().__init__(tabular)
-        steps = _TD_STEPS_A_ROUND * (rounds + 1) if steps is None else steps
+        steps = _TD_STEPS_PER_ROUND * (rounds + 1) if steps is None else steps
         self.collector = Collector(task, steps)
         self.steps_a_round = steps // (rounds + 1)
         if self.steps_a_round < 10 * self.collector.num_envs:
@@ -210,7 +210,7 @@ class TDBestResponse(TabularBestResponse):
         )
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self.collector.steps_left < self.steps_a_round
 
     def __call__(self, weights: np.ndarray) -> Response:

@@ -25,15 +25,16 @@ from irlkit.models.stored import restore_like
 from irlkit.rl import SolverSpec
 from irlkit.rl.collector import Collector
 from irlkit.rollout import episode_seeds
+from irlkit.rows.basis import blocks
 from irlkit.tabular.indexed import discounted_weights
 from irlkit.training.algorithm import Problem, Result
 
-_MOST_EPISODES = 50
+_MAX_EPISODES = 50
 _STEPS_AT_ONCE = 4096
 
 
 class DeepBestResponse(BestResponse):
-    """Trains one learner on from round to round. Up to two fifths of each round's steps measure its policy."""
+    """Keeps training one learner across the rounds. Up to two fifths of a round's steps evaluate its policy."""
 
     collector: Collector
 
@@ -59,10 +60,10 @@ class DeepBestResponse(BestResponse):
         # From the expert's own starts, the difference in features is the policy's doing and not the start's.
         table = problem.demos.table
         seeds = table["seed"].tolist() if table["has_seed"].all() else episode_seeds(options.seed, "trial")
-        self._seeds = list(islice(seeds, _MOST_EPISODES))
+        self._seeds = list(islice(seeds, _MAX_EPISODES))
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self.collector.steps_left < self.steps_a_round // 2
 
     def __call__(self, weights: np.ndarray) -> Response:
@@ -83,10 +84,10 @@ class DeepBestResponse(BestResponse):
         mu = self._measure(RandomPolicy(*self.collector.spaces), self.steps_a_round * 2 // 5)
         return Response(np.zeros(len(mu)), None, None, mu)
 
-    def alone(self, response: Response) -> Result:
+    def result_of(self, response: Response) -> Result:
         return self._result(self._policy(response), response.weights)
 
-    def mixed(self, responses: list[Response], shares: np.ndarray, nearest: Response) -> Result:
+    def result_of_mixture(self, responses: list[Response], shares: np.ndarray, nearest: Response) -> Result:
         members = [self._policy(each) for each, share in zip(responses[1:], shares[1:], strict=True) if share]
         # The first response is the random policy, whose share a mixture takes last.
         policy = MixturePolicy(self._policy(nearest), members, np.r_[shares[1:][shares[1:] > 0], shares[0]])
@@ -94,9 +95,8 @@ class DeepBestResponse(BestResponse):
 
     def _measure(self, policy: Policy, steps: int) -> np.ndarray:
         episodes = map(Episode.without_rewards, self.collector.play(policy, self._seeds, steps))
-        return self._discounted_sums(Demos.from_episodes(episodes, self.collector.schema).transitions()).mean(
-            0
-        )
+        transitions = Demos.from_episodes(episodes, self.collector.schema).transitions()
+        return self._discounted_sums(transitions).mean(0)
 
     def _discounted_sums(self, steps: Transitions) -> np.ndarray:
         """Σ γᵗ φ for each episode. Nothing is collected after a termination."""
@@ -106,9 +106,9 @@ class DeepBestResponse(BestResponse):
             steps.time, episode, table["length"], ~table["terminated"], self._discount
         )
         by_episode = sparse.csc_array((weights, (episode, np.arange(len(steps)))))
-        blocks = (slice(start, start + _STEPS_AT_ONCE) for start in range(0, len(steps), _STEPS_AT_ONCE))
         sums = sum(
-            by_episode[:, rows] @ self._features(steps[rows].obs, steps[rows].clipped_acts) for rows in blocks
+            by_episode[:, rows] @ self._features(steps[rows].obs, steps[rows].clipped_acts)
+            for rows in blocks(len(steps), _STEPS_AT_ONCE)
         )
         return sums / self._features.units
 

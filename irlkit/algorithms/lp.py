@@ -35,7 +35,7 @@ class Options(MatchingOptions):
     penalty: NonNegativeFloat | None = None
     """The weight of the L1 penalty. For finite, by default just below where the reward vanishes; else 0."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on rounds: by default 30 for sampled in a table, and else 10."""
+    """The most rounds: by default 30 for sampled with a tabular solver, and else 10."""
 
     def check(self, demos: Demos, task: Task | None) -> None:
         super().check(demos, task)
@@ -76,13 +76,13 @@ def _fit_margins(tabular: TabularProblem, options: Options, method: str) -> Resu
             metrics.append(
                 {"iteration": len(metrics) + 1, "penalty": penalty, "agreement": tabular.agreement(planned)}
             )
-            gained = best is None or metrics[-1]["agreement"] > tabular.agreement(best[1])
-            best = (weights, planned, penalty) if gained else best
+            improved = best is None or metrics[-1]["agreement"] > tabular.agreement(best[1])
+            best = (weights, planned, penalty) if improved else best
             previous, policy = policy, np.where(visited, commonest, planned)
-            converged = not gained or bool((policy == previous).all())
+            converged = not improved or bool((policy == previous).all())
             advance()
     if best is None:
-        raise _vanished(options.penalty)
+        raise _all_zeros(options.penalty)
     diagnostics = {"method": method, "converged": converged, "iterations": len(metrics), "penalty": best[2]}
     result = tabular.linear_result(best[0], best[1])
     diagnostics |= {"states_visited": int(visited.sum())} | result.diagnostics
@@ -112,12 +112,12 @@ def _linear(tabular: TabularProblem, policy: np.ndarray, penalty: float | None) 
 
 
 def _sampled_step(matching: FeatureMatching) -> Metrics:
-    """Do a round of the paper's third algorithm: respond to the weights by which the expert leads every policy."""
+    """Do a round of the paper's third algorithm: find the weights with the best margins, and their optimal policy."""
     gaps = matching.gaps
     weights, lead = separating_weights(gaps)
     if not weights.any():
         if not matching.metrics:
-            raise _vanished(None)
+            raise _all_zeros(None)
         matching.converged = True
         return {}
     gap = matching.mu_expert - matching.add_best_response(weights)
@@ -128,7 +128,7 @@ def _sampled_step(matching: FeatureMatching) -> Metrics:
 
 def _nearest_policy(matching: FeatureMatching) -> Result:
     nearest, method = matching.nearest, {"method": "sampled"}
-    result = matching.best_response.alone(nearest)
+    result = matching.best_response.result_of(nearest)
     distance = float(np.linalg.norm(matching.mu_expert - nearest.feature_expectations))
     diagnostics = method | {"distance": distance} | result.diagnostics
     return replace(result, diagnostics=diagnostics, resolved=result.resolved | method)
@@ -155,7 +155,7 @@ def _optimal_policy(tabular: TabularProblem, weights: np.ndarray, preferred: np.
     return always_best(plan.q + 1e-5 * np.abs(plan.values).max() * preferred)
 
 
-def _vanished(penalty: float | None) -> IrlkitError:
+def _all_zeros(penalty: float | None) -> IrlkitError:
     if penalty:
         return IrlkitError(f"At a penalty of {penalty:g} the reward is all zeros. Lower it, or leave it out.")
     return IrlkitError(

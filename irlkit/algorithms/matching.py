@@ -58,8 +58,10 @@ class FeatureMatching(Algorithm):
     def result(self) -> Result:
         result = self._result(self)
         # A deep learner's own noise keeps it from converging, so running out of rounds is its normal end.
-        verdict = {"converged": self.converged} if self._solver.family == "tabular" or self.converged else {}
-        diagnostics = verdict | {"iterations": len(self.metrics)} | result.diagnostics
+        convergence = (
+            {"converged": self.converged} if self._solver.family == "tabular" or self.converged else {}
+        )
+        diagnostics = convergence | {"iterations": len(self.metrics)} | result.diagnostics
         resolved = result.resolved | {"solver": self._solver.name}
         return replace(result, metrics=self.metrics, diagnostics=diagnostics, resolved=resolved)
 
@@ -87,7 +89,7 @@ class FeatureMatching(Algorithm):
 
     @property
     def finished(self) -> bool:
-        return self.converged or self.progress[0] >= self.max_rounds or self.best_response.is_spent
+        return self.converged or self.progress[0] >= self.max_rounds or self.best_response.is_exhausted
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state | {"responses": [Response(*fields) for fields in state["responses"]]})

@@ -30,11 +30,15 @@ from irlkit.algorithms.likelihood.causal import (
     TabularSolution,
     WithKnownReward,
 )
-from irlkit.algorithms.likelihood.discount import with_estimated_discount
+from irlkit.algorithms.likelihood.discount import with_checked_discount, with_estimated_discount
 from irlkit.algorithms.likelihood.estimation import Estimator, Linear, Neural, per_step
 from irlkit.algorithms.likelihood.on_controls import fit_on_controls
 from irlkit.algorithms.likelihood.on_rows import fit_on_rows
-from irlkit.algorithms.likelihood.on_table import TableSelection, dynamics_covariance, notes_on_guesses
+from irlkit.algorithms.likelihood.on_table import (
+    TableSelection,
+    dynamics_covariance,
+    notes_on_unknown_outcomes,
+)
 from irlkit.algorithms.likelihood.options import Options, choose_rows
 from irlkit.algorithms.likelihood.paths import Paths
 from irlkit.algorithms.likelihood.trips import PILOT_DESTINATIONS, TripEstimator
@@ -46,11 +50,10 @@ from irlkit.algorithms.needs import has_continuous_actions
 from irlkit.algorithms.tabular_problem import (
     POLYNOMIAL_NOTE,
     TabularProblem,
+    default_discount,
     require_discounting,
     tabular_problem,
 )
-from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of
-from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
 from irlkit.models.reward_forms import LinearForm
 from irlkit.progress import Advance, progress_bar
@@ -70,7 +73,7 @@ def fit_on_table(
     chance = -float(np.average(np.log(tabular.mdp.available.sum(1)[steps.state]), weights=weights))
     if chance == 0:
         raise IrlkitError(
-            "The expert never had a choice: each visited state has one action. No reward follows from that."
+            "The expert never had a choice: each visited state has one action. No reward can be estimated."
         )
     if options.fixed:
         free, fixed = split_fixed(features.names, options.fixed)
@@ -80,19 +83,19 @@ def fit_on_table(
     training, held_out = choices.split(options.holdout, rng) if splits else (choices, None)
     estimator = Estimator(model, options.max_iterations, advance)
     if options.model == "paths" and len(np.unique(context)) > 3 * PILOT_DESTINATIONS:
-        estimator = TripEstimator(model, options.max_iterations, advance, whole=choices)
+        estimator = TripEstimator(model, options.max_iterations, advance, all_choices=choices)
     selection = TableSelection(estimator, tabular, options, chance)
 
     dense = estimator.fit(family, training, held_out, options.l2)
-    optimum = selection.simplest(dense, training, held_out)
+    optimum = selection.select(dense, training, held_out)
     scores = {"log_likelihood_of_chance": chance}
     if held_out:
         scores["held_out_log_likelihood"] = per_step(optimum.solution, held_out)
         estimator.stage = "final"
-        optimum = selection.simplest(estimator.refit(dense, choices), choices)
+        optimum = selection.select(estimator.refit(dense, choices), choices)
 
     form, diagnostics = estimator.conclude(optimum, choices, dynamics_covariance(tabular, optimum, choices))
-    diagnostics["notes"] += notes_on_guesses(tabular)
+    diagnostics["notes"] += notes_on_unknown_outcomes(tabular)
     diagnostics |= scores
     if isinstance(form, LinearForm) and selection.selected:
         diagnostics["selected"] = form.names
@@ -148,9 +151,12 @@ def fit(problem: Problem, options: Options) -> Result:
     on_rows, reason = choose_rows(options, problem.demos, problem.task)
     with progress_bar("Maximising the likelihood", None) as advance:
         fit_with = _fitter(problem, options, on_rows, advance)
-        result = (
-            with_estimated_discount(fit_with, options) if options.estimate_discount else fit_with(options)
-        )
+        if options.estimate_discount:
+            result = with_estimated_discount(fit_with, options)
+        elif options.guesses_discount and problem.task is None:
+            result = with_checked_discount(fit_with, options)
+        else:
+            result = fit_with(options)
     if is_column(options.sampling_weights):
         result.diagnostics["weighted_by_column"] = True
         result.resolved["sampling_weights"] = options.sampling_weights
@@ -161,7 +167,7 @@ def fit(problem: Problem, options: Options) -> Result:
     if diagnostics["log_likelihood_per_step"] < diagnostics["log_likelihood_of_chance"] - 0.01:
         diagnostics["notes"].append(
             "This reward explains the choices worse than guessing does, so do not rely on it. Where episodes can "
-            "end, the features need one for being alive (add +step); otherwise try other features."
+            "end, the features need a constant for each step (add +step); otherwise try other features."
         )
     return replace(result, diagnostics=diagnostics)
 
@@ -172,13 +178,8 @@ def _fitter(
     """Set the problem up once, for fits that may differ in their discount."""
     if has_attributes(options, problem.demos):
         return with_attributes(problem, options, partial(_fitter, on_rows=False, advance=advance))
-    if on_rows and options.has_types:
-        discount = _discount(options, problem.task)
-        return lambda each: fit_types(
-            *row_fitter(problem, each, discount, advance), each, problem.rng, advance
-        )
     if on_rows:
-        return lambda each: fit_on_rows(problem, each, _discount(each, problem.task), advance)
+        return partial(_fit_rows, problem, advance=advance)
     trips = options.model == "paths"
     tabular = tabular_problem(problem, options, trips=trips, seen_only=trips or options.available == "seen")
 
@@ -193,9 +194,8 @@ def _fitter(
     return fit_with
 
 
-def _discount(options: Options, task: Task | None) -> float:
-    discount = DEFAULT_DISCOUNT if options.discount is None else options.discount
-    if task and options.discount is None:
-        with task.make() as env:
-            discount = discount_of(env)
-    return discount
+def _fit_rows(problem: Problem, options: Options, advance: Advance) -> Result:
+    discount = default_discount(problem.task) if options.discount is None else options.discount
+    if options.has_types:
+        return fit_types(*row_fitter(problem, options, discount, advance), options, problem.rng, advance)
+    return fit_on_rows(problem, options, discount, advance)

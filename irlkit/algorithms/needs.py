@@ -36,7 +36,7 @@ def no_text(demos: Demos, given: set[str]) -> str | None:
 
 
 def a_model(demos: Demos, given: set[str]) -> str | None:
-    """Without a given model, one must be read, discretised or estimated."""
+    """Need a tabular model that is given, or can be read, discretised or estimated."""
     if "mdp" in given:
         return None
     if not demos.has_actions:
@@ -51,7 +51,7 @@ def a_model(demos: Demos, given: set[str]) -> str | None:
 
 
 def a_model_or_rows(demos: Demos, given: set[str]) -> str | None:
-    """Need what a model does, except that a fit on rows takes many columns, and the local one continuous actions."""
+    """Need a tabular model, or else a log that maxent can fit on rows or by the local likelihood."""
     if lack := no_text(demos, given):
         return lack
     if has_continuous_actions(demos) and "mdp" not in given:
@@ -84,7 +84,9 @@ def a_simulator(demos: Demos, given: set[str]) -> str | None:
 def an_expert(demos: Demos, given: set[str]) -> str | None:
     if "expert" in given:
         return None
-    return "an expert to ask (--expert builtin, file.py:function, an SB3 .zip, or keyboard to be it yourself)"
+    return (
+        "an expert to ask (--expert builtin, file.py:function, an SB3 .zip, or keyboard to answer yourself)"
+    )
 
 
 def judgements(demos: Demos, given: set[str]) -> str | None:

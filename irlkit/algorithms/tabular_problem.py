@@ -67,16 +67,19 @@ class ModelOptions(FitOptions):
     bins: PositiveInt | None = None
     """Cells along each axis of a continuous observation."""
     discount: float | None = Field(default=None, ge=0, le=1)
-    """By default the environment's `discount` attribute if it has one, else 0.99."""
+    """By default the environment's `discount` attribute, if it has one and no model is given, else 0.99."""
+
+    @property
+    def has_given_model(self) -> bool:
+        return self.mdp is not None and not (isinstance(self.mdp, str) and self.mdp in self.sources)
 
     def check(self, demos: Demos, task: Task | None) -> None:
-        is_word = isinstance(self.mdp, str) and self.mdp in self.sources
-        if isinstance(self.mdp, str | os.PathLike) and not is_word and not Path(self.mdp).is_file():
+        if self.has_given_model and isinstance(self.mdp, str | os.PathLike) and not Path(self.mdp).is_file():
             raise IrlkitError(f"The model's file {self.mdp} does not exist.")
-        if self.terminal and (self.mdp is None or is_word):
+        if self.terminal and not self.has_given_model:
             raise IrlkitError("--terminal goes with a model that is given as a file.")
         if isinstance(self.features, str | os.PathLike):
-            has_model = not is_word and (self.mdp is not None or task is not None)
+            has_model = self.has_given_model or (self.mdp is None and task is not None)
             check_source(os.fspath(self.features), demos.schema, has_model)
 
 
@@ -94,15 +97,22 @@ def find_model(problem: Problem, options: ModelOptions, only_shape: bool, seen_o
 
     `only_shape` is for solvers that step the simulator, and need the states but not the dynamics.
     """
-    from_logs = isinstance(options.mdp, str) and options.mdp == "logs"
     model = None
-    if options.mdp is not None and not from_logs:
+    if options.has_given_model:
         model = FoundModel(with_labels(as_mdp(options.mdp, options.terminal), problem.demos.schema), "given")
-    elif problem.task and not from_logs:
+    elif problem.task and options.mdp is None:
         with problem.task.make() as env:
             model = _of_environment(env, options, only_shape)
     model = model or _from_logs(problem, options, seen_only)
     return model if options.discount is None else replace(model, discount=options.discount)
+
+
+def default_discount(task: Task | None) -> float:
+    discount = DEFAULT_DISCOUNT
+    if task:
+        with task.make() as env:
+            discount = discount_of(env)
+    return discount
 
 
 def as_mdp(source: object, terminal: tuple[Label, ...] = ()) -> TabularMDP:
@@ -131,9 +141,8 @@ def with_labels(mdp: TabularMDP, schema: Schema) -> TabularMDP:
                     f"they cannot be matched. Name the model's with `{name}`."
                 )
             setattr(mdp, name, space.labels)
-        elif space.n == count and not isinstance(
-            space, Categories
-        ):  # They fill the model, from whatever start.
+        elif space.n == count and not isinstance(space, Categories):
+            # The numbers cover the model, although they may not start at 0.
             setattr(mdp, name, discrete_values(space))
     return mdp
 
@@ -156,7 +165,7 @@ def _from_logs(problem: Problem, options: ModelOptions, seen_only: bool) -> Foun
             f"numbers. These demonstrations have {demos.observation_space} and {demos.action_space}. Give --mdp."
         )
     estimate = estimate_mdp(problem.transitions, options.bins, seen_only=seen_only)
-    return FoundModel(estimate.mdp, "logs", estimate=estimate)
+    return FoundModel(estimate.mdp, "logs", default_discount(problem.task), estimate=estimate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,9 +257,8 @@ class TabularProblem:
         about = {"model": model.source, "states": self.mdp.n_states, "features": len(self.features)}
         coverage = {"coverage": model.estimate.coverage} if model.estimate else {}
         diagnostics = about | coverage | diagnostics | {"notes": notes}
-        resolved = {"discount": model.discount} | {
-            name: diagnostics[name] for name in ("l2",) if name in diagnostics
-        }
+        resolved: Diagnostics = {"discount": model.discount}
+        resolved |= {"l2": diagnostics["l2"]} if "l2" in diagnostics else {}
         resolved |= {"features": self.formula} if self.formula else {}
         features = None if self.has_named_features else self.features
         kept = FittedModel(self.mdp, self.index, features, self.formula)
@@ -281,7 +289,7 @@ def tabular_problem(
     steps, notes = IndexedTransitions.of(problem.transitions, model.mdp, index), []
     # An environment's masks are only advice, and a model that keeps to what was seen has no need of any.
     if not (problem.task or (model.estimate and seen_only)) and (masks := steps.view.available) is not None:
-        model = replace(model, mdp=_offering(model.mdp, index, steps, masks))
+        model = replace(model, mdp=_with_masks(model.mdp, index, steps, masks))
     mdp = model.mdp
     after_end, unavailable = mdp.is_terminal[steps.state], ~mdp.available[steps.state, steps.action]
     if after_end.any():
@@ -307,7 +315,7 @@ def tabular_problem(
         notes.append(
             f"The dynamics are estimated from the logs, which show {coverage['share_of_their_actions_seen']:.0%} "
             "of the actions in the states that they visit. Unseen actions count as unavailable, so only the "
-            f"{coverage['states_with_a_choice']:,} state(s) where several were seen tell what the expert prefers."
+            f"{coverage['states_with_a_choice']:,} state(s) where several were seen show what the expert prefers."
         )
     if model.estimate and mdp.grid is not None and not np.allclose(mdp.grid.widths, 1) and not seen_only:
         notes.append(
@@ -322,10 +330,10 @@ def tabular_problem(
     return TabularProblem(model, index, features, steps, notes, named, source if is_formula else None)
 
 
-def _offering(
+def _with_masks(
     mdp: TabularMDP, index: TabularIndex, steps: IndexedTransitions, masks: np.ndarray
 ) -> TabularMDP:
-    """Take from each visited state the actions that the demonstrations' masks rule out there."""
+    """Remove from each visited state the actions that the demonstrations' masks rule out there."""
     offered = np.zeros(mdp.available.shape, bool)
     labels = flag_labels(steps.view.demos.action_space).astype(str)
     columns = pd.Index(labels).get_indexer(

@@ -157,7 +157,7 @@ def _on_rows(
     discount, horizon = run.config["discount"], run.config["horizon"]
     view = in_spaces_of(run, logs).transitions()
     rows = Rows.of(view, horizon, _sampling_weights(run, logs))
-    before = LoggedDynamics(view, discount, horizon) if discount else None
+    before = LoggedDynamics(view, discount, horizon, rows.sampling_weight) if discount else None
     after = before
     if scenario.demos is not None and discount:
         after = LoggedDynamics(in_spaces_of(run, as_demos(scenario.demos)).transitions(), discount, horizon)
@@ -324,14 +324,14 @@ def _notes(run: Run, form: Form, scenario: _Scenario) -> list[str]:
         and (scenario.mdp is not None or scenario.demos is not None)
     ):
         notes.append(
-            "Under other dynamics, the answers depend on a normalisation that the data cannot settle. Rewards that "
+            "Under other dynamics, the answers depend on a normalisation that the data cannot identify. Rewards that "
             "differ by shaping explain the logs equally, and only your features, or the anchor, chose among them."
         )
     if isinstance(form, LinearForm):
         if constants := [name for name in scenario.changes if name.startswith("action: ")]:
             notes.append(
                 f"{listing(constants)} is measured against the first action, and holds every cost and taste that the "
-                "features leave out. Changing it as a price rests on a normalisation that the data cannot settle."
+                "features leave out. Changing it as a price rests on a normalisation that the data cannot identify."
             )
         if "selected" in run.diagnostics:
             notes.append(

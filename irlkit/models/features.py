@@ -138,13 +138,8 @@ class FeatureMap:
         """Parse `rbf`, `rbf:15`, `rbf:26x1`, `grid:8` or `polynomial:3`."""
         kind, _, size = text.partition(":")
         usual = 2 if kind == "polynomial" else max(2, min(10, int(150 ** (1 / len(low)))))
-        sizes = (
-            tuple(map(int, size.split("x")))
-            if re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", size)
-            else ()
-            if size
-            else (usual,)
-        )
+        size = size or str(usual)
+        sizes = tuple(map(int, size.split("x"))) if re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", size) else ()
         if len(sizes) not in (1, len(low)):
             raise IrlkitError(f"Cannot read the features {text!r}. Give one size, or {len(low)} joined by x.")
         sizes = sizes[:1] if kind == "polynomial" else sizes * (len(low) // len(sizes))

@@ -23,7 +23,7 @@ class Reward(ABC):
     is_signal = False
     """True for a discriminator, which is a training signal for one learner and not a recovered reward."""
     schema: Schema | None = None
-    """That of its run, by whose names a DataFrame's columns are matched."""
+    """The schema of its run. A DataFrame's columns are matched by its names."""
 
     def __init__(self, observation_space: Space, action_space: Space, reads: Reads) -> None:
         self.observation_space, self.action_space, self.reads = observation_space, action_space, reads
@@ -55,7 +55,7 @@ class Reward(ABC):
     def ending_values(
         self, final_observations: Leaves, discount: float, obs: Leaves | None = None
     ) -> np.ndarray:
-        """Return the same given the solver's discount and the step's own `obs`, which matter to few rewards."""
+        """Return the value of each terminal state. Override this where it depends on the discount or the last `obs`."""
         return self.on_ending(final_observations)
 
     def untrained(self, rng: np.random.Generator) -> "Reward | None":

@@ -47,22 +47,22 @@ class LinearForm:
         return LinearForm(self.names, rng.standard_normal(len(self.names)) / scale)
 
     def among(self, names: list[str], fixed: Mapping[str, float] | None = None) -> "LinearForm":
-        """Return the same reward over more features. The others have no error, and weight 0 unless `fixed`."""
+        """Return the weights of other features, by name. New ones have no error, and weight 0 unless `fixed`."""
         source = pd.Index(self.names).get_indexer(pd.Index(names))
 
-        def spread(values: np.ndarray, fill: float = 0.0) -> np.ndarray:
+        def reindexed(values: np.ndarray, fill: float = 0.0) -> np.ndarray:
             return np.concatenate([values, np.full((*values.shape[:-1], 1), fill)], -1)[..., source]
 
         shift, has_room = self.discount_shift, len(names) <= MAX_COVARIANCE
         return LinearForm(
             names,
-            spread(self.weights) + [(fixed or {}).get(name, 0.0) for name in names],
-            {kind: spread(values, np.nan) for kind, values in self.std_errors.items()},
+            reindexed(self.weights) + [(fixed or {}).get(name, 0.0) for name in names],
+            {kind: reindexed(values, np.nan) for kind, values in self.std_errors.items()},
             self.clusters,
-            {kind: spread(spread(values).T) for kind, values in self.covariances.items() if has_room},
-            None if self.null_space is None else spread(self.null_space),
+            {kind: reindexed(reindexed(values).T) for kind, values in self.covariances.items() if has_room},
+            None if self.null_space is None else reindexed(self.null_space),
             (*self.fixed, *(fixed or ())),
-            None if shift is None else np.append(spread(shift[:-1]), shift[-1]),
+            None if shift is None else np.append(reindexed(shift[:-1]), shift[-1]),
         )
 
     def with_discount_shift(self, shift: np.ndarray) -> "LinearForm":
@@ -77,7 +77,7 @@ class LinearForm:
         )
 
     def degrees_of_freedom(self, errors: str) -> float:
-        """Those of the t distribution behind intervals and p-values."""
+        """Return the degrees of freedom of the t distribution behind intervals and p-values."""
         if errors not in ERRORS:
             raise unknown("kind of standard error", errors, ERRORS)
         return self.clusters - 1 if errors == "sandwich" else np.inf

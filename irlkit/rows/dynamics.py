@@ -7,13 +7,14 @@ A policy's continuation E[V(s′) | s, a] = φ(s)ᵀ w_a then solves the linear 
 
 where b regresses the next step's mean reward and entropy under the policy, and M its mean of φ(s′)ᵀ w.
 
-Choices turn on small differences between the actions' regressions, which the luck of exogenous columns such as
+Choices turn on small differences between the actions' regressions, which the noise of exogenous columns such as
 prices would swamp. So f(s′) is split into f(t), where the twin t keeps only those columns of s′, and the rest.
 All actions share one regression of f(t), on the exogenous terms, and its errors cancel in every difference.
 """
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import lu_factor, lu_solve, solve_triangular
@@ -26,7 +27,7 @@ from irlkit.rows.basis import Basis, blocks, times
 from irlkit.rows.logs import Rows, logged_behaviour
 from irlkit.rows.reward import Continuation
 
-_MAX_TERMS, _MAX_UNKNOWNS, _TERMS_A_ROUND = 100, 1500, 20
+_MAX_TERMS, _MAX_UNKNOWNS, _TERMS_PER_ROUND = 100, 1500, 20
 
 Values = Callable[[np.ndarray], np.ndarray]
 """Maps indices of observations to an (N, width) array."""
@@ -58,7 +59,7 @@ class Dynamics:
             )
             ended = np.array([self._gram(steps[rows.terminated[steps]]) for steps in self.members])
             self.survival = np.eye(len(basis)) - self.inverse_grams @ ended
-            """For each action, the regression of φ(s) times going on."""
+            """For each action, the regression of φ(s) times the indicator of not terminating."""
 
     def regress(self, values: Values, width: int) -> np.ndarray:
         """Return the (A · terms, width) coefficients of E[values(s′) | s, a], which is 0 after a termination."""
@@ -136,14 +137,14 @@ class Dynamics:
     def grown(self, values: np.ndarray) -> "Dynamics":
         """Add terms that help predict the (S, T) `values` of the next observation. Returns `self` if none do."""
         rows, known = self.rows, np.flatnonzero(self.rows.weight)
-        room = min(_MAX_TERMS, _MAX_UNKNOWNS // rows.n_actions, len(known) // 10) - len(self.basis)
-        if room < 1 or not self.discount:
+        max_new = min(_MAX_TERMS, _MAX_UNKNOWNS // rows.n_actions, len(known) // 10) - len(self.basis)
+        if max_new < 1 or not self.discount:
             return self
         targets = rows.outcomes(values.__getitem__)(known)
         if rows.twin is not None and rows.terminated.any():  # Then the level of the values matters too.
             targets = np.hstack([targets, values[rows.next_state[known]] * ~rows.terminated[known, None]])
-        most = min(room, _TERMS_A_ROUND + values.shape[1] - 1)
-        basis = self.basis.grown(rows.x(rows.state[known]), targets, rows.executed[known], most)
+        max_new = min(max_new, _TERMS_PER_ROUND + values.shape[1] - 1)
+        basis = self.basis.grown(rows.x(rows.state[known]), targets, rows.executed[known], max_new)
         return self if len(basis) == len(self.basis) else Dynamics(rows, basis, self.discount)
 
     def fitted_to(self, values: np.ndarray, held_out: tuple[Rows, np.ndarray] | None = None) -> "Dynamics":
@@ -153,7 +154,7 @@ class Dynamics:
             return grown
         return min((grown, self), key=lambda each: each._prediction_error(values, *held_out))
 
-    def _prediction_error(self, values: np.ndarray, rows: Rows, their_values: np.ndarray) -> float:
+    def _prediction_error(self, values: np.ndarray, rows: Rows, held_out_values: np.ndarray) -> float:
         """Return the squared error of the actions' own regressions on other rows."""
         outcomes, steps = self.rows.outcomes(values[:, None].__getitem__), np.arange(len(rows.state))
         coefficients = self.inverse_grams @ np.array(
@@ -162,7 +163,8 @@ class Dynamics:
         predicted = self.continuation(coefficients)(rows.obs, rows.time)[rows.state, rows.executed]
         return (
             rows.weight
-            @ (self.discount * rows.outcomes(their_values[:, None].__getitem__)(steps)[:, 0] - predicted) ** 2
+            @ (self.discount * rows.outcomes(held_out_values[:, None].__getitem__)(steps)[:, 0] - predicted)
+            ** 2
         )
 
     def _moments(self, steps: np.ndarray, targets: Values, width: int) -> np.ndarray:
@@ -205,8 +207,16 @@ def has_settled(policy: np.ndarray, previous: np.ndarray) -> bool:
 class LoggedDynamics:
     """Plans for any reward from demonstrations alone."""
 
-    def __init__(self, transitions: Transitions, discount: float, horizon: int | None = None) -> None:
-        rows = Rows.of(transitions, horizon)
+    def __init__(
+        self,
+        transitions: Transitions,
+        discount: float,
+        horizon: int | None = None,
+        sampling_weight: np.ndarray | None = None,
+    ) -> None:
+        rows = Rows.of(transitions, horizon, sampling_weight)
+        if sampling_weight is not None:  # What the basis leaves out is then averaged over the population.
+            rows = replace(rows, weight=rows.weight * sampling_weight)
         behaviour = logged_behaviour(rows)
         self.rows, self.discount = rows.with_twins(behaviour), discount
         self._logged = self.rows.logged_policy(behaviour)

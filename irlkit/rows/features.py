@@ -90,10 +90,8 @@ class RowFeatures:
 
     def __call__(self, obs: Leaves, actions: Leaves) -> np.ndarray:
         """Return the (N, K) features of a batch."""
-        x, chosen = (
-            self.inputs_of(obs),
-            action_indices(self.columns.schema.action_space, actions, row_count(obs)),
-        )
+        x = self.inputs_of(obs)
+        chosen = action_indices(self.columns.schema.action_space, actions, row_count(obs))
         values = np.empty((len(x), len(self)))
         for action in np.unique(chosen):
             values[chosen == action] = x[chosen == action] @ self.loadings[:, action]
@@ -197,9 +195,8 @@ def _for_each_action(
     """Give each action from the `first` on its own copy of each feature."""
     check_count(len(names) * (len(labels) - first))
     copies = loadings[..., None] * np.eye(len(labels))[:, None, first:]
-    return [f"{name}: {label}" for name in names for label in labels[first:]], copies.reshape(
-        *copies.shape[:2], -1
-    )
+    names = [f"{name}: {label}" for name in names for label in labels[first:]]
+    return names, copies.reshape(*copies.shape[:2], -1)
 
 
 def _typical_ranges(x: np.ndarray, loadings: np.ndarray) -> np.ndarray:

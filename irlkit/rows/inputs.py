@@ -37,7 +37,7 @@ from irlkit.models.stored import Arrays, Spec, nested, part
 from irlkit.rows.basis import Basis, blocks, storage
 
 MAX_ROW_FEATURES = 1000
-_MAX_STAND_IN_TERMS = 400
+_MAX_APPROXIMATION_TERMS = 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +68,11 @@ class Columns:
     @cached_property
     def is_text(self) -> np.ndarray:
         return np.array([each is not None and each.dtype.kind == "U" for each in self.levels])
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the log was imported with columns that say which actions are available."""
+        return bool(self.schema.reading.get("columns", {}).get("available"))
 
     def __call__(self, obs: Leaves) -> np.ndarray:
         parts = []
@@ -168,7 +173,7 @@ class FormulaInputs:
 
     def features(self, obs: Leaves) -> list[Feature]:
         # Without the rows' masks, there is no telling which actions need a finite value.
-        used = obs.get(MASK, not self.columns.schema.reading.get("columns", {}).get("available"))
+        used = obs.get(MASK, not self.columns.has_masks)
         variables = self.columns.variables(obs)
         return evaluate_formula(self.text, Variables(variables.values, self.levels, used))
 
@@ -190,22 +195,22 @@ class FunctionInputs:
     function: Callable[..., Any]
     names: list[str]
     sample: Leaves
-    """Demonstrated observations, on which a stand-in for the function is fitted."""
+    """Demonstrated observations, on which an approximation of the function is fitted."""
 
     def __call__(self, obs: Leaves) -> np.ndarray:
         return call_on_rows(self.function, self.columns.schema, obs, self.names)[1]
 
     def describe(self) -> tuple[Spec, Arrays]:
-        return self.stand_in.describe()
+        return self.approximation.describe()
 
     @cached_property
-    def stand_in(self) -> "StoredInputs":
+    def approximation(self) -> "StoredInputs":
         """A regression of the function on the columns, which a run can store although it stores no code."""
         x, targets = self.columns(self.sample), self(self.sample)
         basis = Basis.constant(x, self.columns.is_text, targets)
         for _ in range(12):
             size = len(basis)
-            if len(basis := basis.grown(x, targets, None, min(100, _MAX_STAND_IN_TERMS - size))) == size:
+            if len(basis := basis.grown(x, targets, None, min(100, _MAX_APPROXIMATION_TERMS - size))) == size:
                 break
         design = basis(x)
         coefficients = np.linalg.lstsq(design, targets)[0]
@@ -217,7 +222,7 @@ class FunctionInputs:
 
 @dataclass(frozen=True, eq=False)
 class StoredInputs:
-    """The stand-in for a function in a loaded run. It is exact for sums and products of columns."""
+    """The approximation of a function in a loaded run. It is exact for sums and products of columns."""
 
     columns: Columns
     basis: Basis

@@ -147,8 +147,8 @@ class Rows:
         """Turn a function of observations into one of steps: its next value less the twin's, or 0 at an ending."""
 
         def of_steps(steps: np.ndarray) -> np.ndarray:
-            luck = 0 if self.twin is None else values(self.twin[steps])
-            return (values(self.next_state[steps]) - luck) * ~self.terminated[steps, None]
+            baseline = 0 if self.twin is None else values(self.twin[steps])
+            return (values(self.next_state[steps]) - baseline) * ~self.terminated[steps, None]
 
         return of_steps
 
@@ -168,7 +168,7 @@ class Rows:
         )
 
     def with_twins(self, behaviour: Behaviour) -> Self:
-        """Find the exogenous columns, and add the twins, whose values cancel those columns' luck."""
+        """Find the exogenous columns, and add the twins, whose values cancel those columns' noise."""
         is_exogenous = exogenous_columns(self, behaviour)
         if not is_exogenous[: len(self.columns.names)].any():
             return self
@@ -219,8 +219,8 @@ def logged_behaviour(rows: Rows) -> Behaviour:
 def exogenous_columns(rows: Rows, behaviour: Behaviour) -> np.ndarray:
     """Find the largest set of columns whose next values depend on nothing but the set's present ones.
 
-    Each column's next value, and the size of its surprise, is regressed on the set. The residuals are then
-    tested against the surprise in the action, alone and times each column, and against the other columns.
+    Each column's next value, and the size of its residual, is regressed on the set. The residuals are then
+    tested against the residual of the action, alone and times each column, and against the other columns.
     """
     basis, width = rows.basis(), rows.x(slice(1)).shape[1]
     if len(basis.atoms) > 400:
@@ -238,8 +238,8 @@ def exogenous_columns(rows: Rows, behaviour: Behaviour) -> np.ndarray:
         basis.atom_values(x, every),
         basis.atom_values(rows.x(rows.next_state[steps]), every[is_plain]),
     )
-    surprise = (np.eye(rows.n_actions)[rows.executed[steps]] - behaviour(x)).T
-    by_action = np.vstack([surprise, *(each * atoms[is_plain] for each in surprise[1:])])
+    action_errors = (np.eye(rows.n_actions)[rows.executed[steps]] - behaviour(x)).T
+    by_action = np.vstack([action_errors, *(each * atoms[is_plain] for each in action_errors[1:])])
 
     is_exogenous, owners = np.ones(width, bool), owner[is_plain]
     while (tested := is_exogenous[owners]).any():
@@ -251,21 +251,22 @@ def exogenous_columns(rows: Rows, behaviour: Behaviour) -> np.ndarray:
         sizes = np.outer(np.linalg.norm(instruments, axis=1) + 1e-6, errors.std(1) + 1e-5)
         chi2 = (instruments @ errors.T / sizes) ** 2
         p = np.minimum(
-            chdtrc(1, chi2.max(0)) * len(chi2), chdtrc(1, chi2[: len(surprise)].max(0)) * len(surprise)
+            chdtrc(1, chi2.max(0)) * len(chi2),
+            chdtrc(1, chi2[: len(action_errors)].max(0)) * len(action_errors),
         )
         affected = np.tile(owners[tested], 2)[
             p * np.bincount(owners)[np.tile(owners[tested], 2)] < _SIGNIFICANCE / 4
         ]
         if not affected.size:
             # An effect that is spread thinly over many columns shows only in their sum.
-            means = np.linalg.lstsq(errors[: tested.sum()].T, surprise.T)[0].T @ errors[: tested.sum()]
-            explained = (means**2).sum(1) / (surprise.var(1) + 1e-12)
+            means = np.linalg.lstsq(errors[: tested.sum()].T, action_errors.T)[0].T @ errors[: tested.sum()]
+            explained = (means**2).sum(1) / (action_errors.var(1) + 1e-12)
             if (
-                chdtrc(tested.sum(), explained.max()) * len(surprise) > _SIGNIFICANCE
+                chdtrc(tested.sum(), explained.max()) * len(action_errors) > _SIGNIFICANCE
                 or not (errors.std(1) > 1e-5).any()
             ):
                 break
-            strength = chi2[: len(surprise), : tested.sum()].max(0)
+            strength = chi2[: len(action_errors), : tested.sum()].max(0)
             affected = owners[tested][strength >= min(2, strength.max())]
         is_exogenous[affected] = False
     return is_exogenous

@@ -153,6 +153,7 @@ class RowPolicy(Policy):
     def __init__(self, reward: RowReward, continuation: Continuation) -> None:
         super().__init__(reward.observation_space, reward.action_space)
         self.reward, self.continuation = reward, continuation
+        self.needs_masks = reward.features.columns.has_masks
 
     def action_probabilities(self, obs: Leaves, time: np.ndarray | None = None) -> np.ndarray:
         """Return the (N, A) probabilities of the actions, in the order of their space."""

@@ -36,16 +36,20 @@ def named_functions(functions: Functions) -> dict[str, Function]:
     if isinstance(functions, Mapping):
         return dict(functions)
     many = [functions] if isinstance(functions, str) or callable(functions) else functions
-    return {each if isinstance(each, str) else each.__name__: each for each in many}
+    named: dict[str, Function] = {}
+    for number, each in enumerate(many, 1):
+        name = each if isinstance(each, str) else getattr(each, "__name__", "function")
+        named[name if named.get(name, each) == each else f"{name} {number}"] = each
+    return named
 
 
 def estimate(form: LinearForm, functions: Functions, errors: str) -> pd.DataFrame:
     """Tabulate functions of the weights, with errors by the delta method."""
     named = named_functions(functions)
-    values, spread, identified = _linearised(form, list(named.values()), errors)
+    values, variance, identified = _linearised(form, list(named.values()), errors)
     if not identified.all():
         warn(_not_identified([name for name, known in zip(named, identified, strict=True) if not known]))
-    error = np.where(identified & (spread.diagonal() > 0), np.sqrt(np.abs(spread.diagonal())), np.nan)
+    error = np.where(identified & (variance.diagonal() > 0), np.sqrt(np.abs(variance.diagonal())), np.nan)
     return intervals(values, error, form.degrees_of_freedom(errors)).set_axis(pd.Index(named))
 
 
@@ -58,20 +62,20 @@ def wald_test(form: LinearForm, hypotheses: str | Sequence[str], errors: str) ->
         if not sides or sides[0][-1] in "<>!":
             raise IrlkitError(f"A hypothesis is an equation, such as `time = 2 * cost`, not {equation!r}.")
         differences += [f"({a}) - ({b})" for a, b in pairwise(sides if sides[1:] else [*sides, "0"])]
-    values, spread, identified = _linearised(form, differences, errors)
+    values, variance, identified = _linearised(form, differences, errors)
     if not identified.all():
         raise IrlkitError(_not_identified([text]))
-    sizes = np.sqrt(np.abs(spread.diagonal()))
-    if not sizes.all() or np.linalg.eigvalsh(spread / np.outer(sizes, sizes)).min() < 1e-8:
+    sizes = np.sqrt(np.abs(variance.diagonal()))
+    if not sizes.all() or np.linalg.eigvalsh(variance / np.outer(sizes, sizes)).min() < 1e-8:
         raise IrlkitError(
             "These hypotheses repeat one another, or concern only weights that were fixed or not selected."
         )
-    statistic, count = values @ np.linalg.solve(spread, values), len(values)
-    room = form.degrees_of_freedom(errors) - count + 1
+    statistic, count = values @ np.linalg.solve(variance, values), len(values)
+    residual_df = form.degrees_of_freedom(errors) - count + 1
     p = (
         chdtrc(count, statistic)
-        if np.isinf(room)
-        else fdtrc(count, room, statistic / count * room / (room + count - 1))
+        if np.isinf(residual_df)
+        else fdtrc(count, residual_df, statistic / count * residual_df / (residual_df + count - 1))
     )
     return pd.Series({"statistic": statistic, "degrees_of_freedom": count, "p": p}, name="Wald test")
 
@@ -139,14 +143,14 @@ def _linearised(
     form: LinearForm, functions: list[Function], errors: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the functions' values and covariance, and which of them the data identify."""
-    spread, null_space = form.covariance(errors), form.null_space
+    variance, null_space = form.covariance(errors), form.null_space
     assert null_space is not None
     calls = [_as_call(each, form.names) for each in functions]
 
     def at(weights: np.ndarray) -> np.ndarray:
         return np.array([call(weights) for call in calls], float)
 
-    sizes = np.abs(form.weights) + np.sqrt(np.abs(spread.diagonal())) + np.abs(null_space).sum(0)
+    sizes = np.abs(form.weights) + np.sqrt(np.abs(variance.diagonal())) + np.abs(null_space).sum(0)
     steps = 1e-6 * np.where(sizes > 0, sizes, 1)
     values = at(form.weights)
     jacobian = np.column_stack(
@@ -155,7 +159,7 @@ def _linearised(
     if not (np.isfinite(values).all() and np.isfinite(jacobian).all()):
         raise IrlkitError("A function is not finite at these weights. Does it divide by a weight of 0?")
     identified = (np.abs(jacobian @ null_space.T) <= 1e-4 * np.abs(jacobian) @ np.abs(null_space.T)).all(1)
-    return values, jacobian @ spread @ jacobian.T, identified
+    return values, jacobian @ variance @ jacobian.T, identified
 
 
 def _as_call(function: Function, names: list[str]) -> Callable[[np.ndarray], Any]:
@@ -174,6 +178,6 @@ def _as_call(function: Function, names: list[str]) -> Callable[[np.ndarray], Any
 
 def _not_identified(names: list[str]) -> str:
     return (
-        f"The data cannot settle {listing(names)}: it changes with a normalisation that alters no choice. Use "
+        f"The data cannot identify {listing(names)}: it changes with a normalisation that alters no choice. Use "
         "differences of the weights that are not identified, or fix one with --fixed."
     )

@@ -30,6 +30,7 @@ class MixedPolicy(Policy):
     def __init__(self, members: Sequence[TypePolicy], latent: LatentTypes, shares: np.ndarray) -> None:
         super().__init__(members[0].observation_space, members[0].action_space)
         self.members, self.latent, self.shares = list(members), latent, shares
+        self.needs_masks = members[0].needs_masks
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

@@ -47,7 +47,7 @@ def probabilities_of_rows(run: RunContents, rows: NewRows) -> np.ndarray:
 
 
 def step_log_probs(run: RunContents, demos: Demos) -> np.ndarray:
-    """Return the log-probability of each decision. Steps in terminal states are none, and are left out."""
+    """Return the log-probability of each decision. Steps in terminal states are left out."""
     if isinstance(run.policy, AttributePolicy):
         run, demos, _ = in_one_table(run, demos)
     policy = run.require_policy()
@@ -74,7 +74,7 @@ def infer_types(run: RunContents, demos: Demos) -> tuple[Transitions, Posterior]
 
 
 def in_spaces_of(run: RunContents, demos: Demos) -> Demos:
-    """Code other demonstrations as the run's own were, or refuse them if their columns differ."""
+    """Encode other demonstrations as the run's own were, or refuse them if their columns differ."""
     schema = run.schema
     if problem := mismatch(demos.observation_space, schema.observation_space) or mismatch(
         demos.action_space, schema.action_space

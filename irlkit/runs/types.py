@@ -1,4 +1,4 @@
-"""Types: who is which, and when, in a run with several rewards."""
+"""The latent types of a run with several rewards: their shares, weights and posterior probabilities."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -73,7 +73,7 @@ class Types(Generic[SomeRun]):
         return map(self.__getitem__, self._index)
 
     def __getitem__(self, number: int) -> SomeRun:
-        """The type's own policy and reward, with the episodes or stretches that are likeliest to be its own."""
+        """The type's own policy and reward, with the episodes or segments that most probably belong to it."""
         if number not in self._index:
             raise IrlkitError(f"There is no type {number}: they are numbered from 0 to {len(self) - 1}.")
         run, demos = self._run, self._own_demos(number)

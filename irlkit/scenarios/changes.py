@@ -13,7 +13,7 @@ from irlkit.models.feature_specs import Parts
 from irlkit.models.features import Features, dense
 from irlkit.models.formulas import Variables
 from irlkit.scenarios.in_model import state_labels
-from irlkit.scenarios.outcomes import numeric
+from irlkit.scenarios.outcomes import numeric, with_x
 
 
 def closed(mdp: TabularMDP, without: list[str], is_routing: bool) -> TabularMDP:
@@ -53,15 +53,16 @@ def changed_features(
     columns = changes.keys() & variables.values.keys() - {"step", "action"} if text else set()
     for name in changes.keys() - columns - set(features.names):
         raise unknown("column or feature to change called", name, [*features.names, *(axes if text else ())])
-    rows, table = (
-        len(variables.values["step"]),
-        dense(features.by_pair()).reshape(*mdp.available.shape, -1).copy(),
-    )
-    readable = {"x": np.array(x)} | {name: table[:rows, :, k].copy() for k, name in enumerate(features.names)}
+    rows = len(variables.values["step"])
+    table = dense(features.by_pair()).reshape(*mdp.available.shape, -1).copy()
+    readable = {name: table[:rows, :, k].copy() for k, name in enumerate(features.names)}
     readable |= {
         name: values for name, values in variables.values.items() if name in columns or name not in readable
     }
-    new = {name: Variables(readable, variables.levels).evaluate(each) for name, each in changes.items()}
+    new = {
+        name: Variables(with_x(readable, x), variables.levels).evaluate(each)
+        for name, each in changes.items()
+    }
     if text and columns:
         parts = Parts.of(text, variables.names, always_formula=True)
         if maps := [name for name in parts.named if name != "one-hot"]:

@@ -99,10 +99,8 @@ class TableWorld(_InModel):
             outcomes = {}
         else:
             plan = policy_iteration(mdp, rewards, discount, soft=True)
-            frequencies, values = (
-                long_run_visits(mdp, plan.policy, self.starts)[:, None] * plan.policy,
-                plan.values,
-            )
+            frequencies = long_run_visits(mdp, plan.policy, self.starts)[:, None] * plan.policy
+            values = plan.values
             outcomes = {"shares": self._by_action(self.visits[:, None] * plan.policy)}
         frequencies = frequencies * self.is_choice / frequencies[self.is_choice].sum()
         group_shares = np.bincount(group_of(mdp), self.starts)[group_of(mdp), None]

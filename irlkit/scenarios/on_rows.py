@@ -20,7 +20,7 @@ from irlkit.rows.dynamics import Dynamics, LoggedDynamics, entropy
 from irlkit.rows.inputs import action_labels
 from irlkit.rows.logs import Rows
 from irlkit.rows.reward import LinearRowReward, RowReward
-from irlkit.scenarios.outcomes import Outcomes, common_labels, numeric
+from irlkit.scenarios.outcomes import Outcomes, common_labels, numeric, with_x
 
 _ALMOST_ONE = 1 - 1e-5
 
@@ -40,7 +40,7 @@ class ChangedReward:
             raise unknown(
                 "column or feature to change called", name, dict.fromkeys([*columns.names, *members, *named])
             )
-        variables = Variables({"x": np.array(x)} | dict(variables.values), variables.levels)
+        variables = Variables(with_x(variables.values, x) if changes else variables.values, variables.levels)
         changed: dict[str, np.ndarray] = {}
         for name in changes.keys() & {*columns.names, *members}:
             values = variables.evaluate(changes[name])
@@ -87,7 +87,7 @@ class ChangedReward:
 
 @dataclass(frozen=True, eq=False)
 class RowWorld:
-    """The logged situations under a changed reward.
+    """The logged states under a changed reward.
 
     It plans once. Values are stationary in the policy, so evaluating that plan gives Q to first order in the weights.
     """
@@ -115,7 +115,7 @@ class RowWorld:
             outcomes = self._long_run(softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1))
         q_values = rows.restricted(q_values)
         policy, values = softmax(q_values, 1), logsumexp(q_values[rows.state], 1)
-        weights = np.ones(len(values)) if rows.sampling_weight is None else rows.sampling_weight
+        weights = _weights(rows)
         if "means" in self.labels and not self.future:
             outcomes["means"] = np.average(self.rewards.means(policy)[rows.state], 0, weights)
         counted = _is_first(rows) if self.future else slice(None)
@@ -132,7 +132,7 @@ class RowWorld:
         dynamics, w, converged = logs.solve(rewards)
         if not converged:
             raise IrlkitError(
-                "Planning on these logs does not settle, as happens far from the logged behaviour. Try a smaller "
+                "Planning on these logs does not converge, as happens far from the logged behaviour. Try a smaller "
                 "change, or fit with a model (--mdp)."
             )
         return dynamics, softmax(logs.rows.restricted(rewards + dynamics.ahead(w)), 1)
@@ -148,13 +148,18 @@ class RowWorld:
         dynamics, actions = self._undiscounted, policy.shape[1]
         per_step = np.hstack([policy, self.future[1].means(policy)]) if "means" in self.labels else policy
         w = lu_solve(dynamics.resolvent(policy), dynamics.regress(per_step.__getitem__, per_step.shape[1]))
-        starts = dynamics.rows.state[_is_first(dynamics.rows)]
-        reached = (policy[starts].T @ dynamics.phi[starts]).ravel()
-        totals = per_step[starts].sum(0) + dynamics.discount * reached @ w
+        is_first = _is_first(dynamics.rows)
+        starts, weights = dynamics.rows.state[is_first], _weights(dynamics.rows)[is_first]
+        reached = (weights * policy[starts].T @ dynamics.phi[starts]).ravel()
+        totals = weights @ per_step[starts] + dynamics.discount * reached @ w
         totals /= totals[:actions].sum()
         if (totals[:actions] < -1e-6).any():  # The regressions have extrapolated too far.
             totals *= np.nan
         return {"long_run": totals[:actions].clip(0, 1), "means": totals[actions:]}
+
+
+def _weights(rows: Rows) -> np.ndarray:
+    return np.ones(len(rows.state)) if rows.sampling_weight is None else rows.sampling_weight
 
 
 def _is_first(rows: Rows) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A scenario's outcomes beside the baseline's, with intervals by the delta method."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
@@ -17,7 +17,7 @@ MAX_MEANS = 30
 """Features' means are reported for at most this many features."""
 
 TITLES = {
-    "shares": "Shares of the actions, in the logged situations",
+    "shares": "Shares of the actions, in the logged states",
     "long_run": "Long-run frequencies of the actions",
     "means": "Means of the features",
     "flows": "Flows",
@@ -28,7 +28,7 @@ TITLES = {
 _STEP = 1e-3
 """The step of the finite differences, in standard errors."""
 
-_SHOWN_ROWS = 12
+_MAX_PRINTED_ROWS = 12
 
 Outcomes = dict[str, np.ndarray]
 
@@ -61,10 +61,12 @@ class WhatIf:
             title = TITLES[name]
             if name in ("states", "probabilities"):
                 continue
-            if len(table) > _SHOWN_ROWS and name == "flows":
+            if len(table) > _MAX_PRINTED_ROWS and name == "flows":
                 key = "change" if table["change"].any() else "baseline"
-                table = table.iloc[np.argsort(-table[key].abs().to_numpy(), kind="stable")[:_SHOWN_ROWS]]
-                title += f": the {_SHOWN_ROWS} of largest {key}"
+                table = table.iloc[
+                    np.argsort(-table[key].abs().to_numpy(), kind="stable")[:_MAX_PRINTED_ROWS]
+                ]
+                title += f": the {_MAX_PRINTED_ROWS} of largest {key}"
             columns = ["change"] if name == "welfare" else ["baseline", "scenario", "change"]
             yield (
                 title,
@@ -132,7 +134,7 @@ def compare(
     """Tabulate the contrast. `jackknife` holds it under dynamics that were estimated without some episodes."""
     centre, notes = contrast(form, discount), []
     variance = {name: np.zeros(values.shape) for name, values in centre.items()}
-    is_settled = {name: np.ones(values.shape, bool) for name, values in centre.items()}
+    is_identified = {name: np.ones(values.shape, bool) for name, values in centre.items()}
 
     def changes(shift: np.ndarray) -> Outcomes:
         assert isinstance(form, LinearForm)
@@ -146,7 +148,7 @@ def compare(
         if form.null_space is not None and len(form.null_space):
             mixture = np.random.default_rng(0).standard_normal(len(form.null_space)) @ form.null_space
             for name, change in changes(0.01 * np.append(mixture, 0)).items():
-                is_settled[name] = ~(np.abs(change) > 1e-6 + 1e-8 * np.abs(centre[name]))
+                is_identified[name] = ~(np.abs(change) > 1e-6 + 1e-8 * np.abs(centre[name]))
         quantile = stdtrit(form.degrees_of_freedom(errors), 0.975)
     else:
         quantile = np.nan
@@ -155,17 +157,17 @@ def compare(
     for name in centre if replicates else ():
         variance[name] += (len(replicates) - 1) * np.var([each[name] for each in replicates], 0)
 
-    if unsettled := [name for name, flags in is_settled.items() if not flags.all()]:
+    if unidentified := [name for name, flags in is_identified.items() if not flags.all()]:
         notes.append(
-            f"Some of the answers ({listing(unsettled)}) depend on a normalisation that the data cannot settle: "
+            f"Some of the answers ({listing(unidentified)}) depend on a normalisation that the data cannot identify: "
             "other weights fit just as well, and answer differently. Those have no interval, and `identified` is false."
         )
     tables = {}
     for name, values in centre.items():
-        half_width = np.where(is_settled[name], quantile * np.sqrt(variance[name]), np.nan)
+        half_width = np.where(is_identified[name], quantile * np.sqrt(variance[name]), np.nan)
         scale = "count" if "flows" in centre and name in ("flows", "states") else name
         tables[name] = _table(values, half_width, scale, contrast.labels[name][0]).assign(
-            identified=is_settled[name][1:].all(0)
+            identified=is_identified[name][1:].all(0)
         )
     return WhatIf({name: tables[name] for name in TITLES if name in tables}, notes)
 
@@ -211,6 +213,17 @@ def along(results: dict[float, WhatIf]) -> WhatIf:
         name: pd.concat({x: each.tables[name] for x, each in results.items()}, names=["x"]) for name in names
     }
     return WhatIf(tables, list(dict.fromkeys(note for each in results.values() for note in each.notes)))
+
+
+def with_x(values: Mapping[str, np.ndarray], x: float) -> dict[str, np.ndarray]:
+    """Add a curve's variable `x` to what a change can read. It is NaN where there is no curve."""
+    if np.isnan(x):
+        return dict(values)
+    if "x" in values:
+        raise IrlkitError(
+            "--over gives values to x, but a column or feature has that name too. Ask one what-if for each value."
+        )
+    return {"x": np.array(x), **values}
 
 
 def numeric(values: np.ndarray, name: str) -> np.ndarray:

@@ -48,13 +48,8 @@ class AttributeModel:
 
     def locate(self, obs: Leaves) -> tuple[np.ndarray, np.ndarray, pd.DataFrame]:
         """Return each observation's state and group, and the table of the groups' attributes."""
-        columns = dict(
-            zip(
-                self.schema.observation_columns,
-                scalar_columns(self.schema.observation_space, obs),
-                strict=True,
-            )
-        )
+        values = scalar_columns(self.schema.observation_space, obs)
+        columns = dict(zip(self.schema.observation_columns, values, strict=True))
         given, known = columns[self.state_column], self._states.astype(str)
         is_whole = given.dtype.kind == "f" and not (given % 1).any()
         labels = respelled(given.astype(np.int64) if is_whole else given, known)

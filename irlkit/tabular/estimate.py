@@ -18,7 +18,7 @@ class Estimate:
     mdp: TabularMDP
     coverage: dict[str, Any]
     actions: list[ActionModel]
-    """How each action's dynamics were estimated. It is empty if the model keeps to what was seen."""
+    """How each action's dynamics were estimated. It is empty if the model has only the observed actions."""
     steps: np.ndarray
     """The episode, state, action and next state of each step whose outcome is known, as four rows."""
 
@@ -49,7 +49,7 @@ def estimate_mdp(
 
     Every action is available everywhere, and its outcomes are shared between states where that predicts
     held-out ones. With `seen_only`, an action is unavailable wherever it was never taken. That suits a hard
-    planner, which would seize on any guessed shortcut, but it biases a likelihood.
+    planner, which would exploit any guessed shortcut, but it biases a likelihood.
     """
     space: Any = steps.demos.observation_space
     action_space: Any = steps.demos.action_space
@@ -62,11 +62,11 @@ def estimate_mdp(
     state, action = states_of(steps.obs[""]), steps.acts[""].astype(np.int64) - action_space.start
     next_state, pair = states_of(steps.next_obs[""]), state * int(action_space.n) + action
     # Where a log stops is its final state, numbered negatively, or failing that its last state-action pair.
-    stops, goes_on = (
+    stops, continued = (
         np.where(steps.has_next, -1 - next_state, pair),
         np.append(-1 - state, pair[~steps.is_last]),
     )
-    ended = steps.terminated | always_last(steps, stops, goes_on)
+    ended = steps.terminated | always_last(steps, stops, continued)
     acted_in = np.isin(np.arange(named), state)
     # An ending in a state that is also lived in, or in an unknown one, goes to an added sink.
     to_sink = ended & (~steps.has_next | acted_in[next_state] | (grid is not None))
@@ -109,7 +109,7 @@ def estimate_mdp(
     return Estimate(mdp, coverage, models, known)
 
 
-def always_last(steps: Transitions, keys: np.ndarray, goes_on: np.ndarray) -> np.ndarray:
+def always_last(steps: Transitions, keys: np.ndarray, continued: np.ndarray) -> np.ndarray:
     """Find unflagged last steps that must be terminations: several logs stop at their key, and none goes on."""
     flags = steps.demos.table[steps.episode[steps.is_last]]
     unflagged = steps.is_last.copy()
@@ -117,8 +117,8 @@ def always_last(steps: Transitions, keys: np.ndarray, goes_on: np.ndarray) -> np
     stops, counts = np.unique(keys[unflagged], return_counts=True)
     # Where logs are short, many steps are last by chance, and it takes more of them to tell.
     share = steps.is_last.mean()
-    telling = (counts >= 3) & ((share**counts * len(stops) < 0.2) | (share == 1))
-    return unflagged & np.isin(keys, np.setdiff1d(stops[telling], goes_on))
+    is_significant = (counts >= 3) & ((share**counts * len(stops) < 0.2) | (share == 1))
+    return unflagged & np.isin(keys, np.setdiff1d(stops[is_significant], continued))
 
 
 def outcome_weights(action: np.ndarray, has_next: np.ndarray, terminated: np.ndarray) -> np.ndarray:
@@ -185,7 +185,7 @@ def _smoothed(counts: sparse.csr_array, n_actions: int) -> sparse.csr_array:
 def _ways_back(
     state: np.ndarray, next_state: np.ndarray, unexplored: np.ndarray, shape: tuple[int, int], action: int
 ) -> sparse.csr_array:
-    """Send a state where a log stops back to where it was reached from, so that it is no free exit."""
+    """Send a state where a log stops back to where it was reached from, so that it does not act as a terminal state."""
     frontier = unexplored[next_state]
     never_reached = np.setdiff1d(np.flatnonzero(unexplored), next_state)
     origins = np.concatenate([next_state[frontier], never_reached])

@@ -65,9 +65,8 @@ class FittedModel:
             coordinates=arrays.get("coordinates"),
             grid=index.grid,
         )
-        mdp.is_estimated = spec.get(
-            "is_estimated", not mdp.available.all()
-        )  # The first files did not store this.
+        # The first files did not store this.
+        mdp.is_estimated = spec.get("is_estimated", not mdp.available.all())
         if "columns" in spec:
             mdp.features = Features(
                 arrays["columns"], spec["columns"], actions, len(arrays["columns"]) > states

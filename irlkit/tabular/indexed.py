@@ -126,7 +126,7 @@ def _inferred_actions(
 ) -> np.ndarray:
     if np.diff(mdp.transitions.indptr).max() > 1:
         raise IrlkitError(
-            "These demonstrations hold no actions, and with random dynamics the states do not tell them."
+            "These demonstrations hold no actions, which only a deterministic model can infer from the states."
         )
     leads_there = successors(mdp)[state] == next_state[:, None]
     if (gaps := np.flatnonzero(known & ~leads_there.any(1) & ~mdp.is_terminal[state])).size:
@@ -143,7 +143,7 @@ def discounted_visits(
     """Return each episode's discounted visits to each (s, a), with shape (episodes, S·A).
 
     A learner's sum runs for ever, so an episode's must be completed. A terminal state counts once, and an
-    absorbing one for good.
+    absorbing one at every later step.
     """
     kept, episode = np.unique(steps.view.episode, return_inverse=True)
     last = last[np.searchsorted(last.view.episode, kept)]
@@ -161,7 +161,7 @@ def discounted_weights(
     time: np.ndarray, episode: np.ndarray, length: np.ndarray, cut_off: np.ndarray, discount: float
 ) -> np.ndarray:
     """Return each step's discount weight. A truncated episode is taken to go on as in its second half."""
-    # Steps that were subsampled away are stood in for by the kept one before them.
+    # A kept step also takes the weight of the steps after it that subsampling dropped.
     is_first, is_last = np.diff(episode, prepend=-1) > 0, np.diff(episode, append=len(length)) > 0
     since = np.where(is_first, 0, time)
     until = np.where(is_last, length[episode], np.roll(time, -1))

@@ -16,7 +16,7 @@ _GUESS_WEIGHT = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Comparisons:
-    """The expert's action against each other action: a row for each state with counts and each rival action."""
+    """The expert's action against each other action: a row for each state with counts and each other action."""
 
     state: np.ndarray
     chosen: np.ndarray
@@ -31,7 +31,7 @@ class Comparisons:
     def of(
         cls, mdp: TabularMDP, counts: np.ndarray, per_action: bool, guess: np.ndarray | None = None
     ) -> "Comparisons":
-        """Build the rows. In unvisited states the action of `guess` must be optimal, but its margin earns nothing."""
+        """Build the rows. In unvisited states the action of `guess` must be optimal, but its margin is not counted."""
         visited = counts.sum(1) > 0
         if guess is not None:
             counts = np.where((visited | mdp.is_terminal)[:, None], counts, guess)
@@ -39,11 +39,11 @@ class Comparisons:
         state, other = np.nonzero(mdp.available & (counts < most))
         chosen = counts.argmax(1)[state]
         outcomes = mdp.outcomes(state, chosen) - mdp.outcomes(state, other)
-        # No reward on states can part two actions with the same outcomes.
+        # No reward on states can distinguish two actions with the same outcomes.
         informative = (abs(outcomes).sum(1) > 1e-12) | per_action
         if not (informative & visited[state]).any():
             raise IrlkitError(
-                "The demonstrations never favour an action over one with other outcomes, so no reward follows."
+                "The demonstrations never favour an action over one with other outcomes, so no reward can be found."
             )
         states = np.unique(state[informative])
         runner_up = np.where(counts < most, counts, 0).max(1)
@@ -59,11 +59,13 @@ class Comparisons:
 
     def objective(self, margins: cp.Expression, strict: bool) -> tuple[cp.Expression, list[cp.Constraint]]:
         """Return Σ_s p(min_a margin), where p doubles negative margins, and its constraints. `strict` forbids them."""
-        least = cp.Variable(len(self.confidence), nonneg=strict)
-        spread = least[np.unique(self.state, return_inverse=True)[1]]
-        gain = (self.confidence * self.visited) @ least
-        loss = 0 if strict else (self.confidence * np.where(self.visited, 1, _GUESS_WEIGHT)) @ cp.neg(least)
-        return gain - loss, [spread <= margins]
+        min_margin = cp.Variable(len(self.confidence), nonneg=strict)
+        by_row = min_margin[np.unique(self.state, return_inverse=True)[1]]
+        gain = (self.confidence * self.visited) @ min_margin
+        loss = (
+            0 if strict else (self.confidence * np.where(self.visited, 1, _GUESS_WEIGHT)) @ cp.neg(min_margin)
+        )
+        return gain - loss, [by_row <= margins]
 
 
 def finite_reward(

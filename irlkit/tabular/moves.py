@@ -23,7 +23,7 @@ UNKNOWN_VALUE = 5.0
 _FOLDS = 5
 _MAX_ENTRIES = 4_000_000
 _MAX_SEARCH_TRANSITIONS = 3_000
-_WORTHWHILE = 2.0
+_MIN_GAIN = 2.0
 """The gain in log-likelihood for which a less simple candidate is preferred."""
 
 _STRENGTHS = (1e6, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 1e-9)
@@ -114,8 +114,8 @@ class ActionModel:
     def influence(self, sensitivity: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return how one more of each counted transition changes Σ_s sensitivity(s) E[values(s′) | s]."""
         state, counts = self.counts.row, self.counts.data
-        surprise = values[self.counts.col] - (self.transitions @ values)[state]
-        own = sensitivity[state] * (surprise / (self.tries + self.strength)[state])[:, None]
+        residual = values[self.counts.col] - (self.transitions @ values)[state]
+        own = sensitivity[state] * (residual / (self.tries + self.strength)[state])[:, None]
         by_move = (values[self.targets] * self.prior_share[: len(self.targets), None]).T @ sensitivity[
             : len(self.targets)
         ]
@@ -126,9 +126,9 @@ class ActionModel:
     def prior_covariance(self, sensitivity: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return the covariance of the same sum that comes from guessing, where there were few tries."""
         centred = values - values.mean()
-        spread = (self.transitions @ centred**2 - (self.transitions @ centred) ** 2).clip(0)
+        next_variance = (self.transitions @ centred**2 - (self.transitions @ centred) ** 2).clip(0)
         share, unknown = self.prior_share, self.miss * self.prior_share * UNKNOWN_VALUE
-        variance = spread * share / (self.tries + self.strength + 1) + unknown**2
+        variance = next_variance * share / (self.tries + self.strength + 1) + unknown**2
         common = unknown @ sensitivity
         return sensitivity.T @ (variance[:, None] * sensitivity) + np.outer(common, common)
 
@@ -203,10 +203,10 @@ def _candidate_moves(
     """List the kinds of moves: each choice of increments or resets by axis, a mixture, and increments within walls."""
     points, dimensions = lattice.points, len(lattice.axes)
     within = counts.col < len(points)
-    here, there = points[counts.row[within]], points[counts.col[within]]
+    points_before, points_after = points[counts.row[within]], points[counts.col[within]]
 
     def commonest(relative: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        offsets, which = np.unique(there - here * relative, axis=0, return_inverse=True)
+        offsets, which = np.unique(points_after - points_before * relative, axis=0, return_inverse=True)
         offsets = offsets[np.argsort(-np.bincount(which, counts.data[within]), kind="stable")[:max_moves]]
         offsets = offsets if lattice.is_ordered or not any(relative) else offsets[~offsets.any(1)]
         return np.broadcast_to(relative, offsets.shape), offsets
@@ -228,7 +228,7 @@ def _move_probabilities(matches: sparse.csr_array, counts: np.ndarray) -> np.nda
 
 def _simplest(scores: list[float]) -> int:
     """Return the first candidate whose log-likelihood is about as good as the best."""
-    return int(np.argmax(np.array(scores) >= max(scores) - _WORTHWHILE))
+    return int(np.argmax(np.array(scores) >= max(scores) - _MIN_GAIN))
 
 
 def _normalised(matrix: sparse.csr_array) -> sparse.csr_array:

@@ -32,7 +32,7 @@ def successors(mdp: TabularMDP) -> np.ndarray:
     outcomes = np.diff(mdp.transitions.indptr)
     if outcomes.max() > 1:
         raise IrlkitError(
-            "This needs deterministic dynamics, and an action here has several outcomes. Use --model causal."
+            "The path model needs deterministic dynamics, and an action here has several outcomes. Use --model causal."
         )
     next_states = np.full(len(outcomes), -1)
     next_states[outcomes == 1] = mdp.transitions.indices

@@ -135,7 +135,7 @@ def test_an_action_with_no_known_outcome_gets_no_tight_interval(mdp):
     replaced = table["action"].eq("replace")
     table = table[replaced.groupby(table["episode"]).cumsum() - replaced == 0]
     table["truncated"] = ~table["episode"].duplicated(keep="last")
-    with pytest.warns(IrlkitWarning, match="cannot say what follows the action.s. replace"):
+    with pytest.warns(IrlkitWarning, match="do not show what follows the action.s. replace"):
         run = fit_buses(Demos.from_dataframe(table), mdp=mdp)
     assert not run.summary().loc["RC", "std_error"] < 3
 

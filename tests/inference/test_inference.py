@@ -73,7 +73,7 @@ def test_a_ratio_has_the_delta_methods_error():
 def test_only_what_is_identified_gets_an_interval():
     run = machine_run(features="one-hot + action", l2=0)
     assert run.covariance.loc["state 1"].isna().all()
-    with pytest.warns(IrlkitWarning, match="cannot settle state 1:"):
+    with pytest.warns(IrlkitWarning, match="cannot identify state 1:"):
         table = run.estimate(["state 1", "state 3 - state 1"])
     assert table["std_error"].isna().tolist() == [True, False]
     pinned = machine_run(features="one-hot + action", l2=0, fixed={"state 1": 0}).summary()
@@ -133,6 +133,45 @@ def test_a_discount_that_any_value_would_do_for_is_not_identified():
     with pytest.warns(IrlkitWarning, match="discount is not identified"):
         run = machine_run(features="C(wear):action + action", estimate_discount=True, discount=0.7)
     assert (run.config["discount"], run.diagnostics["discount_identified"]) == (0.7, False)
+
+
+@pytest.mark.parametrize("where", ["logs", "rows"])
+def test_the_default_discount_gives_way_where_nobody_looks_ahead(where):
+    with pytest.warns(IrlkitWarning, match="discount was set to 0"):
+        run = machine_run(machine_demos(300, discount=0), mdp=where, discount=None)
+    assert run.config["discount"] == 0
+    assert (abs(run.reward.weights - COSTS) < 3 * run.summary()["std_error"]).all()
+    assert machine_run(machine_demos(300, discount=0.99), mdp=where, discount=None).config["discount"] == 0.99
+
+
+def test_one_off_choices_get_the_welfare_of_one_decision_by_default():
+    with pytest.warns(IrlkitWarning, match="discount was set to 0"):
+        run = irlkit.fit("maxent", travel_demos(travel()), features="action + time + cost")
+    found, expected = (irlkit.what_if(each, {"cost": "2 * cost"}).welfare for each in (run, travel_run()))
+    assert found["change"].item() == pytest.approx(expected["change"].item(), rel=1e-3)
+
+
+def test_weights_that_rest_on_the_default_discount_are_named():
+    with pytest.warns(IrlkitWarning, match=r"cannot confirm.*upkeep \("):
+        run = machine_run(machine_demos(8), mdp="logs", discount=None)
+    assert run.config["discount"] == 0.99
+
+
+@pytest.mark.filterwarnings("ignore:In many states")
+def test_a_model_from_an_environments_logs_has_its_discount():
+    demos = irlkit.record(irlkit.Task("irlkit/Gridworld-v0", {"discount": 0.8}), episodes=5)
+    assert irlkit.fit("maxent", demos, mdp="logs", features="step").config["discount"] == 0.8
+
+
+def test_functions_of_one_name_each_get_a_row():
+    run = travel_run()
+    table = run.estimate([lambda w: w["time"], lambda w: w["cost"]])
+    assert table["estimate"].tolist() == run.reward.weights[["time", "cost"]].tolist()
+
+
+def test_a_policy_on_rows_asks_for_the_masks_that_it_was_fitted_with():
+    with pytest.warns(IrlkitWarning, match="action_masks"):
+        travel_run().policy.predict(travel_demos(travel())[0].observations)
 
 
 def test_probabilities_and_the_likelihood_of_new_rows():

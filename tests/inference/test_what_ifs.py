@@ -78,6 +78,23 @@ def test_logs_alone_give_the_long_run(where):
         assert row[f"{name}_low"] < truth < row[f"{name}_high"] < 1.2 * row[f"{name}_low"]
 
 
+def test_the_long_run_on_rows_counts_episodes_by_their_sampling_weights():
+    rng, keen = np.random.default_rng(0), np.arange(2000) // 20 % 2
+    log = pd.DataFrame({"episode": np.arange(2000) // 20, "keen": 1.0 * keen})
+    log["action"] = np.where(rng.random(2000) < 0.2 + 0.6 * keen, "buy", "abstain")
+    options = {"mdp": "rows", "discount": 0.5, "sampling_weights": "1 + 8 * keen"}
+    run = irlkit.fit("maxent", irlkit.Demos.from_dataframe(log), features="action + keen:action", **options)
+    assert irlkit.what_if(run).long_run.loc["buy", "baseline"] == pytest.approx(0.74, abs=0.04)
+
+
+@pytest.mark.parametrize("where", ["logs", "rows"])
+def test_a_curve_is_refused_where_a_column_is_called_x(where):
+    log = machine_demos().to_dataframe()[["episode", "wear", "action"]].rename(columns={"wear": "x"})
+    run = machine_run(irlkit.Demos.from_dataframe(log.dropna(), obs="x"), mdp=where, features="action + x")
+    with pytest.raises(IrlkitError, match="has that name too"):
+        irlkit.what_if(run, {"action: replace": "x"}, over=[1, 2])
+
+
 def test_changed_dynamics_are_planned_in_and_their_normalisation_is_named():
     run = machine_run()
     with pytest.warns(IrlkitWarning, match="normalisation"):
@@ -91,7 +108,7 @@ def test_changed_dynamics_are_planned_in_and_their_normalisation_is_named():
 @pytest.mark.filterwarnings("ignore:The data cannot identify")
 def test_an_answer_that_equally_good_weights_would_change_has_no_interval():
     run = machine_run(features=f"{machine_run().config['features']} + I(downtime = -(action == 'replace'))")
-    with pytest.warns(IrlkitWarning, match="cannot settle"):
+    with pytest.warns(IrlkitWarning, match="cannot identify: other"):
         row = irlkit.what_if(run, {"price": "0.5 * price"}).shares.loc["replace"]
     assert not row["identified"]
     assert np.isnan(row["scenario_low"])

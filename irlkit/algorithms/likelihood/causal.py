@@ -8,11 +8,11 @@ With G = ∂V/∂θ, the expected discounted features under π, a choice has the
     ψ(s, a) = φ(s, a) + γ E[G(s′)] − G(s).
 
 The gradient Σ N(s, a) ψ(s, a) is the demonstrated features less Σ d(s) π(a | s) φ(s, a), where d is the
-visits of the policy when it is set down wherever the demonstrations arrive unexplained:
+discounted visits of the policy, started from the demonstrated visits less those that earlier choices predict:
 
     d = (I − γ P_πᵀ)⁻¹ (N(s) − γ Σ N(s₋, a₋) P(s | s₋, a₋)).
 
-The Hessian is −Σ d(s) π(a | s) ψ ψᵀ. None of this asks how or when episodes end.
+The Hessian is −Σ d(s) π(a | s) ψ ψᵀ. None of this depends on how or when episodes end.
 """
 
 from collections.abc import Callable, Iterator
@@ -70,6 +70,12 @@ class Choices:
     @property
     def episodes(self) -> int:
         return self.by_episode.shape[0]
+
+    def table(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return the counts N(s, a), summed over the contexts."""
+        counts = np.zeros(shape)
+        np.add.at(counts, (self.state, self.action), self.counts)
+        return counts
 
     def split(self, share: float, rng: np.random.Generator) -> tuple[Self, Self]:
         """Split by episode into a training set, and a held-out set with about `share` of them."""
@@ -165,11 +171,11 @@ class DiscountedSolution:
         return self.plan.q[choices.state, choices.action] - self.plan.values[choices.state]
 
     def gradient(self, choices: Choices) -> np.ndarray:
-        counts = _pair_counts(self._mdp, choices)
+        counts = choices.table(self.plan.policy.shape)
         return counts - self._visits(counts)[:, None] * self.plan.policy
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
-        step, counts = self._scores(features), _pair_counts(self._mdp, choices)
+        step, counts = self._scores(features), choices.table(self.plan.policy.shape)
         scores = step.scores(choices.state, choices.action)
         return Derivatives(
             choices.counts @ scores,
@@ -179,7 +185,7 @@ class DiscountedSolution:
         )
 
     def sensitivities(self, choices: Choices, features: Features) -> list[tuple[np.ndarray, np.ndarray]]:
-        direct = self._scores(features).weighted(_pair_counts(self._mdp, choices).sum(1))
+        direct = self._scores(features).weighted(choices.table(self.plan.policy.shape).sum(1))
         downstream = self._resolvent.visits(self._discount * self._mdp.inflow(direct))
         return [
             (self._discount * (direct + self.plan.policy[..., None] * downstream[:, None]), self.plan.values)
@@ -244,11 +250,9 @@ class FiniteSolution:
         return Derivatives(choices.counts @ scores, scores.__getitem__, curvature, information)
 
     def sensitivities(self, choices: Choices, features: Features) -> list[tuple[np.ndarray, np.ndarray]]:
-        counts, pairs, downstream = (
-            self._forward(choices)[0],
-            [],
-            np.zeros((self._mdp.n_states, len(features))),
-        )
+        counts = self._forward(choices)[0]
+        downstream = np.zeros((self._mdp.n_states, len(features)))
+        pairs = []
         next_values = [*self.plan.values[1:], self.plan.values[0] * self._mdp.is_terminal]
         for t, step in reversed(list(self._backward(features))):
             sensitivity = self._discount * (
@@ -315,9 +319,3 @@ class _Scores:
             scores = self.of_states(block).reshape(len(block) * actions, size)
             total += scores.T @ ((visits[block, None] * self.policy[block]).reshape(-1, 1) * scores)
         return total
-
-
-def _pair_counts(mdp: TabularMDP, choices: Choices) -> np.ndarray:
-    counts = np.zeros(mdp.available.shape)
-    counts[choices.state, choices.action] = choices.counts
-    return counts

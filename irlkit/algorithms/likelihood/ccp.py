@@ -83,8 +83,7 @@ class LogitSolution:
         return self.log_policy[choices.state, choices.action]
 
     def gradient(self, choices: Choices) -> np.ndarray:
-        counts = np.zeros(self.policy.shape)
-        counts[choices.state, choices.action] = choices.counts
+        counts = choices.table(self.policy.shape)
         return counts - counts.sum(1, keepdims=True) * self.policy
 
     def derivatives(self, choices: Choices, features: Features) -> Derivatives:
@@ -156,13 +155,13 @@ class PseudoLikelihood(ChoiceModel):
         fixed: Mapping[str, float],
     ) -> None:
         self.dynamics, self.features = dynamics, features
-        actions, bonus = policy.shape[1], entropy(policy)[:, None]
+        actions, entropies = policy.shape[1], entropy(policy)[:, None]
         mean_features = dynamics.regress_under(policy, inputs) @ features.loadings.swapaxes(0, 1).reshape(
             -1, len(features)
         )
         self._resolvent = dynamics.resolvent(policy)
         self._h = lu_solve(self._resolvent, mean_features)
-        self._g = lu_solve(self._resolvent, dynamics.regress(bonus.__getitem__, 1))[:, 0]
+        self._g = lu_solve(self._resolvent, dynamics.regress(entropies.__getitem__, 1))[:, 0]
         future = dynamics.discount * self._h.reshape(actions, len(dynamics.basis), -1).swapaxes(0, 1)
         loadings = np.concatenate([features.loadings, future])
         # What all actions share alters no choice, and near a discount of 1 it would drown the rest in rounding.
@@ -193,9 +192,9 @@ class PseudoLikelihood(ChoiceModel):
         return self.dynamics.continuation(self._h @ weights + self._g)
 
     def values(self, weights: np.ndarray) -> np.ndarray:
-        ahead = self.dynamics.ahead(self._h @ weights + self._g)
+        continuation = self.dynamics.ahead(self._h @ weights + self._g)
         rewards = times(self._inputs, self.features.loadings @ weights)
-        return logsumexp(self.dynamics.rows.restricted(rewards + ahead), 1)
+        return logsumexp(self.dynamics.rows.restricted(rewards + continuation), 1)
 
     def dynamics_covariance(self, optimum: Optimum, weights: np.ndarray) -> np.ndarray | None:
         """Return the covariance that the regressions add to the gradient, from each step's influence on it.

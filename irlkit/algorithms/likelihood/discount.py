@@ -2,6 +2,8 @@
 
 Its 95% interval holds the discounts whose ℓ is within 1.92 of the maximum. The search runs over
 u = −log(1 − γ), the logarithm of the planning horizon, in which ℓ is smooth.
+
+Where nobody gave a discount or asked for an estimate, the default one is compared with 0 by the same rule.
 """
 
 from collections.abc import Callable
@@ -13,6 +15,7 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
 from irlkit.algorithms.likelihood.options import Options
+from irlkit.errors import listing
 from irlkit.models.reward_forms import LinearForm
 from irlkit.rows.reward import LinearRowReward
 from irlkit.tabular.reward import TabularReward
@@ -39,8 +42,46 @@ class Profile:
         return bool(self.low > 0 or self.high < MAX_DISCOUNT)
 
 
+def with_checked_discount(fit: Callable[[Options], Result], options: Options) -> Result:
+    """Fit at the default discount and at 0, and keep the default only where looking ahead may matter.
+
+    Many logs hold one-off choices. So 0 is taken if it is significantly likelier, or gives the same weights.
+    """
+    forward = fit(options)
+    if forward.diagnostics["l2"]:  # Penalised likelihoods cannot be compared.
+        return forward
+    myopic, default = fit(options.model_copy(update={"discount": 0.0})), forward.resolved["discount"]
+    gain = forward.diagnostics["log_likelihood"] - myopic.diagnostics["log_likelihood"]
+    if myopic.diagnostics["l2"] or gain > _Z**2 / 2:
+        return forward
+    changes = _changed_weights(forward, myopic)
+    if gain < -(_Z**2) / 2 or not changes:
+        myopic.diagnostics["notes"].append(
+            f"The discount was set to 0, since looking ahead with the default of {default:g} explains these choices no "
+            "better. If the decision makers do look ahead, give --discount or --estimate-discount."
+        )
+        return myopic
+    forward.diagnostics["notes"].append(
+        f"The weights and their intervals assume the default discount of {default:g}, which the data cannot confirm. "
+        f"A discount of 0 fits as well, and gives other weights to {listing(changes, 4)}. Give --discount: 0 if the "
+        "decision makers do not look ahead."
+    )
+    return forward
+
+
+def _changed_weights(one: Result, other: Result) -> list[str]:
+    """Describe the weights that differ between two fits by more than a standard error."""
+    before, after = (cast(TabularReward | LinearRowReward, each.reward).summary() for each in (one, other))
+    errors = np.fmin(before["std_error"], after["std_error"]).fillna(1e-6)
+    return [
+        f"{name} ({new:.3g} in place of {old:.3g})"
+        for name, old, new, error in zip(before.index, before["weight"], after["weight"], errors, strict=True)
+        if abs(new - old) > error
+    ]
+
+
 def with_estimated_discount(fit: Callable[[Options], Result], options: Options) -> Result:
-    """Fit at the likeliest discount, and add its error to the weights'. If any would do, keep the given one."""
+    """Fit at the estimated discount, and add its error to those of the weights. If not identified, it stays."""
 
     def profiled(discount: float) -> tuple[float, np.ndarray]:
         result = fit(options.model_copy(update={"discount": discount, "holdout": 0.0, "l2": 0.0}))
@@ -50,18 +91,18 @@ def with_estimated_discount(fit: Callable[[Options], Result], options: Options) 
     result = fit(
         options.model_copy(update={"discount": profile.discount}) if profile.is_identified else options
     )
-    facts, reward = result.diagnostics, cast(TabularReward | LinearRowReward, result.reward)
+    diagnostics, reward = result.diagnostics, cast(TabularReward | LinearRowReward, result.reward)
     if profile.is_identified:
         assert isinstance(reward.form, LinearForm)
         reward.form = reward.form.with_discount_shift(profile.shift)
-        facts["parameters"] = facts.get("parameters", len(reward.form.names)) + 1
+        diagnostics["parameters"] = diagnostics.get("parameters", len(reward.form.names)) + 1
     else:
-        facts["notes"].append(
+        diagnostics["notes"].append(
             f"The discount is not identified: every one from 0 to {MAX_DISCOUNT} explains these choices about as well. "
             f"The weights assume {result.resolved['discount']:g}; give your own with --discount."
         )
-    facts["discount_interval"] = [profile.low, profile.high]
-    facts["discount_identified"] = profile.is_identified
+    diagnostics["discount_interval"] = [profile.low, profile.high]
+    diagnostics["discount_identified"] = profile.is_identified
     return result
 
 

@@ -140,7 +140,7 @@ def newton(
         gradient = derivatives.gradient - l2 * weights
         values, vectors, kept = significant(derivatives.information + penalty, choices.counts.sum())
         whiten = vectors[:, kept] / np.sqrt(values[kept])
-        # Far from the maximum the true curvature can be negative or nearly so; its expectation never is.
+        # Far from the maximum the curvature can be near 0 or negative, so it is floored at the information.
         eigenvalues, axes = np.linalg.eigh(whiten.T @ (derivatives.curvature + penalty) @ whiten)
         eigenvalues = eigenvalues if (eigenvalues > 0.05).all() else np.maximum(np.abs(eigenvalues), 1.0)
         step = whiten @ axes @ (axes.T @ whiten.T @ gradient / eigenvalues)
@@ -275,9 +275,9 @@ class Estimator:
                 gains = scores - best_scores
                 if gains.mean() <= gains.std() / np.sqrt(len(gains)):
                     break
-            # A strong penalty can flatten a network for good. That sets no standard, and is no place to start.
-            flattened = np.abs(optimum.parameters).max() < 1e-2
-            best, best_scores = optimum, None if flattened else scores
+            # A strong penalty can collapse a network to zero. That fit is no baseline, and networks restart.
+            has_collapsed = np.abs(optimum.parameters).max() < 1e-2
+            best, best_scores = optimum, None if has_collapsed else scores
             start = optimum.parameters if isinstance(family, Linear) else start
         return best
 
@@ -285,10 +285,10 @@ class Estimator:
         self, optimum: Optimum, choices: Choices, dynamics: np.ndarray | None = None
     ) -> tuple[Form, Diagnostics]:
         """Return the fitted reward, with standard errors where it has them, and the fit's diagnostics."""
-        form, findings = optimum.family.finish(optimum, choices, dynamics)
+        form, inferred = optimum.family.finish(optimum, choices, dynamics)
         if optimum.l2 == 0 and not optimum.converged:
-            findings["notes"].append(
-                "Some choices may be predicted perfectly, so that weights grow without end. Give --l2 above 0."
+            inferred["notes"].append(
+                "Some choices may be predicted perfectly, so the weights have no finite estimate. Give --l2 above 0."
             )
         diagnostics = {
             "converged": optimum.converged,
@@ -298,7 +298,7 @@ class Estimator:
             "log_likelihood": log_likelihood(optimum.solution, choices),
             "log_likelihood_per_step": per_step(optimum.solution, choices),
         }
-        return form, diagnostics | findings
+        return form, diagnostics | inferred
 
 
 def per_step(solution: Solution, choices: Choices) -> float:

@@ -36,7 +36,7 @@ def infer(
 ) -> Inference:
     """Compute the weights and their covariance in the user's units, from a fit to the scaled features.
 
-    With A the curvature and B the spread of the scores: hessian is A⁻¹, opg is B⁻¹ with each step on its
+    With A the curvature and B the covariance of the scores: hessian is A⁻¹, opg is B⁻¹ with each step on its
     own, and sandwich is A⁻¹ B A⁻¹ with each episode's steps added up, which holds if the model is not exact.
     `dynamics` is the covariance D that estimated dynamics add to the gradient, and each kind gains A⁻¹ D A⁻¹.
     """
@@ -88,14 +88,14 @@ def infer(
 
 
 def independent_units(is_first: np.ndarray, fewest: int) -> np.ndarray:
-    """Number each step's independent unit: its episode or, if there are too few of those, its stretch."""
+    """Number each step's cluster: its episode or, if there are too few of those, its block of consecutive steps."""
     if is_first.sum() >= fewest:
         return np.cumsum(is_first) - 1
     return np.arange(len(is_first)) * min(fewest, len(is_first)) // len(is_first)
 
 
 def is_separated(weights: np.ndarray, information: np.ndarray) -> bool:
-    """Whether the weights have travelled far along a direction where the likelihood has gone flat.
+    """Whether the data show separation: the weights are large along a direction where the likelihood is flat.
 
     That happens when an option is always or never chosen: the likelihood then rises for ever, ever more slowly.
     """

@@ -27,7 +27,7 @@ def _vecmat(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class LocalPolicy:
     offsets: np.ndarray
-    """k: (..., N, m)."""
+    """k, the mean action less the demonstrated one: (..., N, m)."""
     precisions: np.ndarray
     """Λ: (..., N, m, m)."""
 
@@ -82,9 +82,8 @@ class LocalModels:
     def _future(self, weights: np.ndarray, at: np.ndarray) -> np.ndarray:
         """Return the cost to go if these steps' models held on, by the doubling form of the Riccati recursion."""
         n, costs = self.transitions.shape[1], self._costs(weights, at)
-        if (
-            not self.is_exact
-        ):  # A cost that curves downwards here would seem to fall for ever, so it is flattened.
+        if not self.is_exact:
+            # A cost that curves downwards here would seem to fall for ever, so it is flattened.
             eigenvalues, axes = np.linalg.eigh(costs[..., 1:, 1:])
             floor = 1e-9 * np.abs(eigenvalues).max()
             costs[..., 1:, 1:] = axes * np.maximum(eigenvalues, floor)[..., None, :] @ axes.mT

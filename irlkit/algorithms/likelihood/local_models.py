@@ -13,10 +13,10 @@ from irlkit.models.continuous import Polynomial, as_matrix
 
 _PIECE = 200
 """Longer episodes are cut into pieces, so that the backward pass takes few steps on large batches."""
-_MOST_TERMS = 400
-_MOST_NUMBERS = 2 * 10**8
+_MAX_TERMS = 400
+_MAX_NUMBERS = 2 * 10**8
 _STEP = 1e-2
-"""Of the finite differences, in standard deviations."""
+"""The step of the finite differences, in standard deviations."""
 
 
 class ControlLog:
@@ -32,7 +32,7 @@ class ControlLog:
         self.scale = np.where(np.ptp(self.points, axis=0) > 0, self.points.std(0), 1.0)
         self._known = steps.has_next
         self._moves = as_matrix(demos.observation_space, steps.next_obs) - self.x
-        self._check_variety()
+        self._check_excitation()
         self.dynamics = self._fit_dynamics(rng)
         steps_left = demos.lengths[steps.episode] - 1 - steps.time
         self._lasts = np.flatnonzero(steps_left == 0 if horizon else steps_left % _PIECE == 0)
@@ -40,7 +40,7 @@ class ControlLog:
 
     @property
     def degree(self) -> int:
-        """That of the dynamics."""
+        """The degree of the fitted dynamics."""
         return self.dynamics.factors.shape[1]
 
     def models(self, features: Callable[[np.ndarray], np.ndarray]) -> LocalModels:
@@ -50,7 +50,7 @@ class ControlLog:
         if np.abs(hessians - hessians[0]).max() <= 1e-6 * np.abs(hessians).max():
             gradients = gradients[0] + np.tensordot((self.points - some[0]) / self.scale, hessians[0], (1, 1))
             hessians = hessians[:1]
-        elif hessians[0].size * len(self.points) > _MOST_NUMBERS:
+        elif hessians[0].size * len(self.points) > _MAX_NUMBERS:
             raise IrlkitError(
                 "Features that are not quadratic need too much memory for so many steps and columns. Keep fewer "
                 "episodes with `irlkit filter`, or use squares and products."
@@ -74,7 +74,7 @@ class ControlLog:
         transitions[:, 1:] += np.stack([drift, *jacobian], 2) / self.scale[:n, None]
         return transitions
 
-    def plausible_dynamics(self, count: int, rng: np.random.Generator) -> list[Polynomial]:
+    def sampled_dynamics(self, count: int, rng: np.random.Generator) -> list[Polynomial]:
         """Draw dynamics from the sampling distribution of the fitted ones."""
         design = self.dynamics.terms(self.points[self._known])
         residuals = self._moves[self._known] - design @ self.dynamics.coefficients
@@ -82,13 +82,13 @@ class ControlLog:
         errors = (inverse @ (rng.choice([-1, 1], (len(design), 1)) * residuals) for _ in range(count))
         return [replace(self.dynamics, coefficients=self.dynamics.coefficients + each) for each in errors]
 
-    def _check_variety(self) -> None:
+    def _check_excitation(self) -> None:
         if self._known.sum() < 5 * (1 + len(self.scale)):
             raise IrlkitError(
                 f"{self._known.sum():,} transitions are too few to fit dynamics over {len(self.scale)} columns."
             )
-        surprises = (self.u - Polynomial.fit(self.x, self.u, 1)(self.x)) / self.scale[self.x.shape[1] :]
-        if np.linalg.eigvalsh(surprises.T @ surprises / len(surprises)).min() < 1e-8:
+        residuals = (self.u - Polynomial.fit(self.x, self.u, 1)(self.x)) / self.scale[self.x.shape[1] :]
+        if np.linalg.eigvalsh(residuals.T @ residuals / len(residuals)).min() < 1e-8:
             raise IrlkitError(
                 "An action here is constant, or follows exactly from the other columns, so the logs cannot say what "
                 "another would have done. Leave it out, or record with some --noise."
@@ -104,8 +104,11 @@ class ControlLog:
             errors = Polynomial.fit(points[~test], moves[~test], degree)(points[test]) - moves[test]
             return float(np.log((errors**2).mean(0) / self.scale[: moves.shape[1]] ** 2 + 1e-10).mean())
 
-        most = min(_MOST_TERMS, (~test).sum() / 10)
-        degrees = [1, *(degree for degree in (2, 3) if math.comb(len(self.scale) + degree, degree) <= most)]
+        max_terms = min(_MAX_TERMS, (~test).sum() / 10)
+        degrees = [
+            1,
+            *(degree for degree in (2, 3) if math.comb(len(self.scale) + degree, degree) <= max_terms),
+        ]
         return Polynomial.fit(
             points, moves, min(degrees, key=lambda degree: log_error(degree) + 0.05 * degree)
         )

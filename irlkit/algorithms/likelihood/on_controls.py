@@ -33,7 +33,7 @@ from irlkit.models.reward_forms import LinearForm
 from irlkit.progress import Advance, Metrics
 from irlkit.training.algorithm import Problem, Result
 
-_MOST_DEFAULT_TERMS = 50
+_MAX_DEFAULT_TERMS = 50
 _SHARE_OF_THE_LIKELIHOOD = 0.01
 """Where the noise has a shape of its own, this much of the local likelihood is kept, to set the reward's scale."""
 _NEGLIGIBLE = 2e-3
@@ -95,7 +95,7 @@ def _candidates(source: object, log: ControlLog, schema: Schema) -> Iterator[Can
         plain = [name if name.isidentifier() and not iskeyword(name) else f"`{name}`" for name in varying]
         squares = [f"{name}**2" for name in plain]
         larger = [squares + plain, squares + plain + [f"{a}*{b}" for a, b in combinations(plain, 2)]]
-        sets = [squares, *(terms for terms in larger if len(terms) <= _MOST_DEFAULT_TERMS)]
+        sets = [squares, *(terms for terms in larger if len(terms) <= _MAX_DEFAULT_TERMS)]
     elif isinstance(source, str) and ":" not in source:
         sets = [list(dict.fromkeys(split_sum(source, columns)))]
     elif isinstance(source, str) or callable(source):
@@ -176,7 +176,7 @@ def _infer(fit: LocalFit, names: list[str], log: ControlLog, rng: np.random.Gene
     scores, jacobian = fit.scores()
     units, information = standardised(jacobian)
     shifts = []
-    for dynamics in log.plausible_dynamics(_DRAWS, rng):
+    for dynamics in log.sampled_dynamics(_DRAWS, rng):
         policy = replace(fit.models, transitions=log.transitions(dynamics)).policy(fit.weights[None])
         shifts.append(fit.distance_to(policy).ravel() @ jacobian / units)
     unit, steps = independent_units(log.steps.time == 0, 3 * len(names) + 10), np.arange(len(scores))
@@ -202,7 +202,7 @@ def _notes(fit: LocalFit, log: ControlLog) -> list[str]:
     bounds = {path: np.stack([leaf.low, leaf.high]) for path, leaf in leaves(space).items()}  # type: ignore[attr-defined]
     if (share := (log.u[:, None] == as_matrix(space, bounds)).any((1, 2)).mean()) > 0.05:
         notes.append(
-            f"{share:.0%} of the actions lie on a bound. The local likelihood takes them for free choices, so it "
+            f"{share:.0%} of the actions lie on a bound. The local likelihood treats them as unconstrained, so it "
             "overstates the cost of acting."
         )
     if fit.share < 1:

@@ -39,7 +39,7 @@ def fit_on_rows(problem: Problem, options: Options, discount: float, advance: Ad
     )
     if not (chance := -float(np.average(np.log(offered), weights=rows.sampling_weight))):
         raise IrlkitError(
-            "The expert never had a choice: each row offers one action. No reward follows from that."
+            "The expert never had a choice: each row offers one action. No reward can be estimated."
         )
     if options.hidden and (rows.available is not None or rows.sampling_weight is not None):
         raise IrlkitError("A neural reward on rows takes no masks and no sampling weights. Fit a linear one.")
@@ -156,8 +156,8 @@ class CCP:
         diagnostics |= {"selected": form.names} if selected else {}
         if not fit.is_nested:
             diagnostics["notes"].append(
-                "Pseudo-likelihood steps did not settle, so the weights take the logged behaviour as what follows "
-                "each choice. That is a sign that the features miss something, or that the discount is too high."
+                "The nested pseudo-likelihood did not converge, so these are the two-step estimates, from the logged "
+                "choice probabilities. The features may miss something, or the discount may be too high."
             )
         reward = LinearRowReward(features, form.among(features.names, self.fixed))
         return RowPolicy(reward, fit.model.continuation(fit.weights)), diagnostics
@@ -173,7 +173,7 @@ class CCP:
         fit = self._grown(self._step(dynamics, policy, training, features, None), policy, training, held_out)
         selection = None
         if self.kept is not None and (
-            selection := self._selector(fit.model).simplest(fit.optimum, training.choices)
+            selection := self._selector(fit.model).select(fit.optimum, training.choices)
         ):
             features = features.subset(np.sort(selection.indices))
             fit = self._step(fit.model.dynamics, policy, training, features, None)
@@ -234,8 +234,8 @@ class CCP:
 
 def unknown_outcomes_note(actions: Any) -> str:
     return (
-        f"The logs cannot say what follows the action(s) {listing(actions)} in much of the data. The fit guesses, "
-        "and the intervals of weights that depend on the guess are wide. If you know the dynamics, give --mdp."
+        f"In many states, the logs do not show what follows the action(s) {listing(actions)}. The fit assumes an "
+        "outcome, and widens the intervals of weights that depend on it. If you know the dynamics, give --mdp."
     )
 
 
@@ -243,8 +243,8 @@ def _candidates(rows: Rows, discount: float, per_action: bool) -> str:
     """Name the features to select among when none are given."""
     if per_action:
         return "step+columns"
-    lasting = ["columns"] + ["step"] * bool(rows.terminated.any())
-    return "+".join(["action", "columns:action", *(lasting if discount else ())])
+    of_the_state = ["columns"] + ["step"] * bool(rows.terminated.any())
+    return "+".join(["action", "columns:action", *(of_the_state if discount else ())])
 
 
 def _split(

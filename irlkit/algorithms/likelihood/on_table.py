@@ -35,14 +35,14 @@ class TableSelection:
         # The penalty of a few selected features would not suit a refit, which starts from all of them.
         self.resolved = {"select": True, "l2": options.l2} if self._selector else {"select": False}
 
-    def simplest(self, dense: Optimum, choices: Choices, held_out: Choices | None = None) -> Optimum:
+    def select(self, dense: Optimum, choices: Choices, held_out: Choices | None = None) -> Optimum:
         """Return the fit of the selected features, or else the dense one. A second call starts from the first's."""
         if self._selector is None:
             return dense
-        self.selected = self._selector.simplest(dense, choices, held_out, self.selected)
+        self.selected = self._selector.select(dense, choices, held_out, self.selected)
         if self.selected is None:
             return dense
-        return _plainest(self._selector, self.selected, choices, self._tabular.features, self._chance)
+        return _simplified(self._selector, self.selected, choices, self._tabular.features, self._chance)
 
     def among_all(self, form: LinearForm) -> tuple[TabularProblem, LinearForm]:
         """Return the problem with every feature that the selected reward needs, and that reward over all of them."""
@@ -50,7 +50,7 @@ class TableSelection:
         tabular = self._tabular
         if not set(form.names) <= set(tabular.features.names):
             tabular = replace(tabular, features=self._selector.candidates, has_named_features=False)
-        return tabular, _levelled(form.among(tabular.features.names), tabular)
+        return tabular, _minimum_norm(form.among(tabular.features.names), tabular)
 
 
 def _selects(tabular: TabularProblem, options: Options) -> bool:
@@ -63,7 +63,7 @@ def _selects(tabular: TabularProblem, options: Options) -> bool:
 
 
 def _selector(estimator: Estimator, tabular: TabularProblem, options: Options) -> Selector:
-    """Set up the selection of features, with terminal and lasting rewards on an equal footing.
+    """Set up the selection of features, scaled so that terminal and per-step rewards are comparable.
 
     In logs with no features, the actions and the columns are candidates too.
     """
@@ -75,7 +75,7 @@ def _selector(estimator: Estimator, tabular: TabularProblem, options: Options) -
         tabular = replace(tabular, features=Features.concatenate([tabular.features, more]))
     mdp, names = tabular.mdp, tabular.features.names
     arrivals = mdp.inflow(tabular.counts)[mdp.terminal]
-    # A lone terminal state is the same as a cost for each step, which is the plainer way to put it.
+    # A lone terminal state is the same as a cost for each step, which is easier to read.
     ends = mdp.terminal[np.argsort(-arrivals)[: _MAX_GOALS * (len(arrivals) > 1)]]
     goals = [
         names.index(name)
@@ -95,10 +95,10 @@ def _selector(estimator: Estimator, tabular: TabularProblem, options: Options) -
     )
 
 
-def _plainest(
-    selector: Selector, selection: Selection, choices: Choices, own: Features, chance: float
+def _simplified(
+    selector: Selector, selection: Selection, choices: Choices, original: Features, chance: float
 ) -> Optimum:
-    """Fit the selected features, or plainer ones that do about as well."""
+    """Fit the selected features, or ones that do not read the action, if those do about as well."""
     names, indices = selector.candidates.names, selection.indices
 
     def fitted(indices: np.ndarray, nearby: Optimum | None = None) -> tuple[Optimum, float]:
@@ -109,21 +109,21 @@ def _plainest(
     optimum, gain = fitted(indices, selection.optimum)
     # Small errors in estimated dynamics look like a taste for some action, so one must explain a fair share.
     if (
-        0 < (is_own := indices < len(own)).sum() < len(indices)
-        and (plain := fitted(indices[is_own]))[1] > 0.98 * gain
+        0 < (is_original := indices < len(original)).sum() < len(indices)
+        and (plain := fitted(indices[is_original]))[1] > 0.98 * gain
     ):
         return plain[0]
     # A cost that builds up with a column is nearly the same as a bonus, by that column, for the action that resets it.
-    stems = [names[k] if k < len(own) else names[k].rpartition(": ")[0] for k in indices]
-    lasting = np.unique(
+    stems = [names[k] if k < len(original) else names[k].rpartition(": ")[0] for k in indices]
+    without_actions = np.unique(
         [names.index(stem) if stem in names else k for k, stem in zip(indices, stems, strict=True)]
     )
-    if set(lasting) != set(indices) and (plain := fitted(lasting))[1] > gain - 2:
+    if set(without_actions) != set(indices) and (plain := fitted(without_actions))[1] > gain - 2:
         return plain[0]
     return optimum
 
 
-def _levelled(form: LinearForm, tabular: TabularProblem) -> LinearForm:
+def _minimum_norm(form: LinearForm, tabular: TabularProblem) -> LinearForm:
     """Take the smallest among equivalent rewards, where a selected `step` trades off against terminal states.
 
     Adding c to every step and c / (1 − γ) to every ending alters no choice.
@@ -157,7 +157,7 @@ def dynamics_covariance(tabular: TabularProblem, optimum: Optimum, choices: Choi
     )
 
 
-def notes_on_guesses(tabular: TabularProblem) -> list[str]:
+def notes_on_unknown_outcomes(tabular: TabularProblem) -> list[str]:
     """Name the actions whose outcomes the logs leave largely unknown."""
     if tabular.model.estimate is None or not tabular.discount:
         return []

@@ -23,7 +23,7 @@ from irlkit.tabular.estimate import grid_for
 from irlkit.tabular.index import has_destination
 from irlkit.training.algorithm import FitOptions
 
-_STEPS_A_CELL = 10
+_MIN_STEPS_PER_CELL = 10
 _CONTROL_OPTIONS = ("features", "discount", "horizon", "max_iterations", "holdout")
 """Those of maxent's own options that apply to continuous actions."""
 
@@ -33,18 +33,21 @@ class Options(ModelOptions):
 
     mdp: Input = None
     """The model: a table of transitions or of a graph's edges, or an .npz of arrays. "logs" estimates a table,
-    and "rows" does without one. By default the environment's, else whichever of those two suits the data."""
+    and "rows" uses regression instead. By default the environment's, else whichever of those two suits the data."""
     features: Input = None
     """A formula like 'action + time + cost:income + I(wait / 60)', which may also hold columns, one-hot, step, grid:N,
     rbf:N or polynomial:N; a table; or file.py:function. By default the model's own, else a selection."""
+    discount: float | None = Field(default=None, ge=0, le=1)
+    """0 is for decision makers who do not look ahead. By default the environment's `discount` attribute, else 0.99;
+    1 with a horizon, paths or continuous actions; and 0 for a log that given features explain without look-ahead."""
     fixed: KeyValues = None
-    """Weights that are known, like cost=-1."""
+    """Weights to hold at known values, like cost=-1."""
     sampling_weights: Input = None
     """An observation's column, or a table of episode ids and `weight`; from Python, also one number an episode."""
     estimate_discount: bool = False
     """Estimate the discount too, with a profile interval. If it is not identified, --discount is used."""
     types: PositiveInt | Literal["auto"] | None = None
-    """Fit this many rewards, one for each kind of decision-maker. auto chooses the number on held-out episodes."""
+    """Fit this many rewards, one for each type of decision maker. auto chooses the number on held-out episodes."""
     switching: bool = False
     """Let the type change within an episode. Without --types, their number is chosen."""
     restarts: PositiveInt = 4
@@ -64,12 +67,12 @@ class Options(ModelOptions):
     anchor_reward: float = 0.0
     """The mean reward of the anchor actions, in every state."""
     l2: NonNegativeFloat | None = None
-    """The penalty on weights, each times its feature's range. By default 0 for a few features that the
-    data pin down, and otherwise chosen from the data."""
+    """The L2 penalty on weights, each times its feature's range. By default 0 for a few features with
+    finite estimates, and otherwise chosen from the data."""
     holdout: float = Field(default=0.2, ge=0, lt=1)
     """The share of episodes held out to judge the fit. The final weights use them all."""
     max_iterations: PositiveInt | None = None
-    """A ceiling on each optimisation: by default 100 Newton steps, 1,000 of L-BFGS for many parameters, or
+    """The most iterations of each optimisation: by default 100 Newton steps, 1,000 of L-BFGS for many parameters, or
     2,000 or more of Adam for a network on rows."""
 
     @field_validator("fixed")
@@ -87,6 +90,14 @@ class Options(ModelOptions):
         is_open = self.features is None and self.l2 is None and not self.hidden and self.model == "causal"
         is_open &= not (self.fixed or self.estimate_discount)
         return is_open if self.select is None else self.select
+
+    @property
+    def guesses_discount(self) -> bool:
+        """Whether one linear reward of given features is fitted with neither a discount nor a model."""
+        is_plain = self.features is not None and not (
+            self.selects or self.hidden or self.has_types or self.l2
+        )
+        return is_plain and self.discount is None and not self.has_given_model
 
     @property
     def is_anchored(self) -> bool:
@@ -128,7 +139,7 @@ class Options(ModelOptions):
                 raise unknown("action", action, labels)
             if len(labels) == 1:
                 raise IrlkitError(
-                    "The expert never had a choice: there is one action. No reward follows from that."
+                    "The expert never had a choice: there is one action. No reward can be estimated."
                 )
             self._check_horizon(demos)
 
@@ -159,15 +170,15 @@ class Options(ModelOptions):
 def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool, str]:
     """Decide whether to fit on the rows themselves or in a table, and say why."""
     source, space = options.mdp if isinstance(options.mdp, str) else None, demos.observation_space
-    wants_table = _need_of_a_table(options, demos)
+    table_reason = _reason_for_a_table(options, demos)
     if source == "rows" or options.is_anchored:
         if not isinstance(demos.action_space, Discrete) or scalar_count(space) > MAX_COLUMNS:
             raise IrlkitError(
                 f"A fit on rows needs one discrete action, and at most {MAX_COLUMNS:,} columns."
             )
-        if wants_table or (options.mdp is not None and source != "rows"):
+        if table_reason or (options.mdp is not None and source != "rows"):
             asked = "--mdp rows" if source == "rows" else "--anchor"
-            raise IrlkitError(f"{asked} fits with no table, but {wants_table or 'a model is given'}.")
+            raise IrlkitError(f"{asked} fits with no table, but {table_reason or 'a model is given'}.")
         return True, "it was asked for"
     if options.mdp is not None:
         return False, "it was asked for" if source == "logs" else "a model was given"
@@ -181,12 +192,12 @@ def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool
                 False,
                 "the environment has a table" if is_tabular else "the simulator can be set to any state",
             )
-    if wants_table:
+    if table_reason:
         if not has_few_states(space):
             raise IrlkitError(
-                f"A table takes discrete states or at most {MAX_GRID_AXES} numbers, not {space}, but {wants_table}."
+                f"A table takes discrete states or at most {MAX_GRID_AXES} numbers, not {space}, but {table_reason}."
             )
-        return False, wants_table
+        return False, table_reason
     if not _masks_follow_the_state(demos):
         return True, "the available actions differ from row to row"
     if isinstance(space, Discrete):
@@ -200,7 +211,7 @@ def choose_rows(options: Options, demos: Demos, task: Task | None) -> tuple[bool
     grid = None if (points % 1).any() else grid_for(steps, None)
     if grid is None or not np.allclose(grid.widths, 1):
         return True, "the columns are continuous, and bins would blur them"
-    if grid.size * _STEPS_A_CELL > len(steps):
+    if grid.size * _MIN_STEPS_PER_CELL > len(steps):
         return True, f"the columns have {grid.size:,} combinations, too many for {len(steps):,} steps"
     return False, "the columns are whole numbers with few combinations, so a table loses nothing"
 
@@ -213,7 +224,7 @@ def _masks_follow_the_state(demos: Demos) -> bool:
     return len(np.unique(states, axis=0)) == len(np.unique(np.hstack([states, demos.available]), axis=0))
 
 
-def _need_of_a_table(options: Options, demos: Demos) -> str | None:
+def _reason_for_a_table(options: Options, demos: Demos) -> str | None:
     """Say what rules out a fit on rows, if anything does."""
     reasons = {
         "the actions must be inferred from a model": not demos.has_actions,

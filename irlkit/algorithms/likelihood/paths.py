@@ -18,7 +18,7 @@ from irlkit.models.features import Features
 from irlkit.tabular.index import TabularIndex
 from irlkit.tabular.routes import Network, RoutePolicy, network_of, successors, usable_edges
 
-_MAX_KEPT = 2**24
+_MAX_CACHED = 2**24
 
 
 class Paths:
@@ -61,7 +61,7 @@ class _Destinations:
 class PathSolution:
     def __init__(self, network: Network, whole: Network) -> None:
         self.network, self._whole = network, whole
-        self._kept: tuple[Choices, list[_Destinations]] | None = None
+        self._cached: tuple[Choices, list[_Destinations]] | None = None
 
     def policy(self, index: TabularIndex) -> RoutePolicy:
         return RoutePolicy(index, self._whole if self._whole.factors else self.network)
@@ -76,8 +76,7 @@ class PathSolution:
         return values
 
     def gradient(self, choices: Choices) -> np.ndarray:
-        total = np.zeros(self.network.next_states.shape)
-        np.add.at(total, (choices.state, choices.action), choices.counts)
+        total = choices.table(self.network.next_states.shape)
         for batch in self._batches(choices):
             total += batch.network.flows(
                 batch.network.adjoint(batch.balance(choices), batch.sums), batch.sums
@@ -108,16 +107,16 @@ class PathSolution:
         return Derivatives(choices.counts @ scores, scores.__getitem__, -hessian, -hessian)
 
     def _batches(self, choices: Choices) -> Iterable[_Destinations]:
-        """Solve for each destination. The latest choices' solutions are kept, if they are not too large."""
-        if self._kept and self._kept[0].state is choices.state:  # A split changes only the counts.
-            return self._kept[1]
+        """Solve for each destination. The latest choices' solutions are cached, if they are not too large."""
+        if self._cached and self._cached[0].state is choices.state:  # A split changes only the counts.
+            return self._cached[1]
         next_states = self.network.next_states[choices.state, choices.action]
         batches = (
             _Destinations(network, rows, sums, (choices.state[rows], columns), (next_states[rows], columns))
             for network, rows, sums, columns in self.network.solved(choices.context, choices.state)
             if len(rows)
         )
-        if len(self.network.next_states) * len(np.unique(choices.context)) > _MAX_KEPT:
+        if len(self.network.next_states) * len(np.unique(choices.context)) > _MAX_CACHED:
             return batches
-        self._kept = choices, list(batches)
-        return self._kept[1]
+        self._cached = choices, list(batches)
+        return self._cached[1]

@@ -18,7 +18,7 @@ from irlkit.models.features import Features
 
 MAX_SELECTED = 40
 _MAX_LOSS = 15.0
-"""A feature that earns more nats than this is kept, however uncertain its weight."""
+"""A feature that adds more than this to the score is kept, however uncertain its weight."""
 
 _POOL = 150
 """Only this many candidates, those with the largest gradients, get a score test in each round."""
@@ -45,7 +45,7 @@ class Selector:
     goals: tuple[int, ...] = ()
     """Features that may explain everything alone, but only with a weight too large for a score test to see."""
 
-    def simplest(
+    def select(
         self,
         dense: Optimum,
         choices: Choices,
@@ -67,11 +67,13 @@ class Selector:
                 self._maximise(dense.family, independent, dense.l2 or 1.0, start), independent
             )
         indices = earlier.indices if earlier else np.array(self.kept, int)
-        selection = self._search(independent, indices, None if earlier else _hints(dense), dense_evidence)
+        selection = self._search(
+            independent, indices, None if earlier else _best_single_features(dense), dense_evidence
+        )
         if (
             not len(selection.indices)
             or selection.score < dense_evidence
-            or self._is_stand_in(selection, independent)
+            or self._mimics_a_region(selection, independent)
         ):
             return None
         if not dense.family.suits_newton and not earlier:
@@ -85,7 +87,7 @@ class Selector:
                 return None
         return self._pruned(selection, independent)
 
-    def _is_stand_in(self, selection: Selection, choices: Choices) -> bool:
+    def _mimics_a_region(self, selection: Selection, choices: Choices) -> bool:
         """Whether, without the penalty, some weights stay put while several others grow far beyond them.
 
         That is how a few states mimic a whole region that the expert avoids, which the dense fit describes better.
@@ -115,25 +117,25 @@ class Selector:
         return selection
 
     def _search(
-        self, choices: Choices, start: np.ndarray, hints: np.ndarray | None, dense_evidence: float
+        self, choices: Choices, start: np.ndarray, first_tries: np.ndarray | None, dense_evidence: float
     ) -> Selection:
         """Add and drop features for as long as the score rises, and may yet pass the `dense_evidence`.
 
-        Without `hints`, the start is taken to be near the best set already.
+        Without `first_tries`, the start is taken to be near the best set already.
         """
         best = max(
-            [self._scored(start, choices), *(() if hints is None else self._goals_alone(choices))],
+            [self._scored(start, choices), *(() if first_tries is None else self._goals_alone(choices))],
             key=lambda each: each.score,
         )
         for _ in range(MAX_SELECTED):
             proposals = self._neighbours(best, choices)
-            if hints is not None and len(best.indices) <= len(self.kept):
-                proposals += [np.append(best.indices, k) for k in hints if k not in best.indices]
+            if first_tries is not None and len(best.indices) <= len(self.kept):
+                proposals += [np.append(best.indices, k) for k in first_tries if k not in best.indices]
             distinct = {frozenset(indices.tolist()): indices for indices in proposals}.values()
             trials = [self._scored(indices, choices, best) for indices in distinct]
-            if (leader := max(trials, key=lambda trial: trial.score, default=best)).score < best.score + 0.1:
+            if (top := max(trials, key=lambda trial: trial.score, default=best)).score < best.score + 0.1:
                 break
-            best, gain = leader, leader.score - best.score
+            best, gain = top, top.score - best.score
             if len(best.indices) > 5 and best.score + 5 * gain < dense_evidence:
                 break
         return best
@@ -209,7 +211,7 @@ def log_evidence(optimum: Optimum, choices: Choices) -> float:
     return log_likelihood(optimum.solution, choices) - float(occam) / 2
 
 
-def _hints(dense: Optimum) -> np.ndarray:
+def _best_single_features(dense: Optimum) -> np.ndarray:
     """Return the features that best reproduce the dense fit alone.
 
     Score tests miss a distant goal, since the policy of the empty set never gets there.
@@ -225,14 +227,16 @@ def independent_counts(choices: Choices, solution: Solution) -> Choices:
     """Discount repeated visits to a state by the correlation ρ of their residuals: n counts as n / (1 + (n − 1) ρ).
 
     An expert who always breaks a tie the same way gives one piece of evidence there, however often it passes.
-    Counted in full, such habits would each earn a feature.
+    Counted in full, each such habit would get a feature of its own.
     """
-    place = np.unique(choices.context * (choices.state.max() + 1) + choices.state, return_inverse=True)[1]
+    situation = np.unique(choices.context * (choices.state.max() + 1) + choices.state, return_inverse=True)[1]
     counts, probabilities = choices.counts, np.exp(solution.log_probabilities(choices))
-    visits, unseen = np.bincount(place, counts), 1 - np.bincount(place, probabilities)
-    squares = np.bincount(place, probabilities**2) + unseen**2
-    apart = np.bincount(place, counts * (1 - 2 * probabilities + squares[place]))
-    together = np.bincount(place, (counts - visits[place] * probabilities) ** 2) + (visits * unseen) ** 2
-    correlation = np.clip((together - apart).sum() / max((visits - 1) @ apart, 1e-9), 0, 1)
+    visits, unseen = np.bincount(situation, counts), 1 - np.bincount(situation, probabilities)
+    squares = np.bincount(situation, probabilities**2) + unseen**2
+    if_independent = np.bincount(situation, counts * (1 - 2 * probabilities + squares[situation]))
+    observed = (
+        np.bincount(situation, (counts - visits[situation] * probabilities) ** 2) + (visits * unseen) ** 2
+    )
+    correlation = np.clip((observed - if_independent).sum() / max((visits - 1) @ if_independent, 1e-9), 0, 1)
     weights = 1 / (1 + (visits - 1).clip(0) * correlation)
-    return replace(choices, by_episode=choices.by_episode @ sparse.diags_array(weights[place]))
+    return replace(choices, by_episode=choices.by_episode @ sparse.diags_array(weights[situation]))

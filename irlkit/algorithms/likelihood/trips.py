@@ -21,7 +21,7 @@ _HELD_OUT_TOLERANCE = 1e-3
 
 @dataclass(kw_only=True)
 class TripEstimator(Estimator):
-    whole: Choices
+    all_choices: Choices
     """All the choices. A fit to fewer serves only to score held-out trips, and needs no exact Hessian."""
     curvature: np.ndarray | None = None
     """The latest estimate of the curvature for each choice."""
@@ -34,9 +34,9 @@ class TripEstimator(Estimator):
             rough = newton(self.model, family, pilot, _PILOT_PENALTY, start, 30, 0.1, lambda total: None)
             assert rough.derivatives is not None
             start, self.curvature = rough.parameters, rough.derivatives.information / pilot.counts.sum()
-        is_whole = choices is self.whole
-        near = self._bfgs(family, choices, l2, start, self.tolerance if is_whole else _HELD_OUT_TOLERANCE)
-        if near.converged and not l2 and not is_whole:
+        is_final = choices is self.all_choices
+        near = self._bfgs(family, choices, l2, start, self.tolerance if is_final else _HELD_OUT_TOLERANCE)
+        if near.converged and not l2 and not is_final:
             return near
         return super().maximise(family, choices, l2, near.parameters)
 
@@ -58,12 +58,12 @@ class TripEstimator(Estimator):
                 return Optimum(family, l2, weights, solution, not is_separated(weights, hessian))
             for step in 0.3 ** np.arange(8)[:, None] * direction:
                 trial = self.model.solve(features.reward(moved := weights + step))
-                if trial and (reached := log_likelihood(trial, choices) - l2 * moved @ moved / 2) > value:
+                if trial and (new_value := log_likelihood(trial, choices) - l2 * moved @ moved / 2) > value:
                     break
             else:
                 break
             change = gradient - (features.totals(trial.gradient(choices)) - l2 * moved)
-            weights, value, solution, gradient = moved, reached, trial, gradient - change
+            weights, value, solution, gradient = moved, new_value, trial, gradient - change
             if (curvature := change @ step) > 0:
                 expected = hessian @ step
                 hessian = (

@@ -106,7 +106,7 @@ class RowFitter(TypeFitter):
     def __init__(
         self, view: Transitions, single: RowPolicy, options: Options, discount: float, l2: float
     ) -> None:
-        """`single` is the policy of one reward for all, which lends its features and its basis."""
+        """`single` is the policy of one reward for all, whose features and basis are reused."""
         rows = Rows.of(view, options.horizon)
         rows = rows.with_twins(logged_behaviour(rows)) if discount else rows
         self._features, self._fixed = single.reward.features, options.fixed or {}
@@ -144,16 +144,15 @@ def table_fitter(
     fit_one: Callable[[TabularProblem, Options], Result],
 ) -> tuple[TypeFitter, Result]:
     """Fit one reward for all, which settles the features and the penalty, and set up the types' fits."""
+    # A graph with no columns gets a weight for each node.
     if options.features is None and tabular.features.names == ["step"] and options.model == "causal":
-        tabular = replace(
-            tabular.with_features("one-hot"), has_named_features=False
-        )  # A graph with no columns.
+        tabular = replace(tabular.with_features("one-hot"), has_named_features=False)
     single = fit_one(tabular, options)
     if (selected := single.diagnostics.get("selected")) is not None:
         features = cast(TabularReward, single.reward).find_features()
         assert features
         kept = np.flatnonzero([name in selected or name.startswith("action: ") for name in features.names])
-        tries = [features.subset(kept) if selected else features]
+        candidates = [features.subset(kept) if selected else features]
         if (
             options.features is None
             and tabular.model.estimate
@@ -161,7 +160,7 @@ def table_fitter(
         ):
             # A selection for one reward picks states to patch over the types' differences, so the columns go first.
             source = "action+columns" if tabular.discount else "action+columns:action"
-            tries.insert(
+            candidates.insert(
                 0,
                 build_features(
                     source, tabular.mdp, tuple(tabular.steps.view.demos.schema.observation_columns)
@@ -169,7 +168,7 @@ def table_fitter(
             )
         by_frequency = -entr(tabular.counts.sum(0) / tabular.counts.sum()).sum()
         least = 0.7 * single.diagnostics["log_likelihood_per_step"] + 0.3 * by_frequency
-        for each in tries:
+        for each in candidates:
             tabular = replace(tabular, features=each, has_named_features=False)
             single = fit_one(tabular, options.model_copy(update={"select": False}))
             if single.diagnostics["log_likelihood_per_step"] > least:

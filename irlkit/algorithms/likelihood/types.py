@@ -26,11 +26,11 @@ from irlkit.progress import Advance, Diagnostics, Metrics
 from irlkit.runs.mixed import MixedPolicy, MixedReward
 from irlkit.training.algorithm import Result
 
-_MOST_TYPES = 6
-_TRIAL_ITERATIONS, _MAX_ITERATIONS = 10, 300
-_STRETCH = 20
+_MAX_TYPES = 6
+_START_ITERATIONS, _MAX_ITERATIONS = 10, 300
+_SEGMENT = 20
 """With switching, a first guess gives this many consecutive steps the same type."""
-_MOST_PARAMETERS = 100
+_MAX_PARAMETERS = 100
 """For standard errors, each of which takes an E-step."""
 
 
@@ -64,12 +64,12 @@ class EM:
 
     def best_of(self, count: int, options: Options, rng: np.random.Generator) -> Mixture:
         """Give several random starts a few iterations each, and let the likeliest converge."""
-        trials = (
-            self.run(self._random_start(count, options.switching, rng), _TRIAL_ITERATIONS)
+        starts = (
+            self.run(self._random_start(count, options.switching, rng), _START_ITERATIONS)
             for _ in range(options.restarts if count > 1 else 1)
         )
         return self.run(
-            max(trials, key=lambda each: each.objective), options.max_iterations or _MAX_ITERATIONS
+            max(starts, key=lambda each: each.objective), options.max_iterations or _MAX_ITERATIONS
         )
 
     def run(self, mixture: Mixture, iterations: int) -> Mixture:
@@ -91,7 +91,7 @@ class EM:
         return replace(mixture, objective=objective, converged=bool(converged))
 
     def _random_start(self, count: int, switching: bool, rng: np.random.Generator) -> Mixture:
-        group = np.arange(len(self.rows)) // _STRETCH if switching else np.cumsum(self.is_first) - 1
+        group = np.arange(len(self.rows)) // _SEGMENT if switching else np.cumsum(self.is_first) - 1
         # Each type starts from a few groups, since with a fair share of them all the types would hardly differ.
         # The groups get random weights, so that the types differ even where many groups are alike.
         groups = group[-1] + 1
@@ -110,14 +110,14 @@ def fit_types(
     """Fit the types, and first choose their number if that is asked for. `single` is the fit of one reward for all."""
     view, counts = fitter.view, _counts_to_try(options)
     scores: Diagnostics = {}
-    every = EM(fitter, np.arange(len(view)), advance, "final")
-    if not options.switching and every.is_first.sum() < counts[0]:
+    on_all = EM(fitter, np.arange(len(view)), advance, "final")
+    if not options.switching and on_all.is_first.sum() < counts[0]:
         raise IrlkitError(
             "There are fewer episodes than types. If the type changes within one, add --switching."
         )
     is_held_out = np.isin(view.steps, view.split(options.holdout, rng)[1].steps)
     if is_held_out.any():
-        training = EM(fitter, np.flatnonzero(~is_held_out), advance, "search", every.metrics)
+        training = EM(fitter, np.flatnonzero(~is_held_out), advance, "search", on_all.metrics)
         mixture, scores = _search(training, replace(training, rows=np.flatnonzero(is_held_out)), options, rng)
         if len(mixture.fits) == 1:
             return replace(
@@ -125,14 +125,14 @@ def fit_types(
                 diagnostics=single.diagnostics | scores,
                 resolved=single.resolved | {"types": 1, "switching": False},
             )
-        mixture = every.run(mixture, options.max_iterations or _MAX_ITERATIONS)
+        mixture = on_all.run(mixture, options.max_iterations or _MAX_ITERATIONS)
     else:
-        mixture = every.best_of(counts[0], options, rng)
-    return _result(every, mixture, single, scores, options)
+        mixture = on_all.best_of(counts[0], options, rng)
+    return _result(on_all, mixture, single, scores, options)
 
 
 def _counts_to_try(options: Options) -> list[int]:
-    return [options.types] if isinstance(options.types, int) else list(range(2, _MOST_TYPES + 1))
+    return [options.types] if isinstance(options.types, int) else list(range(2, _MAX_TYPES + 1))
 
 
 def _search(
@@ -173,7 +173,7 @@ def _result(em: EM, mixture: Mixture, single: Result, scores: Diagnostics, optio
     mixture = replace(mixture, latent=mixture.latent.reordered(order), fits=[mixture.fits[k] for k in order])
     posterior, shares = em.posterior(mixture), shares[order]
 
-    form, findings = _joint_form(em, mixture, posterior)
+    form, inferred = _joint_form(em, mixture, posterior)
     names = [[f"type {k}: {name}" for name in fitter.names] for k in range(len(order))]
     fixed = {
         f"type {k}: {name}": value for k in range(len(order)) for name, value in (options.fixed or {}).items()
@@ -184,12 +184,12 @@ def _result(em: EM, mixture: Mixture, single: Result, scores: Diagnostics, optio
 
     optima = [fit.optimum for fit in mixture.fits if fit.optimum.derivatives and not fitter.l2]
     if any(is_separated(each.parameters, each.derivatives.information) for each in optima):  # type: ignore[union-attr]
-        findings["notes"].append(
-            "Some type's choices are predicted perfectly, so that its weights grow without end. Try fewer types, "
+        inferred["notes"].append(
+            "Some type's choices are predicted perfectly, so its weights have no finite estimate. Try fewer types, "
             "or --l2 above 0."
         )
     if scores and scores["held_out_gain"] <= 2 * scores["held_out_gain_error"]:
-        findings["notes"].append(
+        inferred["notes"].append(
             "These types predict held-out choices no better than one does, so they may be noise. Try --types auto."
         )
     kept = ("model", "states", "features", "coverage", "exogenous", "l2", "log_likelihood_of_chance")
@@ -207,13 +207,13 @@ def _result(em: EM, mixture: Mixture, single: Result, scores: Diagnostics, optio
         policy=MixedPolicy(policies, mixture.latent, shares),
         reward=MixedReward(rewards, shares, form),
         metrics=em.metrics,
-        diagnostics=diagnostics | scores | findings,
+        diagnostics=diagnostics | scores | inferred,
         resolved=single.resolved | {"types": len(order)},
     )
 
 
 def _joint_form(em: EM, mixture: Mixture, posterior: Posterior) -> tuple[LinearForm, Diagnostics]:
-    """Return all the types' weights, with errors that count the doubt about who is which.
+    """Return all the types' weights, with errors that include the uncertainty about each step's type.
 
     The curvature is what it would be if the types were known, less the information that is missing (Louis, 1982).
     That is the derivative of the scores through the posterior alone, and is taken by finite differences.
@@ -222,8 +222,8 @@ def _joint_form(em: EM, mixture: Mixture, posterior: Posterior) -> tuple[LinearF
     features = fits[0].family.features
     names = [f"type {k}: {name}" for k in range(count) for name in features.names]
     parameters, scale = np.hstack([fit.optimum.parameters for fit in fits]), np.tile(features.scale, count)
-    if len(names) > _MOST_PARAMETERS or fits[0].optimum.derivatives is None:
-        note = f"With more than {_MOST_PARAMETERS} weights in all, the types get no standard errors."
+    if len(names) > _MAX_PARAMETERS or fits[0].optimum.derivatives is None:
+        note = f"With more than {_MAX_PARAMETERS} weights in all, the types get no standard errors."
         return LinearForm(names, parameters / scale), {"notes": [note]}
 
     # The initial shares and each row of the switches have a logit for every type but the first.
@@ -276,7 +276,7 @@ def _joint_form(em: EM, mixture: Mixture, posterior: Posterior) -> tuple[LinearF
         em.fitter.l2,
         None if dynamics[0] is None else block_diag(*dynamics, np.zeros((len(logits),) * 2)),
     )
-    findings: Diagnostics = {
+    inferred: Diagnostics = {
         "parameters": inference.parameters if em.fitter.l2 else round(inference.parameters),
         "unidentified": inference.unidentified,
         "notes": inference.notes,
@@ -284,5 +284,5 @@ def _joint_form(em: EM, mixture: Mixture, posterior: Posterior) -> tuple[LinearF
     if latent.switches is None:
         jacobian = (np.diag(latent.initial) - np.outer(latent.initial, latent.initial))[:, 1:]
         variances = np.diag(jacobian @ inference.form.among(logits).covariance("sandwich") @ jacobian.T)
-        findings["share_errors"] = np.sqrt(np.abs(variances)).tolist()
-    return inference.form.among(names), findings
+        inferred["share_errors"] = np.sqrt(np.abs(variances)).tolist()
+    return inference.form.among(names), inferred

@@ -31,9 +31,8 @@ _MAX_ROUTE_GROUPS = 50
 def has_attributes(options: Options, demos: Demos) -> bool:
     """Whether a model is given whose states are one column, and the observation has several."""
     space, mdp = demos.observation_space, options.mdp
-    is_given = mdp is not None and not (isinstance(mdp, str) and mdp in options.sources)
     is_wide = 1 < scalar_count(space) <= _MAX_COLUMNS and not has_destination(space)
-    return is_given and is_wide and getattr(mdp, "grid", None) is None
+    return options.has_given_model and is_wide and getattr(mdp, "grid", None) is None
 
 
 def with_attributes(problem: Problem, options: Options, fitter: Callable[[Problem, Options], Fit]) -> Fit:
