@@ -67,6 +67,8 @@ class Resolvent:
         if len(right) < LARGE or right.ndim == 1 or right.shape[1] <= _COLUMNS_AT_ONCE:
             return solve(right)
         blocks = np.split(right, range(_COLUMNS_AT_ONCE, right.shape[1], _COLUMNS_AT_ONCE), 1)
+        if not self._factors:  # Sweeps are limited by the cache, for which threads would only compete.
+            return np.hstack([solve(block) for block in blocks])
         # The blocks take over the threads of BLAS, so OMP_NUM_THREADS and a sweep's limit hold here too.
         blas = ThreadpoolController().select(user_api="blas")
         count = min((pool["num_threads"] for pool in blas.info()), default=1)

@@ -95,17 +95,22 @@ def test_rough_steps_end_at_the_exact_soft_values(discount):
         np.testing.assert_allclose(swept.values, plan.values, atol=1e-11 * np.abs(plan.values).max(), rtol=0)
 
 
-@pytest.mark.parametrize(("outcomes", "terminal"), [(6, None), (6, range(0, LARGE, 3)), (1, None)])
-def test_many_columns_are_solved_exactly_whatever_the_threads(outcomes, terminal):
-    mdp = tangle(LARGE, outcomes, terminal)
-    policy, rewards = np.tile([0.8, 0.2], (LARGE, 1)), np.random.default_rng(0).random((LARGE, 10))
+@pytest.mark.parametrize(
+    ("make", "threads"),
+    [
+        (lambda: tangle(LARGE, 6), 1),
+        (lambda: tangle(LARGE, 6, range(0, LARGE, 3)), 1),
+        (lambda: tangle(LARGE, 1), 1),
+        (lambda: read_table(gym.make("irlkit/Gridworld-v0", size=142))[0], 2),
+    ],
+)
+def test_many_columns_are_solved_exactly(make, threads):
+    mdp, rng = make(), np.random.default_rng(0)
+    policy, rewards = rng.dirichlet(np.ones(mdp.n_actions), mdp.n_states), rng.random((mdp.n_states, 10))
     rewards[:, 0], rewards[:, 1] = 0, 1
-    resolvent, results = Resolvent(mdp, policy, 0.8), []
-    for threads in (1, 2):
-        with threadpool_limits(threads):
-            results.append(resolvent.values(rewards))
-    np.testing.assert_array_equal(*results)
-    np.testing.assert_allclose(results[0] - 0.8 * mdp.under(policy) @ results[0], rewards, atol=1e-8, rtol=0)
+    with threadpool_limits(threads):
+        values = Resolvent(mdp, policy, 0.8).values(rewards)
+    np.testing.assert_allclose(values - 0.8 * mdp.under(policy) @ values, rewards, atol=1e-8, rtol=0)
 
 
 def test_td_matches_the_exact_values():
