@@ -43,8 +43,9 @@ class AIRLOptions(RecoveryOptions):
 
     def check(self, demos: Demos, task: Task | None) -> None:
         super().check(demos, task)
+        assert task is not None
         if self.subtract_log_prob and (
-            self.solver in ("dqn", "drqn", "td3", "ddpg", "rdpg", "paddpg")
+            not self.solver_for(task.spaces[1]).has_density
             or "memory" in self.solver_options
             or not demos.has_actions
         ):

@@ -6,7 +6,6 @@ the paper's is soft.
 """
 
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 from gymnasium.spaces import Discrete, Space
@@ -15,15 +14,15 @@ from irlkit.algorithms.imitation import ImitationOptions, ImitationSetup
 from irlkit.data.demos import Demos
 from irlkit.envs.task import Task
 from irlkit.errors import IrlkitError
-from irlkit.rl import SOLVERS, SolverSpec
+from irlkit.rl import SOLVERS, DeepSolverName, SolverSpec
 from irlkit.rl.collector import Collector
 from irlkit.rl.learner import Learner, LearnerOptions
 from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 
 
 class SQILOptions(ImitationOptions):
-    solver: Literal["dqn", "drqn", "sac", "td3", "ddpg", "rdpg", "paddpg"] | None = None
-    """By default dqn for a discrete action, else sac."""
+    solver: DeepSolverName | None = None
+    """An off-policy solver. By default dqn for a discrete action, else sac."""
     clone: bool = False
     """Start from behaviour cloning."""
 
@@ -36,6 +35,10 @@ class SQILOptions(ImitationOptions):
 
     def solver_for(self, action_space: Space) -> SolverSpec:
         solver = SOLVERS[self.solver or ("dqn" if isinstance(action_space, Discrete) else "sac")]
+        if solver.family != "off-policy":
+            raise IrlkitError(
+                f"sqil replays the demonstrations, which {solver.name} cannot do. Use dqn or sac."
+            )
         if not self.solver and not solver.actions.allows(action_space):
             raise IrlkitError(
                 f"sqil needs one discrete action, or continuous ones with bounds, not {action_space}. Use gail."

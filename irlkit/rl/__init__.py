@@ -54,6 +54,11 @@ class SolverSpec:
     def learner(self) -> "type[Learner]":
         return resolve_name(f"{__name__}.{self.target}")
 
+    @property
+    def has_density(self) -> bool:
+        """Whether it acts by sampling from a policy whose log π(a | s) is known."""
+        return self.family == "on-policy" or self.name == "sac"
+
     def check_actions(self, space: Space) -> None:
         if not self.actions.allows(space):
             others = [name for name, spec in SOLVERS.items() if spec.target and spec.actions.allows(space)]
@@ -75,7 +80,7 @@ SOLVERS = {spec.name: spec for spec in (
     SolverSpec("td3", "Twin delayed DDPG.", _BOUNDED, "off-policy", 20_000, "sac:TD3"),
     SolverSpec("ddpg", "Deep deterministic policy gradient.", _BOUNDED, "off-policy", 20_000, "sac:DDPG"),
     SolverSpec("rdpg", "td3 with LSTMs, for partial observability.", _BOUNDED, "off-policy", 30_000, "rdpg:RDPG"),
-    SolverSpec("paddpg", "ddpg for a choice with its numbers.", _PARAMETERISED, "off-policy", 25_000, "paddpg:PADDPG"),
+    SolverSpec("paddpg", "ddpg for a choice with its numbers.", _PARAMETERISED, "off-policy", 40_000, "paddpg:PADDPG"),
     SolverSpec("gps", "Guided policy search: few steps, if all is smooth.", _BOUNDED, "off-policy", 10_000, "gps:GPS"),
     SolverSpec("alphazero", "Tree search, guided by networks that learn from it.", _DISCRETE, "search", 20_000),
     SolverSpec("value-iteration", "Exact planning in a table, or on a grid.", _DISCRETE, "tabular", 1_000_000),
