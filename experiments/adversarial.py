@@ -28,8 +28,8 @@ CLASSIC = {"Acrobot-v1": 1, "MountainCar-v0": 1, "Pendulum-v1": 4, "LunarLander-
 UNSEEN = ("Walker2d-v5", "Swimmer-v5", "InvertedDoublePendulum-v5", "MountainCarContinuous-v0")
 """Tasks that no default was tuned on."""
 EXPERT_STEPS = {"Walker2d-v5": 600_000, "InvertedDoublePendulum-v5": 200_000}
-GAIL_SEEDS = [8 + seed for seed in SEEDS[:2]]
-"""Stalled searches and early stops were diagnosed on the seeds below 8."""
+GAIL_SEEDS = [10 + seed for seed in SEEDS[:2]]
+"""Stalled searches and early stops were diagnosed on the seeds below 10."""
 RACES = ("halfcheetah-20", "hopper-20")
 
 
@@ -105,7 +105,7 @@ def unseen(experts: Path, *envs: str) -> None:
 
 @app.command
 def controls(steps: int = 300_000) -> None:
-    """With no cloned start. The two controls hold no trials by likeness, which would tell them of the expert."""
+    """With no cloned start. The controls keep their last policy, since distances would tell them of the expert."""
     for env, episodes in CLASSIC.items():
         demos, returns = irlkit.record(env, episodes=episodes), anchors(env, 0)
         constant = ConstantReward(demos.observation_space, demos.action_space)

@@ -34,7 +34,7 @@ def learning(*solvers: str) -> None:
 
 @app.command
 def ablation() -> None:
-    """On a short budget and with no trials, so that differences show."""
+    """On a short budget and with no model selection, so that differences show."""
     variants = {"all four": {}} | {f"no {name}": {name: off} for name, off in PLAIN.items()} | {"none": PLAIN}
     for name, options in variants.items():
         report(

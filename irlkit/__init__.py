@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from irlkit.evaluation.regret import regret as regret
     from irlkit.evaluation.replay import replay as replay
     from irlkit.evaluation.returns import evaluate as evaluate
-    from irlkit.models.neural_policy import NetworkOptions as NetworkOptions
+    from irlkit.models.network_options import NetworkOptions as NetworkOptions
     from irlkit.models.neural_policy import NeuralPolicy as NeuralPolicy
     from irlkit.models.neural_policy import PolicyNetwork as PolicyNetwork
     from irlkit.models.policy import Policy as Policy
@@ -61,7 +61,7 @@ _HOMES = {
     "Demos": "data.demos",
     "Episode": "data.episode",
     "FitOptions": "training.algorithm",
-    "NetworkOptions": "models.neural_policy",
+    "NetworkOptions": "models.network_options",
     "NeuralPolicy": "models.neural_policy",
     "Policy": "models.policy",
     "PolicyNetwork": "models.neural_policy",

@@ -26,8 +26,9 @@ from irlkit.errors import Diverged, IrlkitError
 from irlkit.models.encoder import Tensors, training_mode
 from irlkit.models.examples import Examples, sample_for
 from irlkit.models.heads import CategoricalHead, GaussianHead, Style
+from irlkit.models.network_options import MemoryOptions
 from irlkit.models.networks import threads_for
-from irlkit.models.neural_policy import MemoryOptions, PolicyNetwork, cloning_loss
+from irlkit.models.neural_policy import PolicyNetwork, cloning_loss
 from irlkit.models.policy import Policy
 from irlkit.training.adam import Adam
 from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result

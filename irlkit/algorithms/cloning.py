@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from irlkit.algorithms.representing import RepresentationOptions, describe, find_representation
 from irlkit.data.demos import Demos
-from irlkit.data.spaces import BLOCK_ROWS, category_ranges, leaves, mismatch
+from irlkit.data.spaces import BLOCK_ROWS, category_ranges, leaves, mismatch_either_way
 from irlkit.data.text import TextLeaf
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
@@ -21,8 +21,9 @@ from irlkit.models.chunks import ChunkedPolicy, in_chunks
 from irlkit.models.encoder import as_tensors, has_images, sample_of
 from irlkit.models.examples import Examples, changes_in, examples_for
 from irlkit.models.heads import Style
+from irlkit.models.network_options import NetworkOptions
 from irlkit.models.networks import Change, choose_device, is_heavy
-from irlkit.models.neural_policy import NetworkOptions, NeuralPolicy, PolicyNetwork
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.pictures import CameraEncoder
 from irlkit.models.policy import Policy
 from irlkit.models.representation import Representation
@@ -126,8 +127,7 @@ class OfflineCloningOptions(CloningOptions):
                 f"--init needs a run of {'flow' if denoises else 'bc'}, and this policy is of another kind."
             )
         for name in ("observation_space", "action_space"):
-            ours, its = getattr(demos, name), getattr(policy, name)
-            if problem := mismatch(ours, its) or mismatch(its, ours):
+            if problem := mismatch_either_way(getattr(demos, name), getattr(policy, name)):
                 raise IrlkitError(f"The policy of --init does not fit these demonstrations: {problem}.")
         return predictor.network, chunk, min(self.execute or execute, chunk)
 

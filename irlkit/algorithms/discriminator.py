@@ -42,6 +42,12 @@ _FIRST_UPDATES = 100
 _ENDING_WEIGHT = 30.0
 """How much more the absorbing state's log-ratio counts. At 1, lingering earns almost as much as finishing."""
 _MEAN_GRADIENT_WEIGHT = 0.02
+_EFFORT_COST = 1.0
+"""A network is flat far from its data, where a fresh agent would settle at full force. Learned, this cost grows until
+idling beats the expert."""
+_IDLE_SHARE = 0.25
+"""Of the policy's side of a batch, where effort has a cost. An exploring learner never rests, so nothing else would
+show the reward that staying at the start is wrong."""
 _RESERVOIR_STEPS, _MOST_BYTES = 100_000, 2**29
 _DEMO_SHARE = 0.25
 """Of an off-policy learner's batches. The expert's steps show the critic where the reward is."""
@@ -133,7 +139,9 @@ class Discriminator(Stateful):
         if not self.expert:
             raise IrlkitError("Subsampling left no step with its next observation. Lower --subsample.")
         user_network = UserNetwork.of(options.reward_network, input_space(*spaces, reads))
-        self.network = RewardNetwork(*spaces, reads, options.hidden, user_network)
+        self.network = RewardNetwork(
+            *spaces, reads, options.hidden, user_network, effort_cost=0.0 if is_signal else _EFFORT_COST
+        )
         sample = sample_of(expert, self.rng)
         self.network.adapt(sample.obs, sample.clipped_acts)
         self.device = choose_device(options.device, is_heavy(self.network, 256))
@@ -150,7 +158,8 @@ class Discriminator(Stateful):
         capacity = 2 * (round_steps + setup.collector.num_envs)
         if keeps_old_steps:
             capacity = max(capacity, min(2 * _RESERVOIR_STEPS, _MOST_BYTES // bytes_per_row(spaces[0])))
-        self.buffer = ReplayBuffer(*spaces, capacity, reservoir=self.rng if keeps_old_steps else None)
+        idling = setup.idle_steps() if self.network.effort_cost else None
+        self.buffer = ReplayBuffer(*spaces, capacity, idling, reservoir=self.rng if keeps_old_steps else None)
         self.batch_size = options.batch_size or (32 if has_images(spaces[0]) else 256)
         usual_updates = 16 if setup.is_off_policy else 4 if is_signal else 8
         updates = usual_updates if options.updates is None else options.updates
@@ -166,14 +175,14 @@ class Discriminator(Stateful):
         updates, self._updates_due = divmod(self._updates_due + len(rollout) * self._updates_per_step, 1)
         if updates and not (self.optimizer.state or self.reward.is_signal):
             # A fresh agent will start where this one did, so the reward must have a gradient there too.
-            sample = self.buffer.sample(256, self.rng)
+            sample = self._policy_batch(256, idle_share=0)
             self.network.track(sample.obs, sample.actions, share=0.5)
         return int(updates)
 
     def sample(self) -> tuple[Batch, Tensor]:
         """A batch whose first half is the expert's and second half the policy's, and the network's inputs for it."""
         expert_batch = self.expert.sample(self.batch_size, self.rng)
-        policy_batch = self.buffer.sample(self.batch_size, self.rng)
+        policy_batch = self._policy_batch(self.batch_size, _IDLE_SHARE)
         if not self.expert.demos.has_actions:  # They are not read, and only fill the column.
             expert_batch = replace(expert_batch, actions=policy_batch.actions)
         batch = Batch.concatenate([expert_batch, policy_batch])
@@ -225,6 +234,10 @@ class Discriminator(Stateful):
         network.absorbing.fill_(
             float(np.clip(_ENDING_WEIGHT * log_ratio, -MAX_ABSORBING_LOGIT, MAX_ABSORBING_LOGIT))
         )
+
+    def _policy_batch(self, size: int, idle_share: float) -> Batch:
+        buffer = self.buffer
+        return buffer.batch(buffer.sample_rows(size, self.rng, idle_share if buffer.protected else None))
 
 
 def _spaced(count: int) -> np.ndarray:

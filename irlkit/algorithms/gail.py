@@ -9,7 +9,7 @@ that can be used elsewhere, see airl.
 """
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from gymnasium.spaces import Box, Space
@@ -21,7 +21,7 @@ from irlkit.algorithms.imitation import ImitationSetup
 from irlkit.algorithms.traces import Traces
 from irlkit.data.spaces import leaves
 from irlkit.errors import IrlkitError
-from irlkit.models.neural_policy import MemoryOptions
+from irlkit.models.network_options import MemoryName, MemoryOptions
 from irlkit.models.neural_reward import RewardNetwork
 from irlkit.models.reward import relabel
 from irlkit.rl import SolverSpec
@@ -30,7 +30,9 @@ from irlkit.rl.learner import Learner, LearnerOptions
 from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 
 _PENALTY_BESIDE_NUMBERS = 0.01
-_PPO_FOR_MIXED_ACTIONS = {"learning_rate": 3e-3, "critic_rate": 1.5, "envs": 32}
+_PPO = {"rollout_steps": 1024, "batch_size": 256, "warm_up": 1024}
+"""Short rollouts keep the policy and the discriminator in step."""
+_PPO_FOR_MIXED_ACTIONS = {"learning_rate": 3e-3, "critic_rate": 1.5, "envs": 32, "activation": "relu"}
 """A choice that flips within a narrow range of states needs steep weights, which the usual rate is slow to reach."""
 
 
@@ -46,10 +48,8 @@ def penalty_weights(network: RewardNetwork) -> Tensor | None:
     """
     if network.action_encoder is None or not is_mixed(network.action_space):
         return None
-    state_size = sum(network.encoder.input_sizes) if network.user_network else network.encoder.size
-    size = state_size * network.reads.count("s") + network.action_encoder.size
-    weights = torch.full((size,), _PENALTY_BESIDE_NUMBERS, device=network.offset.device)
-    weights[[state_size + column for column in network.action_encoder.vector_columns]] = 1
+    weights = torch.full((network.input_size,), _PENALTY_BESIDE_NUMBERS, device=network.offset.device)
+    weights[network.action_columns] = 1
     return weights
 
 
@@ -66,17 +66,17 @@ def gradient_penalty(logits: Tensor, inputs: Tensor, weights: Tensor | None = No
 class GAILOptions(AdversarialOptions):
     learning_rate: PositiveFloat | None = None  # type: ignore[assignment]
     """The discriminator's learning rate. By default 0.001, or 0.003 for mixed actions."""
-    memory: Literal["lstm", "stack"] | None = None
+    memory: MemoryName | None = None
     """For an expert who uses more than the current observation: lstm, or stack for the last few frames."""
 
     def for_actions(self, action_space: Space) -> Self:
         """The options with the defaults that depend on the kind of action."""
-        if not is_mixed(action_space):
-            return self.model_copy(update={"learning_rate": self.learning_rate or 1e-3})
-        update: dict[str, object] = {"learning_rate": self.learning_rate or 3e-3}
+        mixed = is_mixed(action_space)
+        update: dict[str, object] = {"learning_rate": self.learning_rate or (3e-3 if mixed else 1e-3)}
         if self.solver_for(action_space).name == "ppo":
-            update["updates"] = 8 if self.updates is None else self.updates
-            update["solver_options"] = _PPO_FOR_MIXED_ACTIONS | self.solver_options
+            update["solver_options"] = (_PPO_FOR_MIXED_ACTIONS if mixed else _PPO) | self.solver_options
+            if mixed and self.updates is None:
+                update["updates"] = 8
         return self.model_copy(update=update)
 
     def learner_options(self, solver: SolverSpec) -> LearnerOptions:

@@ -7,16 +7,19 @@ from gymnasium.spaces import Space
 from pydantic import NonNegativeInt, PositiveInt
 
 from irlkit.algorithms.cloning import CloningOptions
+from irlkit.algorithms.logged_steps import with_likely_endings
 from irlkit.algorithms.warm_start import clone, learner_from_demos
 from irlkit.data.demos import Demos
+from irlkit.data.episode import Episode
 from irlkit.data.transitions import Transitions
 from irlkit.envs.task import Task
-from irlkit.errors import warn
 from irlkit.models.neural_policy import NeuralPolicy
+from irlkit.models.policy import ConstantPolicy, usual_action
 from irlkit.models.reward import Reward
 from irlkit.rl import SOLVERS, DeepSolverName, SolverSpec
 from irlkit.rl.collector import Collector
 from irlkit.rl.learner import Learner, LearnerOptions
+from irlkit.rollout import episode_seeds
 from irlkit.training.algorithm import FitOptions, Problem, Result, SolverChoice
 from irlkit.training.distance_selection import DistanceSelection
 from irlkit.training.selection import SelectionOptions
@@ -31,9 +34,10 @@ _FOR_ACTOR_CRITICS = {
     "discount": 0.97,
 }
 _SOLVER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "ppo": {"activation": "relu", "fine_tuning_rate": 0.7, "exploration": 0.2, "warm_up": 2048},
+    "ppo": {"fine_tuning_rate": 0.7, "exploration": 0.2, "warm_up": 2048},
     **dict.fromkeys(("sac", "td3", "ddpg"), _FOR_ACTOR_CRITICS),
 }
+_IDLE_STEPS = 5000
 _STEPS = {"on-policy": 1_000_000, "off-policy": 150_000}
 _PATIENCE = {"on-policy": 200_000, "off-policy": 60_000}
 
@@ -114,26 +118,15 @@ class ImitationSetup:
             "keep": options.keep,
         }
 
+    def idle_steps(self) -> Transitions | None:
+        """Steps in the simulator of a policy that always takes the expert's mean action, if any can be spared."""
+        collector, policy = self.collector, ConstantPolicy(self.expert, usual_action(self.expert))
+        steps = min(_IDLE_STEPS, collector.max_steps // 20)
+        episodes = collector.play(policy, episode_seeds(self._options.seed, "train"), steps)
+        if not episodes:
+            return None
+        return Demos.from_episodes(map(Episode.without_rewards, episodes), collector.schema).transitions()
+
     def completed(self, result: Result) -> Result:
         """The result, with the values that were taken for open options."""
         return replace(result, resolved={"solver": self.solver.name, "steps": self.collector.max_steps})
-
-
-def with_likely_endings(transitions: Transitions) -> Transitions:
-    """Mark how unmarked episodes ended, since here that decides whether ending is good."""
-    table = transitions.demos.table.copy()
-    unknown = ~(table["terminated"] | table["truncated"] | table["partial"])
-    if not unknown.any():
-        return transitions
-    if terminated := len(set(table["length"][unknown])) > 1:
-        table["terminated"] |= unknown
-    reading = (
-        "differ in length, so they are taken to have terminated"
-        if terminated
-        else "are taken to have been cut off"
-    )
-    warn(
-        f"{unknown.sum():,} episode(s) have no mark of how they ended. They {reading}. "
-        "To say, import with --terminated or --truncated."
-    )
-    return replace(transitions, demos=replace(transitions.demos, table=table))

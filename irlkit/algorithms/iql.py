@@ -37,8 +37,9 @@ from irlkit.envs.task import Task
 from irlkit.errors import Diverged
 from irlkit.models.encoder import as_tensors, has_images
 from irlkit.models.heads import GaussianHead
+from irlkit.models.network_options import NetworkOptions
 from irlkit.models.networks import choose_device, is_heavy, mlp, move_towards, threads_for
-from irlkit.models.neural_policy import NetworkOptions, NeuralPolicy, PolicyNetwork
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.options import Input
 from irlkit.runs.run import Run, load_run
 from irlkit.training.adam import Adam

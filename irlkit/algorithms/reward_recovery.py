@@ -23,8 +23,7 @@ from irlkit.data.spaces import leaves, without_huge_bounds
 from irlkit.models.neural_reward import NeuralReward
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reads
-from irlkit.rl import SolverSpec
-from irlkit.rl.learner import Learner, LearnerOptions
+from irlkit.rl.learner import Learner
 from irlkit.training.algorithm import Result
 from irlkit.training.distance_selection import FAR, NEAR, DistanceSelection
 
@@ -41,14 +40,9 @@ class RecoveryOptions(AdversarialOptions):
     def reads_for(self, demos: Demos) -> Reads:
         return self.reads or ("s,a" if saves_effort(demos) else "s")
 
-    def learner_options(self, solver: SolverSpec) -> LearnerOptions:
-        """The network is the one that `train` would use, since another would fall into other local optima."""
-        activation = self.solver_options.get("activation", solver.learner.Options().activation)
-        return super().learner_options(solver).model_copy(update={"activation": activation})
-
 
 def saves_effort(demos: Demos) -> bool:
-    """Whether the continuous actions keep to the middle half of their range.
+    """Whether the continuous actions hardly ever come near their bounds.
 
     A reward of the state alone cannot explain that, since it is earned soonest at full force.
     """
@@ -60,8 +54,8 @@ def saves_effort(demos: Demos) -> bool:
             low, high = without_huge_bounds(leaf.low, leaf.high)
             has_range = np.isfinite(low) & np.isfinite(high) & (low < high)
             low, high, actions = low[has_range], high[has_range], demonstrated[path][:, has_range]
-            shares += np.quantile(np.abs(2 * (actions - low) / (high - low) - 1), 0.995, axis=0).tolist()
-    return max(shares, default=1) < 0.5
+            shares += np.quantile(np.abs(2 * (actions - low) / (high - low) - 1), 0.99, axis=0).tolist()
+    return max(shares, default=1) < 0.9
 
 
 class RewardSelection(DistanceSelection):

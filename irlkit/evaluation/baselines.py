@@ -3,25 +3,13 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from irlkit.data.spaces import Leaves, clipped, leaves, row_count, scalar_count, take
+from irlkit.data.spaces import Leaves, clipped, leaves, row_count, scalar_count
 from irlkit.data.transitions import Transitions
-from irlkit.models.policy import Policy
+from irlkit.models.policy import ConstantPolicy, Policy, usual_action
 
 CONSTANT, ZERO, HOLD_STILL = "constant action", "zero action", "holding still"
 
 _MAX_CONSTANTS, _MAX_COLUMNS, _SAMPLE = 6, 1000, 2000
-
-
-class ConstantPolicy(Policy):
-    def __init__(self, steps: Transitions, action: Leaves) -> None:
-        """`action` is a batch of one."""
-        super().__init__(steps.demos.observation_space, steps.demos.action_space)
-        self.action = {
-            path: action[path].astype(leaf.dtype) for path, leaf in leaves(self.action_space).items()
-        }
-
-    def act(self, obs: Leaves, state: object, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, None]:
-        return take(self.action, np.zeros(row_count(obs), int)), None
 
 
 class HoldStill(ConstantPolicy):
@@ -76,18 +64,6 @@ def _position_of(targets: np.ndarray, positions: np.ndarray, moves: np.ndarray) 
         if fits.any():
             return int(np.where(fits, errors, np.inf).argmin())
     return -1
-
-
-def usual_action(steps: Transitions) -> Leaves:
-    """Return a batch of one action: the mean of what is continuous, and the commonest of what is not."""
-    space, usual = steps.demos.action_space, {}
-    for path, values in clipped(space, steps.expert_acts).items():
-        if isinstance(leaves(space)[path], Box):
-            usual[path] = values.mean(0, keepdims=True)
-        else:
-            distinct, counts = np.unique(values, axis=0, return_counts=True)
-            usual[path] = distinct[[counts.argmax()]]
-    return usual
 
 
 def trivial_policies(steps: Transitions) -> dict[str, Policy]:

@@ -31,8 +31,9 @@ from irlkit.evaluation.stitching import Log, Stitcher
 from irlkit.files import PathLike
 from irlkit.models.chunks import ChunkedPolicy
 from irlkit.models.encoder import Encoder, as_tensors, has_images
+from irlkit.models.network_options import NetworkOptions
 from irlkit.models.networks import mlp, move_towards, seeded, threads_for
-from irlkit.models.neural_policy import NetworkOptions, PolicyNetwork
+from irlkit.models.neural_policy import PolicyNetwork
 from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.progress import progress_bar

@@ -3,12 +3,11 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
-from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from irlkit.data.availability import MASK, mask_width
@@ -22,6 +21,7 @@ from irlkit.models.encoder import Encoder, Tensors, UserNetwork, as_tensors, sam
 from irlkit.models.flow_head import TIME, FlowHead, TwoPassHead
 from irlkit.models.heads import Head, MixtureHead, Style, as_actions, head_for
 from irlkit.models.masks import KnownMasks, masked
+from irlkit.models.network_options import NetworkOptions
 from irlkit.models.networks import (
     Activation,
     MemoryKind,
@@ -36,49 +36,9 @@ from irlkit.models.pictures import CameraEncoder
 from irlkit.models.policy import Policy
 from irlkit.models.representation import ActionCodec, Representation
 from irlkit.models.stored import Arrays, Spec
-from irlkit.models.text import Relevance, TextEncoder, TextForm
-from irlkit.options import BaseOptions, Input
+from irlkit.models.text import Relevance, TextForm
 
 _NO_OBS: Tensors = {}
-
-
-class NetworkOptions(BaseOptions):
-    """The shape of a policy's network."""
-
-    hidden: tuple[PositiveInt, ...] = (64, 64)
-    """The widths of the hidden layers."""
-    activation: Activation = "relu"
-    """The activation function of the hidden layers."""
-    network: Input = None
-    """Your own feature extractor, before the hidden layers: file.py:function, from a space to a module."""
-    text: TextEncoder = TextForm.encoder
-    """The encoder of text: bag, a bag of words; or lstm, which also sees their order."""
-    vocabulary: int = Field(default=TextForm.vocabulary, ge=1, le=10**6)
-    """The most distinct words that are learned, for each text of an observation."""
-    max_words: int = Field(default=TextForm.max_words, ge=1, le=10**5)
-    """The most words that are read of a text. Of each sentence in a list of choices, a quarter as many are."""
-
-    @property
-    def text_form(self) -> TextForm:
-        return TextForm(self.text, self.vocabulary, self.max_words)
-
-    @property
-    def memory_form(self) -> tuple[MemoryKind, int] | None:
-        """The kind and size of the network's memory."""
-        return None
-
-
-class MemoryOptions(NetworkOptions):
-    memory: Literal["lstm", "stack"] | None = None
-    """Where the current observation is not enough: lstm, or stack for the last few frames."""
-    memory_size: int | None = Field(default=None, ge=2)
-    """The LSTM's width, by default 64; or the frames in a stack, by default 4."""
-    sequence_length: PositiveInt = 32
-    """With a memory: how many steps back the gradient reaches."""
-
-    @property
-    def memory_form(self) -> tuple[MemoryKind, int] | None:
-        return self.memory and (self.memory, self.memory_size or {"lstm": 64, "stack": 4}[self.memory])
 
 
 class PolicyNetwork(nn.Module):
@@ -296,30 +256,6 @@ def cloning_loss(network: PolicyNetwork, features: Tensor, targets: Tensors) -> 
 
 def _total(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
-
-
-class Critic(nn.Module):
-    """State values or, given actions, action values: one or more networks of a policy's shape on a shared encoder."""
-
-    def __init__(
-        self, policy: PolicyNetwork, action_size: int = 0, count: int = 1, layer_norm: bool = False
-    ) -> None:
-        super().__init__()
-        self.encoder = copy.deepcopy(policy.encoder)
-        inputs = self.encoder.size + action_size
-        self.heads = nn.ModuleList(
-            mlp(inputs, policy.hidden, 1, policy.activation, layer_norm) for _ in range(count)
-        )
-
-    @property
-    def layers(self) -> list[nn.Linear]:
-        return linear_layers(self.heads)
-
-    def forward(self, inputs: Tensor, actions: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Each network's values, of shape (N, 1), from standardised observations."""
-        features = self.encoder.extract(inputs)
-        features = features if actions is None else torch.cat([features, actions], 1)
-        return tuple(head(features) for head in self.heads)
 
 
 class NetworkStep(PolicyModule):

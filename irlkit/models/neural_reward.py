@@ -64,7 +64,9 @@ class RewardNetwork(nn.Module):
         hidden: Sequence[int],
         user_network: UserNetwork | None = None,
         has_approaches: bool = True,
+        effort_cost: float = 0.0,
     ) -> None:
+        """Each continuous action that is read lowers the output by `effort_cost` times its standardised square."""
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.reads, self.hidden = reads, tuple(hidden)
@@ -72,8 +74,15 @@ class RewardNetwork(nn.Module):
         self.encoder = Encoder(observation_space).requires_grad_(False)
         self.action_encoder = Encoder(action_space) if "a" in reads else None
         self.user_network = user_network
-        size = self.encoder.size * reads.count("s") + (self.action_encoder.size if self.action_encoder else 0)
-        self.body = mlp(user_network.size if user_network else size, hidden, 1, "tanh")
+        state_size = sum(self.encoder.input_sizes) if user_network else self.encoder.size
+        self.input_size = state_size * reads.count("s") + (
+            self.action_encoder.size if self.action_encoder else 0
+        )
+        self.body = mlp(user_network.size if user_network else self.input_size, hidden, 1, "tanh")
+        numbers = self.action_encoder.vector_columns if self.action_encoder else []
+        self.action_columns = [state_size + column for column in numbers]
+        """Where the continuous actions lie among the inputs."""
+        self.effort_cost = effort_cost if numbers else 0.0
         self.register_buffer("endings", torch.zeros(ENDINGS_KEPT, self.encoder.size))
         self.register_buffer("approaches", torch.zeros_like(self.endings) if has_approaches else None)
         self.register_buffer("spacing", torch.ones(()))
@@ -120,7 +129,11 @@ class RewardNetwork(nn.Module):
         return (2 * unlike - 0.2).clamp(0, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.body(self.user_network(inputs) if self.user_network else inputs)[:, 0]
+        outputs = self.body(self.user_network(inputs) if self.user_network else inputs)[:, 0]
+        if not self.effort_cost:
+            return outputs
+        # It is not learned, so it is hidden from the gradient penalty.
+        return outputs - self.effort_cost * inputs[:, self.action_columns].detach().square().sum(1)
 
 
 class NeuralReward(Reward):
@@ -163,6 +176,7 @@ class NeuralReward(Reward):
         network = copy.deepcopy(self.network)
         network.absorbs.fill_(False)
         network.offset.zero_()
+        network.effort_cost = 0.0
         with seeded(int(rng.integers(2**31))):
             network.body = mlp(linear_layers(network.body)[0].in_features, network.hidden, 1, "tanh")
             if network.user_network:
@@ -172,7 +186,7 @@ class NeuralReward(Reward):
 
     def describe(self) -> tuple[Spec, Arrays]:
         network = self.network
-        spec: Spec = {"reads": self.reads, "hidden": network.hidden}
+        spec: Spec = {"reads": self.reads, "hidden": network.hidden, "effort_cost": network.effort_cost}
         spec |= {"discount": self.discount, "is_signal": self.is_signal}
         if network.user_network:
             spec["network"] = network.user_network.name
@@ -182,9 +196,8 @@ class NeuralReward(Reward):
     def restore(cls, schema: Schema, spec: Spec, arrays: Arrays) -> Self:
         form = (schema.observation_space, schema.action_space, spec["reads"])
         user_network = UserNetwork.restored(spec, input_space(*form))
-        network = with_weights(
-            lambda: RewardNetwork(*form, spec["hidden"], user_network, "approaches" in arrays), arrays
-        )
+        parts = (user_network, "approaches" in arrays, spec.get("effort_cost", 0.0))
+        network = with_weights(lambda: RewardNetwork(*form, spec["hidden"], *parts), arrays)
         return cls(network, spec["discount"], spec["is_signal"])
 
 

@@ -12,8 +12,18 @@ from gymnasium.spaces import Box, Space
 from irlkit.data.availability import MASK, checked_masks, made_available, with_mask
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema
-from irlkit.data.spaces import Leaves, flatten, leaves, row_count, take, unflatten, without_huge_bounds
+from irlkit.data.spaces import (
+    Leaves,
+    clipped,
+    flatten,
+    leaves,
+    row_count,
+    take,
+    unflatten,
+    without_huge_bounds,
+)
 from irlkit.data.tables.predicting import batch_by_name
+from irlkit.data.transitions import Transitions
 from irlkit.errors import warn
 
 if TYPE_CHECKING:
@@ -120,6 +130,30 @@ class RandomPolicy(Policy):
         return made_available(self.action_space, observations.get(MASK), actions, self.rng), None
 
 
+class ConstantPolicy(Policy):
+    def __init__(self, steps: Transitions, action: Leaves) -> None:
+        """`action` is a batch of one."""
+        super().__init__(steps.demos.observation_space, steps.demos.action_space)
+        self.action = {
+            path: action[path].astype(leaf.dtype) for path, leaf in leaves(self.action_space).items()
+        }
+
+    def act(self, obs: Leaves, state: object, starts: np.ndarray, deterministic: bool) -> tuple[Leaves, None]:
+        return take(self.action, np.zeros(row_count(obs), int)), None
+
+
+def usual_action(steps: Transitions) -> Leaves:
+    """Return a batch of one action: the mean of what is continuous, and the commonest of what is not."""
+    space, usual = steps.demos.action_space, {}
+    for path, values in clipped(space, steps.expert_acts).items():
+        if isinstance(leaves(space)[path], Box):
+            usual[path] = values.mean(0, keepdims=True)
+        else:
+            distinct, counts = np.unique(values, axis=0, return_counts=True)
+            usual[path] = distinct[[counts.argmax()]]
+    return usual
+
+
 @dataclass(frozen=True)
 class ActionNoise:
     epsilon: float
@@ -132,6 +166,7 @@ class NoisyPolicy(Policy):
     def __init__(self, policy: Policy, noise: ActionNoise) -> None:
         super().__init__(policy.observation_space, policy.action_space)
         self._policy, self._noise = policy, noise
+        self.has_memory, self.needs_masks = policy.has_memory, policy.needs_masks
         self._random = RandomPolicy(policy.observation_space, policy.action_space)
 
     def seed(self, seed: int) -> None:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from irlkit.data.availability import MASK
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import Leaves
+from irlkit.models.critic import Critic
 from irlkit.models.encoder import Tensors, as_tensors
 from irlkit.models.networks import spread, weights_of, with_weights
-from irlkit.models.neural_policy import Critic, NeuralPolicy, PolicyNetwork
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.stored import Arrays, Spec, nested, part
 
 

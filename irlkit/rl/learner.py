@@ -16,8 +16,9 @@ from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves, row_count
 from irlkit.models.encoder import as_tensors
 from irlkit.models.heads import Style
+from irlkit.models.network_options import NetworkOptions
 from irlkit.models.networks import check_sane, choose_device, is_heavy, threads_for
-from irlkit.models.neural_policy import NetworkOptions, NeuralPolicy, PolicyNetwork
+from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.reward import Reward
 from irlkit.progress import Metrics
 from irlkit.stateful import Stateful

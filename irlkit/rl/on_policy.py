@@ -15,9 +15,9 @@ from torch import Tensor
 from irlkit.data.availability import MASK, with_mask
 from irlkit.data.batch import Batch
 from irlkit.data.spaces import Leaves
+from irlkit.models.critic import Critic
 from irlkit.models.encoder import Tensors, as_tensors
 from irlkit.models.networks import Activation
-from irlkit.models.neural_policy import Critic
 from irlkit.models.reward import Reward, relabel
 from irlkit.rl.histories import Histories
 from irlkit.rl.learner import Learner, LearnerOptions, Metrics

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from irlkit.data.availability import MASK
 from irlkit.data.batch import Batch
-from irlkit.models.neural_policy import Critic, MemoryOptions, PolicyNetwork
+from irlkit.models.critic import Critic
+from irlkit.models.network_options import MemoryOptions
+from irlkit.models.neural_policy import PolicyNetwork
 from irlkit.models.reward import Reward
 from irlkit.rl.auxiliary import AuxiliaryOptions, AuxiliaryTasks
 from irlkit.rl.histories import Histories, amplify_inputs, cut_into_sequences

@@ -14,8 +14,9 @@ from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import Tensor, nn
 
 from irlkit.data.spaces import Leaves, row_count
+from irlkit.models.critic import Critic
 from irlkit.models.encoder import as_tensors
-from irlkit.models.neural_policy import Critic, PolicyNetwork
+from irlkit.models.neural_policy import PolicyNetwork
 from irlkit.models.reward import Reward
 from irlkit.rl.buffer import NStep
 from irlkit.rl.learner import Metrics

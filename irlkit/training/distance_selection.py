@@ -6,7 +6,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
+from irlkit.data.spaces import leaves
 from irlkit.data.transitions import Transitions
 from irlkit.models.policy import Policy
 from irlkit.rl.collector import Collector
@@ -60,7 +62,10 @@ class DistanceSelection(ModelSelection):
         self._plan(seed, min(count, self._affordable_episodes(affordable)) if keep == "best" else 0)
         together = collector.cost(1, 1)
         self._screening = together * math.ceil(len(self.seeds) / 3 / together)
-        self._metric, self._expert_episodes = TrajectoryDistance(expert, self.max_length), len(expert.demos)
+        # A policy that shakes can visit much the same states. Beside a discrete choice, a number may go unused.
+        is_continuous = all(isinstance(leaf, Box) for leaf in leaves(expert.demos.action_space).values())
+        self._metric = TrajectoryDistance(expert, self.max_length, is_continuous and expert.demos.has_actions)
+        self._expert_episodes = len(expert.demos)
         self._patience, self._start_is_learners, self._seed = patience, start_is_learners, seed
         self._best_terms: tuple[float, ...] = ()
         self._first_distance: float | None = None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from irlkit.data.demos import Demos
+from irlkit.data.spaces import Leaves, clipped
 from irlkit.data.transitions import Transitions
-from irlkit.models.encoder import Encoder, as_tensors, has_images, sample_of
+from irlkit.models.encoder import Encoder, Tensors, as_tensors, has_images, sample_of
 from irlkit.models.networks import seeded
 from irlkit.models.neural_reward import novelty, spacing_of
 
@@ -31,14 +32,20 @@ def time_alive(demos: Demos, horizon: int) -> float:
 class TrajectoryDistance:
     """The sum of three terms: for where the episodes go, how long they last, and where they end."""
 
-    def __init__(self, expert: Transitions, horizon: int) -> None:
+    def __init__(self, expert: Transitions, horizon: int, with_actions: bool = False) -> None:
+        """`with_actions` makes the first term compare pairs of an observation and an action."""
         self._horizon = horizon
         self._expert_time_alive = time_alive(expert.demos, horizon)
         self._has_images = has_images(expert.demos.observation_space)
         with seeded(0):  # Images are compared by the features of untrained convolutions.
             self._encoder = Encoder(expert.demos.observation_space)
-        self._encoder.adapt_untrained(as_tensors(sample_of(expert, np.random.default_rng(0)).obs))
-        self._expert_points = self._points(expert)
+        sample = sample_of(expert, np.random.default_rng(0))
+        self._encoder.adapt_untrained(as_tensors(sample.obs))
+        self._action_encoder = Encoder(expert.demos.action_space) if with_actions else None
+        if self._action_encoder:
+            self._action_encoder.adapt(_actions_of(sample))
+        self._expert_visits = self._visits(expert)
+        self._spacing = spacing_of(self._expert_visits[:, : self._encoder.size])
         self._expert_endings = self._endings(expert.demos)  # Subsampling spares endings.
 
     def distance(self, episodes: Demos) -> float:
@@ -47,7 +54,7 @@ class TrajectoryDistance:
     def terms(self, episodes: Demos) -> tuple[float, float, float]:
         alive, expert_alive = time_alive(episodes, self._horizon), self._expert_time_alive
         return (
-            math.sqrt(energy_distance(self._points(episodes.transitions()), self._expert_points)),
+            math.sqrt(energy_distance(self._visits(episodes.transitions()), self._expert_visits)),
             2 * abs(alive - expert_alive) / max(alive, expert_alive),
             self._novelty_of_endings(episodes),
         )
@@ -57,18 +64,36 @@ class TrajectoryDistance:
         endings = self._endings(episodes)
         if not (endings and self._expert_endings):
             return 0.0
-        spacing = spacing_of(self._expert_points)
-        before, after = (novelty(*pair, spacing) for pair in zip(endings, self._expert_endings, strict=True))
+        before, after = (
+            novelty(*pair, self._spacing) for pair in zip(endings, self._expert_endings, strict=True)
+        )
         return float(before.maximum(after).mean()) * float(episodes.table["terminated"].mean())
 
     def _endings(self, demos: Demos) -> tuple[Tensor, Tensor] | None:
         steps = demos.transitions()
-        last = steps[steps.terminated]
-        return (self._points(last), self._points(last, after=True)) if last else None
+        last = self._thinned(steps[steps.terminated])
+        return (self._points(last.obs), self._points(last.next_obs)) if last else None
+
+    def _visits(self, steps: Transitions) -> Tensor:
+        steps = self._thinned(steps)
+        points = self._points(steps.obs)
+        return (
+            torch.cat([points, self._action_encoder(_actions_of(steps))], 1)
+            if self._action_encoder
+            else points
+        )
 
     @torch.no_grad()
-    def _points(self, steps: Transitions, after: bool = False) -> Tensor:
+    def _points(self, obs: Leaves) -> Tensor:
+        return self._encoder(as_tensors(obs))
+
+    def _thinned(self, steps: Transitions) -> Transitions:
+        """Few enough of the steps, taken at random, since a fixed stride could beat with a gait."""
         most = _MOST_POINTS // 4 if self._has_images else _MOST_POINTS
-        if len(steps) > most:  # At random, since a fixed stride could beat with a gait.
-            steps = steps[np.sort(np.random.default_rng(0).choice(len(steps), most, replace=False))]
-        return self._encoder(as_tensors(steps.next_obs if after else steps.obs))
+        if len(steps) <= most:
+            return steps
+        return steps[np.sort(np.random.default_rng(0).choice(len(steps), most, replace=False))]
+
+
+def _actions_of(steps: Transitions) -> Tensors:
+    return as_tensors(clipped(steps.demos.action_space, steps.expert_acts))

@@ -5,7 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from irlkit.models.neural_policy import NetworkOptions, PolicyNetwork, cloning_loss
+from irlkit.models.network_options import NetworkOptions
+from irlkit.models.neural_policy import PolicyNetwork, cloning_loss
 
 
 def test_the_cloning_loss_is_the_cross_entropy_plus_the_squared_error():

@@ -11,13 +11,13 @@ from irlkit.data.editing import stretches
 from irlkit.data.spaces import Leaves, clipped, leaves, take
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError, IrlkitWarning
-from irlkit.evaluation.baselines import ConstantPolicy, trivial_policies, usual_action
+from irlkit.evaluation.baselines import trivial_policies
 from irlkit.evaluation.checks import Answer, CheckResults, result_of
 from irlkit.evaluation.checks.stability import can_refit, refit
 from irlkit.evaluation.context import EvalContext, without_task
 from irlkit.evaluation.rollouts import n_envs_for
 from irlkit.models.encoder import has_images
-from irlkit.models.policy import Policy
+from irlkit.models.policy import ConstantPolicy, Policy, usual_action
 
 REPEAT = "repeating the last action"
 PREDICTS_WELL = 0.6
