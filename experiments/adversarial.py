@@ -1,5 +1,6 @@
 """GAIL and AIRL on one set of defaults. Scores are those of the returned policy."""
 
+import math
 import time
 from functools import partial
 from pathlib import Path
@@ -145,7 +146,7 @@ def airl(env: str) -> None:
 
 
 def peer_curve(
-    data: Path, python: Path, row: str, seed: int, ceiling: int, clones: bool
+    data: Path, python: Path, row: str, seed: int, ceiling: int, clones: bool, seconds: float = math.inf
 ) -> list[dict[str, float]]:
     (name, env, returns), options = FILES[row]
     steps = irlkit.import_demos(data / name, env=env).transitions()
@@ -161,7 +162,7 @@ def peer_curve(
             anchors=returns,
             **{key: each[""] for key, each in arrays.items()},
         )
-        arguments = (path, env.replace("v5", "v4"), seed, ceiling, clones)
+        arguments = (path, env.replace("v5", "v4"), seed, ceiling, clones, seconds)
         return run_peer(python, "imitation_gail.py", *arguments)["curve"]
 
 
@@ -186,10 +187,11 @@ class Timed(gym.Wrapper):
 
 
 @app.command
-def race(
-    data: Path, peer_python: Path, *rows: str, peer_clones: bool = True, peer_steps: int = 1_000_000
-) -> None:
-    """CPU seconds of each side's whole fit, until the policy that it would return scores 0.9 on five episodes."""
+def race(data: Path, peer_python: Path, *rows: str, peer_clones: bool = True, cut_off: float = 50) -> None:
+    """CPU seconds of each side's whole fit, until the policy that it would return scores 0.9 on five episodes.
+
+    imitation is stopped once it has taken `cut_off` times irlkit's seconds.
+    """
     for row in rows or RACES:
         (name, env, returns), options = FILES[row]
         demos, task = irlkit.import_demos(data / name, env=env), irlkit.Task(env, wrappers=["__main__:Timed"])
@@ -199,12 +201,13 @@ def race(
             Timed.seconds = 0.0
             watch = Stopwatch(partial(score_of, env=env, returns=returns), stop_at=0.9)
             irlkit.fit("gail", demos, env=task, seed=seed, callback=watch, **options)
-            theirs = peer_curve(data, peer_python, row, seed, peer_steps, peer_clones)
+            seconds = watch.curve[-1]["seconds"]
+            theirs = peer_curve(data, peer_python, row, seed, 10**7, peer_clones, cut_off * seconds)
             results.append(
                 race_result(watch.curve, theirs)
                 | {
                     "imitation's best": max(point["score"] for point in theirs),
-                    "the simulator's share": Timed.seconds / watch.curve[-1]["seconds"],
+                    "the simulator's share": Timed.seconds / seconds,
                 }
             )
             report("gail_race", {row: by_name(results) | {"imitation clones": peer_clones}})

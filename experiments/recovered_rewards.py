@@ -8,6 +8,7 @@ import numpy as np
 
 import irlkit
 from experiments.common import SEEDS, report, size, timed
+from experiments.gps import steer_to_the_target
 from experiments.scoring import mean_return
 
 app = cyclopts.App(help=__doc__)
@@ -34,11 +35,11 @@ def reach(obs: np.ndarray) -> np.ndarray:
     return np.clip(0.15 * turn - 0.02 * obs[6:8], -0.2, 0.2)
 
 
-def demos_for(env: str, seed: int, data: Path) -> irlkit.Demos:
+def demos_for(env: str, seed: int, data: Path, brisk: bool) -> irlkit.Demos:
     if env in FILES:
         return irlkit.import_demos(data / FILES[env], env=env)
     return (
-        irlkit.record(env, reach, 40, seed=seed)
+        irlkit.record(env, steer_to_the_target if brisk else reach, 40, seed=seed)
         if env == "Reacher-v5"
         else irlkit.record(env, episodes=10, seed=seed)
     )
@@ -67,10 +68,19 @@ def true(env: str, seeds: tuple[int, ...] = tuple(SEEDS[:3])) -> None:
 
 
 @app.command
-def learned(algorithm: str, env: str, data: Path = Path(), seeds: tuple[int, ...] = tuple(SEEDS[:3])) -> None:
-    """The agent trained on the reward that `algorithm` recovers on its defaults."""
+def learned(
+    algorithm: str,
+    env: str,
+    data: Path = Path(),
+    seeds: tuple[int, ...] = tuple(SEEDS[:3]),
+    brisk: bool = False,
+) -> None:
+    """The agent trained on the reward that `algorithm` recovers on its defaults.
+
+    `brisk` takes a second expert for Reacher-v5, who is quicker and returns more.
+    """
     for seed in seeds:
-        demos = demos_for(env, seed, data)
+        demos = demos_for(env, seed, data, brisk)
         seconds, run = timed(partial(irlkit.fit, algorithm, demos, seed=seed))
         row = {
             "expert": demos.mean_return,
@@ -79,7 +89,8 @@ def learned(algorithm: str, env: str, data: Path = Path(), seeds: tuple[int, ...
             "reads": run.reward.reads,
             "restarts": run.diagnostics["restarts"],
         }
-        report("recovered_rewards", {f"{algorithm}, {env}, {seed}": fresh_returns(env, seed, run) | row})
+        key = f"{algorithm}, {env}{' brisk' * brisk}, {seed}"
+        report("recovered_rewards", {key: fresh_returns(env, seed, run) | row})
 
 
 if __name__ == "__main__":

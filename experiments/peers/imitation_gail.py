@@ -1,4 +1,4 @@
-"""imitation's GAIL on its published settings, from nothing or a clone, until it scores 0.9 or runs out of steps."""
+"""imitation's GAIL on its published settings, from nothing or a clone, until it scores 0.9 or is cut off."""
 
 import sys
 
@@ -16,7 +16,7 @@ from imitation_common import Scoreboard, published
 from stable_baselines3 import PPO
 
 data, env_id, seed, ceiling = np.load(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
-clones = sys.argv[5] == "True"
+clones, most_seconds = sys.argv[5] == "True", float(sys.argv[6])
 hopper = env_id.startswith("Hopper")
 settings = published("gail_seals_hopper" if hopper else "gail_seals_half_cheetah")
 count = len(data["actions"])
@@ -61,6 +61,6 @@ with Scoreboard(env_id, *data["anchors"]) as board:
             custom_logger=configure(format_strs=[]),
             device="cpu",
         ).train(n_batches=1000, progress_bar=False)
-    while learner.num_timesteps < ceiling:
+    while learner.num_timesteps < ceiling and board.seconds < most_seconds:
         trainer.train(6 * trainer.gen_train_timesteps)
         board.check(learner.policy, learner.num_timesteps)
