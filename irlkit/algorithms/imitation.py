@@ -120,7 +120,8 @@ class ImitationSetup:
 
     def idle_steps(self) -> Transitions | None:
         """Steps in the simulator of a policy that always takes the expert's mean action, if any can be spared."""
-        collector, policy = self.collector, ConstantPolicy(self.expert, usual_action(self.expert))
+        collector = self.collector
+        policy = ConstantPolicy(self.expert, usual_action(self.expert))
         steps = min(_IDLE_STEPS, collector.max_steps // 20)
         episodes = collector.play(policy, episode_seeds(self._options.seed, "train"), steps)
         if not episodes:

@@ -181,6 +181,15 @@ def test_the_papers_form_of_airl_runs_where_there_is_a_density():
         irlkit.fit("airl", demos, solver="td3", subtract_log_prob=True)
 
 
+def test_a_solver_is_refused_for_what_it_cannot_do():
+    demos = irlkit.record("test/Ledge-v0", lambda obs: 0, 1)
+    with pytest.raises(IrlkitError, match="ppo or sac"):
+        irlkit.fit("airl", demos, solver="drrn", subtract_log_prob=True)
+    with pytest.raises(IrlkitError, match="which ppo cannot do"):
+        irlkit.fit("sqil", demos, solver="ppo")
+    assert irlkit.fit("sqil", demos, solver="drrn", steps=0).config["solver"] == "drrn"
+
+
 def test_the_discriminator_sees_demonstrated_actions_as_the_simulator_did():
     task = Task("test/Treadmill-v0", {"continuous": True})
     demos = irlkit.record(task, lambda seen: 14.0, 5)

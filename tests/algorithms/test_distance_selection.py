@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 import irlkit
@@ -10,6 +11,7 @@ from irlkit import IrlkitWarning, Task
 from irlkit.experts.callables import as_policy
 from irlkit.rl.collector import Collector
 from irlkit.training.distance_selection import DistanceSelection
+from irlkit.training.trajectory_distance import TrajectoryDistance
 from tests.rl.worlds import Ledge
 
 LEDGE = Task("test/Ledge-v0")
@@ -90,3 +92,24 @@ def test_a_stalled_fit_explores_more_and_says_that_it_failed():
         )
     entropy = run.metrics["entropy"].dropna()
     assert entropy.iloc[0] < 0.1 < 0.35 < entropy.iloc[-1]
+
+
+def test_a_policy_that_shakes_in_the_same_places_is_far():
+    def steady(obs):
+        return np.clip(-2 * obs, -0.4, 0.4)
+
+    def shaking(obs):
+        return steady(obs) + 0.6 * np.sign(np.cos(1e4 * obs))
+
+    task = Task("test/Slider-v0")
+    expert = irlkit.record(task, steady, 3).transitions()
+    with closing(Collector(task, 10**6)) as collector:
+        selection = DistanceSelection(
+            collector, None, None, start_is_learners=False, expert=expert, patience=6000, seed=0, keep="best"
+        )
+        near, far = (
+            selection.evaluate(as_policy(each, task.make()))["distance"] for each in (steady, shaking)
+        )
+    by_states = TrajectoryDistance(expert, 40).distance(irlkit.record(task, shaking, 3))
+    assert near < 0.02
+    assert far > 2 * by_states

@@ -61,6 +61,20 @@ def gears(continuous=False, mixed=False):
     return Quiz(seen, spaces.Box(10, 14, (1,)), lambda shown: np.array([10.0 + shown["gear"]]))
 
 
+class Slider(gym.Env):
+    """A point on a line, which starts at 1 and is moved by a tenth of the action."""
+
+    observation_space, action_space = spaces.Box(-5, 5, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.place = np.ones(1, np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = self.place + 0.1 * np.clip(action, -1, 1).astype(np.float32)
+        return self.place, -abs(self.place[0]), False, False, {}
+
+
 class Function(Reward):
     def __init__(self, env, function, ending=0.0):
         super().__init__(env.observation_space, env.action_space, "s,a")
@@ -81,6 +95,7 @@ class Blind(gym.Wrapper):
 
 gym.register("test/Treadmill-v0", Treadmill, max_episode_steps=3)
 gym.register("test/Ledge-v0", Ledge, max_episode_steps=20)
+gym.register("test/Slider-v0", Slider, max_episode_steps=40)
 gym.register("test/Gears-v0", gears, max_episode_steps=10)
 gym.register("test/Pictures-v0", picture_quiz, max_episode_steps=10)
 gym.register("test/Awkward-v0", awkward_quiz, max_episode_steps=10)
