@@ -29,8 +29,8 @@ CLASSIC = {"Acrobot-v1": 1, "MountainCar-v0": 1, "Pendulum-v1": 4, "LunarLander-
 UNSEEN = ("Walker2d-v5", "Swimmer-v5", "InvertedDoublePendulum-v5", "MountainCarContinuous-v0")
 """Tasks that no default was tuned on."""
 EXPERT_STEPS = {"Walker2d-v5": 600_000, "InvertedDoublePendulum-v5": 200_000}
-GAIL_SEEDS = [10 + seed for seed in SEEDS[:2]]
-"""Stalled searches and early stops were diagnosed on the seeds below 10."""
+GAIL_SEEDS = [12 + seed for seed in SEEDS[:2]]
+"""Defaults were changed after a look at the seeds below 12."""
 RACES = ("halfcheetah-20", "hopper-20")
 
 

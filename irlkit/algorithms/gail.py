@@ -30,8 +30,9 @@ from irlkit.rl.learner import Learner, LearnerOptions
 from irlkit.training.algorithm import Algorithm, Metrics, Problem, Result
 
 _PENALTY_BESIDE_NUMBERS = 0.01
-_PPO = {"rollout_steps": 1024, "batch_size": 256, "warm_up": 1024}
-"""Short rollouts keep the policy and the discriminator in step."""
+_PPO = {"rollout_steps": 1024, "batch_size": 256, "warm_up": 1024, "activation": "silu"}
+"""Short rollouts keep the policy and the discriminator in step. From few steps ReLU generalises worse, and from many
+tanh clones less precisely."""
 _PPO_FOR_MIXED_ACTIONS = {"learning_rate": 3e-3, "critic_rate": 1.5, "envs": 32, "activation": "relu"}
 """A choice that flips within a narrow range of states needs steep weights, which the usual rate is slow to reach."""
 
