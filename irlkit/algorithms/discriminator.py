@@ -175,14 +175,15 @@ class Discriminator(Stateful):
         updates, self._updates_due = divmod(self._updates_due + len(rollout) * self._updates_per_step, 1)
         if updates and not (self.optimizer.state or self.reward.is_signal):
             # A fresh agent will start where this one did, so the reward must have a gradient there too.
-            sample = self._policy_batch(256, idle_share=0)
+            sample = self.buffer.sample(256, self.rng, demo_share=0)
             self.network.track(sample.obs, sample.actions, share=0.5)
         return int(updates)
 
     def sample(self) -> tuple[Batch, Tensor]:
         """A batch whose first half is the expert's and second half the policy's, and the network's inputs for it."""
         expert_batch = self.expert.sample(self.batch_size, self.rng)
-        policy_batch = self._policy_batch(self.batch_size, _IDLE_SHARE)
+        idle_share = _IDLE_SHARE if self.buffer.protected else 0
+        policy_batch = self.buffer.sample(self.batch_size, self.rng, idle_share)
         if not self.expert.demos.has_actions:  # They are not read, and only fill the column.
             expert_batch = replace(expert_batch, actions=policy_batch.actions)
         batch = Batch.concatenate([expert_batch, policy_batch])
@@ -234,10 +235,6 @@ class Discriminator(Stateful):
         network.absorbing.fill_(
             float(np.clip(_ENDING_WEIGHT * log_ratio, -MAX_ABSORBING_LOGIT, MAX_ABSORBING_LOGIT))
         )
-
-    def _policy_batch(self, size: int, idle_share: float) -> Batch:
-        buffer = self.buffer
-        return buffer.batch(buffer.sample_rows(size, self.rng, idle_share if buffer.protected else None))
 
 
 def _spaced(count: int) -> np.ndarray:

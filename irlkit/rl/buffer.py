@@ -116,8 +116,8 @@ class ReplayBuffer:
         self._link(rows, next_rows, batch.actions, batch.rewards, batch.terminated)
         return np.union1d(rows, next_rows)
 
-    def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        return self.batch(self.sample_rows(count, rng))
+    def sample(self, count: int, rng: np.random.Generator, demo_share: float | None = None) -> Batch:
+        return self.batch(self.sample_rows(count, rng, demo_share))
 
     def sample_rows(
         self, count: int, rng: np.random.Generator, demo_share: float | None = None
