@@ -160,7 +160,10 @@ def _on_rows(
     before = LoggedDynamics(view, discount, horizon, rows.sampling_weight) if discount else None
     after = before
     if scenario.demos is not None and discount:
-        after = LoggedDynamics(in_spaces_of(run, as_demos(scenario.demos)).transitions(), discount, horizon)
+        shown = as_demos(scenario.demos)
+        after = LoggedDynamics(
+            in_spaces_of(run, shown).transitions(), discount, horizon, _sampling_weights(run, shown)
+        )
     labels = [str(label) for label in action_labels(run.schema)]
     for action in set(scenario.without) - set(labels):
         raise unknown("action", action, labels)

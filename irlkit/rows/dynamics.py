@@ -134,14 +134,18 @@ class Dynamics:
                 errors = (targets(at) - phi @ coefficients) / np.sqrt((1 - leverage).clip(0.05))
                 yield at, errors * (direction @ sensitivity)
 
-    def grown(self, values: np.ndarray) -> "Dynamics":
-        """Add terms that help predict the (S, T) `values` of the next observation. Returns `self` if none do."""
+    def grown(self, values: np.ndarray, levels: bool = False) -> "Dynamics":
+        """Add terms that help predict the (S, T) `values` of the next observation. Returns `self` if none do.
+
+        Choices need only the differences between actions, unless an action can end the episode. `levels` asks for
+        the part that exogenous columns explain in any case.
+        """
         rows, known = self.rows, np.flatnonzero(self.rows.weight)
         max_new = min(_MAX_TERMS, _MAX_UNKNOWNS // rows.n_actions, len(known) // 10) - len(self.basis)
         if max_new < 1 or not self.discount:
             return self
         targets = rows.outcomes(values.__getitem__)(known)
-        if rows.twin is not None and rows.terminated.any():  # Then the level of the values matters too.
+        if rows.twin is not None and (levels or rows.terminated.any()):
             targets = np.hstack([targets, values[rows.next_state[known]] * ~rows.terminated[known, None]])
         max_new = min(max_new, _TERMS_PER_ROUND + values.shape[1] - 1)
         basis = self.basis.grown(rows.x(rows.state[known]), targets, rows.executed[known], max_new)

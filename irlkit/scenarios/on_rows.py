@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.linalg import lu_solve
 from scipy.special import logsumexp, softmax
 
-from irlkit.data.spaces import Leaves, row_count
+from irlkit.data.spaces import Leaves, row_count, take
 from irlkit.errors import IrlkitError, unknown
 from irlkit.models.expressions import Expression
 from irlkit.models.formulas import Variables, families
@@ -108,15 +108,17 @@ class RowWorld:
     def __call__(self, form: Form, discount: float) -> Outcomes:
         rows, q_values, outcomes = self.rows, self.rewards(form), {}
         if self.future:
-            dynamics, policy = copy.copy(self._plan[0]), self._plan[1]
+            dynamics, planned = copy.copy(self._plan[0]), self._plan[1]
             dynamics.discount, rewards = discount, self.future[1](form)
-            w = dynamics.evaluate(policy, (policy * rewards).sum(1) + entropy(policy))
+            w = dynamics.evaluate(planned, (planned * rewards).sum(1) + entropy(planned))
             q_values = q_values + dynamics.continuation(w)(rows.obs, rows.time)
-            outcomes = self._long_run(softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1))
         q_values = rows.restricted(q_values)
         policy, values = softmax(q_values, 1), logsumexp(q_values[rows.state], 1)
         weights = _weights(rows)
-        if "means" in self.labels and not self.future:
+        if self.future:
+            later = softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1)
+            outcomes = self._long_run(policy, later)
+        elif "means" in self.labels:
             outcomes["means"] = np.average(self.rewards.means(policy)[rows.state], 0, weights)
         counted = _is_first(rows) if self.future else slice(None)
         return outcomes | {
@@ -135,23 +137,31 @@ class RowWorld:
                 "Planning on these logs does not converge, as happens far from the logged behaviour. Try a smaller "
                 "change, or fit with a model (--mdp)."
             )
-        return dynamics, softmax(logs.rows.restricted(rewards + dynamics.ahead(w)), 1)
+        q_values = logs.rows.restricted(rewards + dynamics.ahead(w))
+        values = logsumexp(q_values, 1, keepdims=True)
+        return dynamics.grown(values, levels=True), softmax(q_values, 1)
 
     @cached_property
     def _undiscounted(self) -> Dynamics:
         dynamics, policy = self._plan
-        return Dynamics(dynamics.rows, dynamics.grown(policy[:, 1:]).basis, _ALMOST_ONE)
+        return Dynamics(dynamics.rows, dynamics.grown(policy[:, 1:], levels=True).basis, _ALMOST_ONE)
 
-    def _long_run(self, policy: np.ndarray) -> Outcomes:
-        """Sum each action's probability and each feature over the future, and divide by the number of steps."""
+    def _long_run(self, policy: np.ndarray, later: np.ndarray) -> Outcomes:
+        """Sum each action's probability and each feature over the future, and divide by the number of steps.
+
+        Episodes start as those of `rows` do, under `policy`. `later` is the policy in the logs of the dynamics.
+        """
         assert self.future
-        dynamics, actions = self._undiscounted, policy.shape[1]
-        per_step = np.hstack([policy, self.future[1].means(policy)]) if "means" in self.labels else policy
-        w = lu_solve(dynamics.resolvent(policy), dynamics.regress(per_step.__getitem__, per_step.shape[1]))
-        is_first = _is_first(dynamics.rows)
-        starts, weights = dynamics.rows.state[is_first], _weights(dynamics.rows)[is_first]
-        reached = (weights * policy[starts].T @ dynamics.phi[starts]).ravel()
-        totals = weights @ per_step[starts] + dynamics.discount * reached @ w
+        rows, dynamics, actions = self.rows, self._undiscounted, policy.shape[1]
+        first, per_step = (
+            np.hstack([each, rewards.means(each)]) if "means" in self.labels else each
+            for each, rewards in ((policy, self.rewards), (later, self.future[1]))
+        )
+        w = lu_solve(dynamics.resolvent(later), dynamics.regress(per_step.__getitem__, per_step.shape[1]))
+        starts, weights = rows.state[_is_first(rows)], _weights(rows)[_is_first(rows)]
+        obs, time = take(rows.obs, starts), None if rows.time is None else rows.time[starts]
+        ahead = [(policy[starts] * dynamics.continuation(each)(obs, time)).sum(1) for each in w.T]
+        totals = weights @ (first[starts] + np.column_stack(ahead))
         totals /= totals[:actions].sum()
         if (totals[:actions] < -1e-6).any():  # The regressions have extrapolated too far.
             totals *= np.nan

@@ -78,13 +78,67 @@ def test_logs_alone_give_the_long_run(where):
         assert row[f"{name}_low"] < truth < row[f"{name}_high"] < 1.2 * row[f"{name}_low"]
 
 
-def test_the_long_run_on_rows_counts_episodes_by_their_sampling_weights():
-    rng, keen = np.random.default_rng(0), np.arange(2000) // 20 % 2
+def shoppers(one_in):
+    """One shopper in so many is keen for life, and buys in 80% of visits where the others buy in 20%."""
+    rng, keen = np.random.default_rng(0), np.arange(2000) // 20 % one_in == 1
     log = pd.DataFrame({"episode": np.arange(2000) // 20, "keen": 1.0 * keen})
     log["action"] = np.where(rng.random(2000) < 0.2 + 0.6 * keen, "buy", "abstain")
-    options = {"mdp": "rows", "discount": 0.5, "sampling_weights": "1 + 8 * keen"}
-    run = irlkit.fit("maxent", irlkit.Demos.from_dataframe(log), features="action + keen:action", **options)
+    return irlkit.Demos.from_dataframe(log)
+
+
+def shopping_run(**options):
+    options |= {"mdp": "rows", "discount": 0.5, "features": "action + keen:action"}
+    return irlkit.fit("maxent", shoppers(2), **options)
+
+
+def test_the_long_run_on_rows_counts_episodes_by_their_sampling_weights():
+    run = shopping_run(sampling_weights="1 + 8 * keen")
     assert irlkit.what_if(run).long_run.loc["buy", "baseline"] == pytest.approx(0.74, abs=0.04)
+
+
+@pytest.mark.parametrize(("weights", "one_in"), [("1 + 8 * keen", 2), (None, 10)])
+def test_logs_of_the_same_dynamics_change_nothing_whoever_is_in_them(weights, one_in):
+    with pytest.warns(IrlkitWarning, match="normalisation"):
+        result = irlkit.what_if(shopping_run(sampling_weights=weights), demos=shoppers(one_in))
+    assert result.long_run["change"].tolist() == pytest.approx([0, 0], abs=1e-3)
+    assert result.welfare["change"].item() == pytest.approx(0, abs=1e-3)
+
+
+def falling_prices(shoppers, steps, sensitivity=1.0):
+    """A price that no choice affects starts at 3 and reverts to 0. `value` is each decision's expected utility."""
+    rng, price, rows = np.random.default_rng(0), np.full(shoppers, 3.0), []
+    for _ in range(steps):
+        utility = 1 - sensitivity * price
+        action = np.where(utility > rng.logistic(size=shoppers), "buy", "abstain")
+        columns = {"price": price, "action": action, "value": np.logaddexp(0, utility)}
+        rows.append(pd.DataFrame({"episode": range(shoppers)} | columns))
+        price = 0.9 * price + rng.normal(0, 0.4, shoppers)
+    return pd.concat(rows)
+
+
+def test_the_long_run_and_welfare_follow_a_column_that_no_choice_affects():
+    log = falling_prices(200, 30)
+    features = "I(taste = action == 'buy') + I(cost = price * (action == 'buy'))"
+    demos = irlkit.Demos.from_dataframe(log.drop(columns="value"))
+    run = irlkit.fit("maxent", demos, features=features, discount=0.9)
+    result = irlkit.what_if(run, {"cost": "0.5 * cost"})
+
+    before, after = falling_prices(1000, 100), falling_prices(1000, 100, 0.5)
+    settled = (before["action"].iloc[-20_000:] == "buy").mean()
+    assert (log["action"] == "buy").mean() < settled - 0.1
+    assert result.long_run.loc["buy", "baseline"] == pytest.approx(settled, abs=0.04)
+    gains = (after["value"].to_numpy() - before["value"].to_numpy()).reshape(100, -1).mean(1)
+    assert result.welfare["change"].item() == pytest.approx(gains @ 0.9 ** np.arange(100), rel=0.1)
+
+
+def test_logs_of_other_dynamics_give_the_long_run_under_them():
+    run, slower = machine_run(machine_demos(300), mdp="rows"), machines(0.2)
+    with pytest.warns(IrlkitWarning, match="normalisation"):
+        result = irlkit.what_if(run, demos=machine_demos(300, seed=1, rate=0.2))
+    policy = machine_policy(run.reward.weights.to_numpy(), mdp=slower).policy
+    expected = replacement_rate(policy, slower)
+    assert result.long_run.loc["replace", "scenario"] == pytest.approx(expected, rel=0.05)
+    assert result.long_run.loc["replace", "baseline"] > 1.3 * expected
 
 
 @pytest.mark.parametrize("where", ["logs", "rows"])

@@ -73,7 +73,7 @@ def replacement_rate(policy, mdp=None):
 
 
 @cache
-def machine_demos(count=100, seed=0, discount=0.9):
+def machine_demos(count=100, seed=0, discount=0.9, rate=0.5):
     rng, policy = np.random.default_rng(seed), machine_policy(discount=discount).policy
     wear, rows = np.zeros(count, int), []
     for _ in range(50):
@@ -83,7 +83,7 @@ def machine_demos(count=100, seed=0, discount=0.9):
                 {"episode": range(count), "wear": wear, "action": np.where(replaces, "replace", "keep")}
             )
         )
-        wear = np.where(replaces, 0, np.minimum(wear + (rng.random(count) < 0.5), LEVELS - 1))
+        wear = np.where(replaces, 0, np.minimum(wear + (rng.random(count) < rate), LEVELS - 1))
     return irlkit.Demos.from_dataframe(pd.concat(rows), obs="wear")
 
 
