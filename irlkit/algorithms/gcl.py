@@ -38,10 +38,11 @@ class GCLOptions(RecoveryOptions):
     """Steps in a stretch, which is what counts as one trajectory."""
     batch_size: PositiveInt = 128
     """Stretches of each side in one update of the reward."""
-    gradient_penalty: NonNegativeFloat = 5.0
+    gradient_penalty: NonNegativeFloat = 1.0
     """The weight of the variance of the reward's gradient, which keeps it smooth."""
     temperature: NonNegativeFloat | None = None
-    """The weight of the policy's entropy beside the reward. By default the paper's 1, or 0.1 for continuous actions."""
+    """The weight of log π beside the reward, in the policy's entropy bonus and in the importance weights. By default
+    the paper's 1, or 0.1 for continuous actions."""
 
 
 def gcl_loss(expert_returns: Tensor, sample_returns: Tensor, sample_log_q: Tensor) -> Tensor:
@@ -109,7 +110,8 @@ class GCL(Algorithm):
     def step(self) -> Metrics:
         D, options, metrics = self.discriminator, self.options, {}
         rollout = self.collector.collect(self.learner, self.learner.options.steps_per_rollout)
-        log_probs = self._log_probs(rollout)
+        # Untempered, the widest Gaussian's samples take all the weight, and a trapped learner's teach nothing.
+        log_probs = self.temperature * self._log_probs(rollout)
         if updates := D.add(rollout):
             rows = stretches(rollout.episodes, options.length)[:: options.length]
             self.samples.add(D.inputs(rollout)[rows], log_probs[rows].sum(1))
@@ -124,8 +126,7 @@ class GCL(Algorithm):
                 metrics = {"reward_loss": D.minimize(loss, gradient_variance(rewards, inputs))}
             D.update_absorbing_state()
         # A learner that tests the reward gets no bonus, since a later user's would not.
-        temperature = 0.0 if self.selection.is_testing else self.temperature
-        entropy_bonus = temperature * (log_probs.mean() - log_probs).numpy()
+        entropy_bonus = 0.0 if self.selection.is_testing else (log_probs.mean() - log_probs).numpy()
         soft_rewards = relabel(rollout, self.selection.reward, self.learner.discount) + entropy_bonus
         return self.learner.update(replace(rollout, rewards=soft_rewards), self.selection.progress) | metrics
 

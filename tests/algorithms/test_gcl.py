@@ -49,6 +49,23 @@ def test_old_samples_stay_as_likely_as_new_ones(monkeypatch):
     assert (len(samples.log_q), log_q.mean().item()) == (500, pytest.approx(4.5, abs=0.4))
 
 
+def test_most_samples_of_continuous_actions_count_in_the_estimate_of_z(monkeypatch):
+    shares, loss = [], gcl.gcl_loss
+
+    def watched(expert_returns, sample_returns, log_q):
+        weights = (sample_returns.detach() - log_q).softmax(0)
+        shares.append(1 / weights.square().sum().item() / len(weights))
+        return loss(expert_returns, sample_returns, log_q)
+
+    def effective_share(**options):
+        shares.clear()
+        cold("gcl", irlkit.record(SHORT_MAZE, episodes=3), 600, **options)
+        return np.median(shares[:10])
+
+    monkeypatch.setattr(gcl, "gcl_loss", watched)
+    assert effective_share(temperature=1) < 0.3 < 0.7 < effective_share()
+
+
 @pytest.mark.long
 def test_the_reward_is_highest_where_the_expert_goes():
     places = np.array([[0.5, 0.85], [0.5, 0.15], [0.1, 0.4], [0.9, 0.1]])
