@@ -22,7 +22,7 @@ from irlkit.models.encoder import as_tensors, has_images, sample_of
 from irlkit.models.examples import Examples, changes_in, examples_for
 from irlkit.models.heads import Style
 from irlkit.models.network_options import NetworkOptions
-from irlkit.models.networks import Change, choose_device, is_heavy
+from irlkit.models.networks import Change, Lstm, choose_device, is_heavy
 from irlkit.models.neural_policy import NeuralPolicy, PolicyNetwork
 from irlkit.models.pictures import CameraEncoder
 from irlkit.models.policy import Policy
@@ -205,7 +205,9 @@ class CloningSetup:
         is_discrete = not any(isinstance(leaf, Box) for leaf in leaves(demos.action_space).values())
         usual_batch = 64 if self.has_images else 128 if is_small and is_discrete else 256
         self.batch_size = options.batch_size or usual_batch
-        self.learning_rate = options.learning_rate or (1e-2 if is_small and not start else 2e-3)
+        # At the higher rate, an LSTM now and then never learns to keep anything.
+        is_quick = is_small and not (start or isinstance(self.network.memory, Lstm))
+        self.learning_rate = options.learning_rate or (1e-2 if is_quick else 2e-3)
         self.is_heavy = is_heavy(self.network, self.batch_size)
         self.device = choose_device(options.device, self.is_heavy)
 

@@ -196,3 +196,12 @@ def test_a_mixture_of_policies_keeps_their_memories(deterministic):
         expected, state = member.predict(obs, state)
         actions, mixed_state = mixture.predict(obs, mixed_state, deterministic=deterministic)
         np.testing.assert_allclose(actions, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 104])
+def test_an_lstm_recalls_a_distant_cue_on_its_defaults(seed):
+    demos = irlkit.record("irlkit/Cue-v0", episodes=100, seed=seed)
+    runs = [irlkit.fit("bc", demos, memory=memory, seed=seed) for memory in ("lstm", None)]
+    recurrent, plain = (irlkit.record("irlkit/Cue-v0", run, 50, seed=1).mean_return for run in runs)
+    assert plain < 0.8 < 0.98 <= recurrent
