@@ -91,14 +91,9 @@ def page() -> str:
 def measured(commits: dict[str, str], *names: str) -> str:
     """Name the commits behind some results, given as "file", or as "file: start of a key"."""
     prefixes = tuple(name if ":" in name else f"{name}:" for name in names)
-    by_period: dict[str, dict[str, None]] = {}
-    for key, entry in commits.items():
-        if key.startswith(prefixes):
-            commit, _, period = entry.partition(" ")
-            by_period.setdefault(period, {})[f"`{commit}`"] = None
-    assert by_period, f"No commit is known for {names}."
-    parts = [f"{period} at {', '.join(found)}".strip() for period, found in sorted(by_period.items())]
-    return f"*Measured {', and '.join(parts)}.*"
+    found = dict.fromkeys(f"`{commit}`" for key, commit in commits.items() if key.startswith(prefixes))
+    assert found, f"No commit is known for {names}."
+    return f"*Measured at {', '.join(found)}.*"
 
 
 def number(value: float, digits: int = 2) -> str:
