@@ -43,7 +43,7 @@ class CloningOptions(NetworkOptions, RepresentationOptions, FitOptions):
     batch_size: PositiveInt | None = None
     """Steps in one update. By default 64 for images, 128 for discrete actions and a small network, and else 256."""
     learning_rate: PositiveFloat | None = None
-    """Adam's learning rate. By default 0.01 for a new MLP up to 128 wide, and else 0.002."""
+    """Adam's learning rate. By default 0.01 for a new MLP up to 128 wide with no LSTM, and else 0.002."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, as in AdamW."""
     max_updates: PositiveInt = 50_000

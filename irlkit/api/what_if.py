@@ -160,10 +160,9 @@ def _on_rows(
     before = LoggedDynamics(view, discount, horizon, rows.sampling_weight) if discount else None
     after = before
     if scenario.demos is not None and discount:
-        shown = as_demos(scenario.demos)
-        after = LoggedDynamics(
-            in_spaces_of(run, shown).transitions(), discount, horizon, _sampling_weights(run, shown)
-        )
+        changed_logs = as_demos(scenario.demos)
+        weights = _sampling_weights(run, changed_logs)
+        after = LoggedDynamics(in_spaces_of(run, changed_logs).transitions(), discount, horizon, weights)
     labels = [str(label) for label in action_labels(run.schema)]
     for action in set(scenario.without) - set(labels):
         raise unknown("action", action, labels)

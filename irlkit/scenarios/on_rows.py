@@ -116,8 +116,8 @@ class RowWorld:
         policy, values = softmax(q_values, 1), logsumexp(q_values[rows.state], 1)
         weights = _weights(rows)
         if self.future:
-            later = softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1)
-            outcomes = self._long_run(policy, later)
+            next_policy = softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1)
+            outcomes = self._long_run(policy, next_policy)
         elif "means" in self.labels:
             outcomes["means"] = np.average(self.rewards.means(policy)[rows.state], 0, weights)
         counted = _is_first(rows) if self.future else slice(None)
@@ -146,19 +146,22 @@ class RowWorld:
         dynamics, policy = self._plan
         return Dynamics(dynamics.rows, dynamics.grown(policy[:, 1:], levels=True).basis, _ALMOST_ONE)
 
-    def _long_run(self, policy: np.ndarray, later: np.ndarray) -> Outcomes:
+    def _long_run(self, policy: np.ndarray, next_policy: np.ndarray) -> Outcomes:
         """Sum each action's probability and each feature over the future, and divide by the number of steps.
 
-        Episodes start as those of `rows` do, under `policy`. `later` is the policy in the logs of the dynamics.
+        Episodes start as those of `rows` do, under `policy`. `next_policy` is the policy in the logs of the dynamics.
         """
         assert self.future
         rows, dynamics, actions = self.rows, self._undiscounted, policy.shape[1]
         first, per_step = (
             np.hstack([each, rewards.means(each)]) if "means" in self.labels else each
-            for each, rewards in ((policy, self.rewards), (later, self.future[1]))
+            for each, rewards in ((policy, self.rewards), (next_policy, self.future[1]))
         )
-        w = lu_solve(dynamics.resolvent(later), dynamics.regress(per_step.__getitem__, per_step.shape[1]))
-        starts, weights = rows.state[_is_first(rows)], _weights(rows)[_is_first(rows)]
+        w = lu_solve(
+            dynamics.resolvent(next_policy), dynamics.regress(per_step.__getitem__, per_step.shape[1])
+        )
+        is_first = _is_first(rows)
+        starts, weights = rows.state[is_first], _weights(rows)[is_first]
         obs, time = take(rows.obs, starts), None if rows.time is None else rows.time[starts]
         ahead = [(policy[starts] * dynamics.continuation(each)(obs, time)).sum(1) for each in w.T]
         totals = weights @ (first[starts] + np.column_stack(ahead))
