@@ -11,8 +11,9 @@ import numpy as np
 from pydantic import PositiveInt
 from scipy import sparse
 
+from irlkit.algorithms.model_sources import ModelOptions
 from irlkit.algorithms.needs import a_model
-from irlkit.algorithms.tabular_problem import ModelOptions, TabularProblem
+from irlkit.algorithms.tabular_problem import TabularProblem
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
 from irlkit.data.schema import Schema

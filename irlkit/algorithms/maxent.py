@@ -46,11 +46,11 @@ from irlkit.algorithms.likelihood.type_fits import row_fitter, table_fitter
 from irlkit.algorithms.likelihood.types import fit_types
 from irlkit.algorithms.likelihood.weighting import is_column, sampling_weights, split_fixed
 from irlkit.algorithms.likelihood.with_attributes import has_attributes, with_attributes
+from irlkit.algorithms.model_sources import default_discount
 from irlkit.algorithms.needs import has_continuous_actions
 from irlkit.algorithms.tabular_problem import (
     POLYNOMIAL_NOTE,
     TabularProblem,
-    default_discount,
     require_discounting,
     tabular_problem,
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from irlkit.algorithms.tabular_problem import as_mdp, with_labels
+from irlkit.algorithms.model_sources import as_mdp, with_labels
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import Label, Leaves
 from irlkit.data.store import as_demos

@@ -15,15 +15,9 @@ from irlkit.evaluation.candidates import EnvTable, env_table
 from irlkit.evaluation.checks import Answer, CheckResults, Question
 from irlkit.evaluation.checks.actions import check_actions
 from irlkit.evaluation.checks.behaviour import check_counts, check_coverage, check_likeness
-from irlkit.evaluation.checks.choices import (
-    Fold,
-    RowChoices,
-    TableChoices,
-    check_choices,
-    check_local_likelihood,
-    make_folds,
-)
+from irlkit.evaluation.checks.choices import RowChoices, TableChoices, check_choices, check_local_likelihood
 from irlkit.evaluation.checks.estimate import aims_above_its_logs, check_estimate
+from irlkit.evaluation.checks.folds import Fold, make_folds
 from irlkit.evaluation.checks.inputs import check_inputs
 from irlkit.evaluation.checks.planning import (
     check_regret,

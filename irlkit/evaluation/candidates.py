@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium.spaces import Space
 
-from irlkit.algorithms.tabular_problem import as_mdp, with_labels
+from irlkit.algorithms.model_sources import as_mdp, with_labels
 from irlkit.data.schema import Schema
 from irlkit.data.transitions import Transitions
 from irlkit.envs.env_table import DEFAULT_DISCOUNT, discount_of, has_table, read_table, rewards_on_arrival

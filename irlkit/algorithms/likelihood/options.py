@@ -7,8 +7,9 @@ from gymnasium.spaces import Discrete
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from irlkit.algorithms.likelihood.weighting import sampling_weights
+from irlkit.algorithms.model_sources import ModelOptions
 from irlkit.algorithms.needs import MAX_COLUMNS, has_continuous_actions
-from irlkit.algorithms.tabular_problem import PAIRS_NEED_PATHS, ModelOptions
+from irlkit.algorithms.tabular_problem import PAIRS_NEED_PATHS
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import scalar_count
 from irlkit.envs.env_table import has_table

@@ -7,7 +7,7 @@ import numpy as np
 
 from irlkit.algorithms.likelihood.options import Options
 from irlkit.algorithms.likelihood.weighting import is_column, sampling_weights
-from irlkit.algorithms.tabular_problem import as_mdp, with_labels
+from irlkit.algorithms.model_sources import as_mdp, with_labels
 from irlkit.data.dataframe import scalar_columns
 from irlkit.data.demos import Demos
 from irlkit.data.spaces import scalar_count, take

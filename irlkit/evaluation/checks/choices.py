@@ -6,21 +6,18 @@ action is weighted by its frequency or not, whichever does better there. The con
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from gymnasium.spaces import Discrete
-from scipy.special import log_softmax
 
 from irlkit.data.transitions import Transitions
 from irlkit.errors import IrlkitError
+from irlkit.evaluation.boltzmann import Boltzmann
 from irlkit.evaluation.candidates import constants, untrained
 from irlkit.evaluation.checks import Answer, CheckResults
 from irlkit.evaluation.checks.actions import PREDICTS_WELL, action_probabilities, clone_of, log_probabilities
-from irlkit.evaluation.checks.stability import refit_weights
+from irlkit.evaluation.checks.folds import Fold
 from irlkit.evaluation.context import EvalContext
-from irlkit.models.policy import Policy
 from irlkit.models.reward import Reward
 from irlkit.progress import Diagnostics, progress_bar
 from irlkit.rows.dynamics import LoggedDynamics
@@ -29,98 +26,10 @@ from irlkit.tabular.indexed import destinations
 from irlkit.tabular.planning import backward_induction, policy_iteration
 from irlkit.tabular.routes import RoutePolicy, network_of, successors
 
-_FOLDS = 4
-_BETAS = np.append(0, np.geomspace(1e-2, 1e4, 43))
 _SMALL_MODEL = 20_000
 _STEPS_A_WEIGHT = 20
 """With this many steps for each weight, a fit cannot overfit much."""
 _LEAST_SPAN = {"log-likelihood": 1e-12, "action agreement": 0.2}
-
-
-@dataclass(frozen=True, eq=False)
-class Fold:
-    test: np.ndarray
-    """A mask of the steps that are held out."""
-    reward: Reward
-    """A fit that has not seen them or, where there is none, the reward itself."""
-    policy: Policy | None
-
-
-def make_folds(context: EvalContext, results: CheckResults, episode: np.ndarray, refits: int) -> list[Fold]:
-    """Hold out the episodes that the reward has not seen or else, by fitting again, each quarter in turn."""
-    assert context.demos
-    assert context.reward
-    if context.n_fitted and (unseen := episode >= context.n_fitted).any() and not unseen.all():
-        return [Fold(unseen, context.reward, context.policy)]
-    distinct, unit = np.unique(episode, return_inverse=True)
-    if len(distinct) == 1:
-        unit = np.arange(len(episode)) * _FOLDS // len(episode)
-    fold = context.rng("folds").permutation(unit.max() + 1)[unit] % _FOLDS
-    tests = [fold == each for each in np.unique(fold)]
-    if refits and len(distinct) > 1 and episode.min() < context.n_fitted:
-        with results.attempt("Fitting without held-out episodes"), progress_bar("Fitting on folds", None):
-            runs = [
-                refit_weights(context, context.demos[np.unique(episode[~test])]) for test in tests[:refits]
-            ]
-            return [
-                Fold(test, run.reward, run.policy)
-                for test, run in zip(tests, runs, strict=False)
-                if run.reward
-            ]
-    return [Fold(test, context.reward, context.policy) for test in tests]
-
-
-@dataclass(frozen=True, eq=False)
-class Boltzmann:
-    """Probabilities ∝ exp(β Q + bias), for one of several Q."""
-
-    which: int
-    beta: float
-    bias: np.ndarray
-
-    @classmethod
-    def fit(
-        cls, q_values: list[np.ndarray], counts: np.ndarray, available: np.ndarray, with_bias: bool = True
-    ) -> Self:
-        """Maximise the likelihood of the (N, A) counts. The bias is 0, or the log of each action's frequency."""
-        rows, total = counts.any(1), counts.sum()
-        biases = [np.zeros(counts.shape[1])] + [np.log(counts.sum(0) + 0.5)] * with_bias
-        options = [(which, bias) for which in range(len(q_values)) for bias in biases]
-        gaps = [_gaps(q, available)[rows] for q in q_values]
-        scores = [
-            (
-                counts[rows]
-                * np.log(
-                    _softmax(betas[:, None, None] * gaps[which] + bias, available[rows], total)
-                    + ~available[rows]
-                )
-            ).sum((1, 2))
-            for which, bias in options
-            for betas in np.array_split(_BETAS, min(len(_BETAS), 1 + counts[rows].size // 20_000))
-        ]
-        option, beta = divmod(int(np.concatenate(scores).argmax()), len(_BETAS))
-        return cls(options[option][0], _BETAS[beta], options[option][1])
-
-    def __call__(
-        self, q_values: list[np.ndarray], available: np.ndarray, n_training: float = np.inf
-    ) -> np.ndarray:
-        return _softmax(self.beta * _gaps(q_values[self.which], available) + self.bias, available, n_training)
-
-
-def _softmax(logits: np.ndarray, available: np.ndarray, n_training: float) -> np.ndarray:
-    """Return the softmax over the available actions, with none rarer than the training steps could have shown."""
-    floor, uniform = 1 / (n_training + 2), available / available.sum(1, keepdims=True)
-    return (1 - floor) * np.exp(log_softmax(np.where(available, logits, -np.inf), -1)) + floor * uniform
-
-
-def _gaps(q: np.ndarray, available: np.ndarray) -> np.ndarray:
-    """Return how far each action falls short of the best one, in units of the median shortfall."""
-    usable = available & np.isfinite(q)
-    best = np.where(usable, q, -np.inf).max(1, keepdims=True, initial=-1e300)
-    gaps = np.where(usable, q - best, 0)
-    gaps[-gaps <= 1e-10 * np.abs(best)] = 0
-    gaps /= np.median(-gaps[gaps < 0]) if gaps.any() else 1
-    return np.where(usable, gaps, -1e6)
 
 
 class TableChoices:

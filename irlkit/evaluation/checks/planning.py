@@ -9,9 +9,11 @@ from functools import cache
 import numpy as np
 
 from irlkit.envs.mdp import TabularMDP
+from irlkit.evaluation.boltzmann import Boltzmann
 from irlkit.evaluation.candidates import EnvTable
 from irlkit.evaluation.checks import GOOD, Answer, CheckResults, result_of
-from irlkit.evaluation.checks.choices import Boltzmann, Fold, route_policy
+from irlkit.evaluation.checks.choices import route_policy
+from irlkit.evaluation.checks.folds import Fold
 from irlkit.evaluation.context import EvalContext
 from irlkit.evaluation.regret import UNTRAINED_PLANS, PolicyScorer, constant_policy, planned_returns
 from irlkit.models.reward import Reward
