@@ -1,4 +1,4 @@
-"""Inference and what-ifs: Swissmetro, the demand for bus engines, coverage, the size of tests, and routes' speed."""
+"""Inference and what-ifs: Swissmetro, the demand for bus engines, coverage, and the size of tests."""
 
 import warnings
 from pathlib import Path
@@ -7,6 +7,8 @@ from zipfile import ZipFile
 import cyclopts
 import numpy as np
 import pandas as pd
+from scipy.special import expit
+from scipy.stats import norm
 
 import irlkit
 from experiments.bus_engines import BINS, DISCOUNT, model, simulate
@@ -80,10 +82,13 @@ def _true_outcomes(price: float) -> tuple[np.ndarray, float, float]:
 
 @app.command
 def fleets(dynamics: str, repeats: int, buses: int = 37) -> None:
-    """Halve the price on simulated fleets, and test a useless feature. The dynamics are `given` or from the `logs`."""
+    """Halve the price on simulated fleets, and test a useless feature.
+
+    The dynamics are `given`, a table from the `logs`, or regressions on their `rows`.
+    """
     warnings.simplefilter("ignore", irlkit.IrlkitWarning)
     (policy, before, old_value), (_, after, new_value) = _true_outcomes(1), _true_outcomes(0.5)
-    options = {"mdp": model()[0] if dynamics == "given" else "logs", "discount": DISCOUNT, "holdout": 0}
+    options = {"mdp": model()[0] if dynamics == "given" else dynamics, "discount": DISCOUNT, "holdout": 0}
     features, rows = RUST.format(bin="state"), []
     for seed in range(size(repeats)):
         demos = simulate(policy, np.random.default_rng(seed), buses)
@@ -109,6 +114,32 @@ def fleets(dynamics: str, repeats: int, buses: int = 37) -> None:
         "inference",
         {f"fleets, {dynamics}": {"buses": buses, "repeats": len(rows), **pd.DataFrame(rows).mean()}},
     )
+
+
+def _shoppers(rng: np.random.Generator, persistence: float) -> irlkit.Demos:
+    """200 shoppers each see 30 prices, which follow an autoregression, and buy with the log-odds 1 − price."""
+    price, rows = rng.normal(0, 0.5, 200), []
+    for _ in range(30):
+        action = np.where(1 - price > rng.logistic(size=200), "buy", "abstain")
+        rows.append(pd.DataFrame({"episode": range(200), "price": price, "action": action}))
+        price = persistence * price + rng.normal(0, 0.3, 200)
+    return irlkit.Demos.from_dataframe(pd.concat(rows))
+
+
+@app.command
+def prices(persistence: float, repeats: int = 100) -> None:
+    """The long-run share of purchases on rows, where the error of the dynamics outweighs that of the weights."""
+    warnings.simplefilter("ignore", irlkit.IrlkitWarning)
+    truth = norm(0, 0.3 / np.sqrt(1 - persistence**2)).expect(lambda price: expit(1 - price))
+    features, rows = "I(taste = action == 'buy') + I(cost = price * (action == 'buy'))", []
+    for seed in range(1000, 1000 + size(repeats)):
+        demos = _shoppers(np.random.default_rng(seed), persistence)
+        run = irlkit.fit("maxent", demos, features=features, discount=0.9)
+        rows.append(irlkit.what_if(run).long_run.loc["buy", ["baseline_low", "baseline_high"]])
+    low, high = pd.DataFrame(rows).dropna().to_numpy(float).T
+    covered = np.count_nonzero((low < truth) & (truth < high))
+    results = {"repeats": len(rows), "given": len(low), "covered": covered, "width": np.median(high - low)}
+    report("inference", {f"prices, {persistence}": results})
 
 
 if __name__ == "__main__":

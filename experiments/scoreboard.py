@@ -29,6 +29,7 @@ def run(
     lerobot: Path | None = None,
     econirl: Path | None = None,
     d3rlpy: Path | None = None,
+    wheel: Path | None = None,
     quick: bool = False,
 ) -> None:
     """A full run takes about a day on two cores.
@@ -40,10 +41,18 @@ def run(
         lerobot: The Python that has LeRobot. Likewise.
         econirl: The Python that has econirl. Likewise.
         d3rlpy: The Python that has d3rlpy. Likewise.
+        wheel: Biogeme's wheel, which holds the Swissmetro survey. Likewise.
         quick: Run the quick commands at a small size, to show that they work, and change no file.
     """
     commands = tomllib.loads((HERE / "scoreboard.toml").read_text())
-    given = {"DATA": data, "D3RLPY": d3rlpy, "ECONIRL": econirl, "PEER": peer, "LEROBOT": lerobot}
+    given = {
+        "DATA": data,
+        "D3RLPY": d3rlpy,
+        "ECONIRL": econirl,
+        "PEER": peer,
+        "LEROBOT": lerobot,
+        "WHEEL": wheel,
+    }
     with TemporaryDirectory() as scratch:
         for line in commands["quick" if quick else "full"]:
             words = [given.get(word, word) for word in shlex.split(line)]

@@ -38,14 +38,12 @@ from irlkit.scenarios.in_model import (
     state_labels,
     trips_between,
 )
-from irlkit.scenarios.on_rows import ChangedReward, RowWorld
-from irlkit.scenarios.outcomes import Contrast, WhatIf, World, along, compare
+from irlkit.scenarios.on_rows import ChangedReward, JackknifedWorld, RowWorld
+from irlkit.scenarios.outcomes import Contrast, WhatIf, World, along, compare, jackknife_groups
 from irlkit.tabular.attributes import AttributeReward
-from irlkit.tabular.estimate import clusters, estimate_mdp
+from irlkit.tabular.estimate import estimate_mdp
 from irlkit.tabular.indexed import IndexedTransitions, destinations
 from irlkit.tabular.reward import TabularReward
-
-_JACKKNIFE_GROUPS = 10
 
 Worlds = Callable[[float], list[tuple[World, World]]]
 """Gives the baseline and the scenario for a value of x, and then the same under each jackknifed model."""
@@ -181,13 +179,19 @@ def _on_rows(
         reward: RowReward,
         changes: Mapping[str, Expression],
         x: float,
-    ) -> World:
+    ) -> RowWorld:
         future = (dynamics, ChangedReward(reward, dynamics.rows.obs, changes, x)) if dynamics else None
         return RowWorld(rows, ChangedReward(reward, rows.obs, changes, x), form, future)
 
     baseline = world(rows, before, reward, {}, 0)
     rows, after = rows.offering(is_kept), after and after.offering(is_kept)
-    return lambda x: [(baseline, world(rows, after, changed, changes, x))]
+    groups = np.unique(jackknife_groups(rows.episode)) if discount else ()
+
+    def worlds(x: float) -> list[tuple[World, World]]:
+        pair = baseline, world(rows, after, changed, changes, x)
+        return [pair, *((JackknifedWorld(pair[0], k), JackknifedWorld(pair[1], k)) for k in groups)]
+
+    return worlds
 
 
 def _sampling_weights(run: Run, logs: Demos) -> np.ndarray | None:
@@ -304,7 +308,7 @@ def _jackknifed(run: Run, notes: list[str]) -> list[TabularMDP]:
     mdp, models = run.model.mdp, []
     if (logs := run.fitted_demos()) is not None and run.config["available"] == "all":
         view = logs.transitions()
-        group = clusters(view.episode) % _JACKKNIFE_GROUPS
+        group = jackknife_groups(view.episode)
         for k in np.unique(group) if group.any() else ():
             again = estimate_mdp(view[group != k], run.config["bins"], grid=mdp.grid).mdp
             if np.array_equal(again.is_terminal, mdp.is_terminal):

@@ -44,6 +44,18 @@ class Dynamics:
         self._whitener = solve_triangular(factor, np.eye(len(basis)), lower=True).T
         self.phi = rows.tabulated(lambda x: basis(x) @ self._whitener, len(basis))
         """The basis at each observation, made orthonormal. Its first column is still the constant."""
+        self._factor = factor
+        self._prepare_regressions()
+
+    def without(self, is_left_out: np.ndarray) -> "Dynamics":
+        """Return the regressions on the same basis, without the outcomes of some steps."""
+        other = copy.copy(self)
+        other.rows = replace(self.rows, weight=self.rows.weight * ~is_left_out)
+        other._prepare_regressions()
+        return other
+
+    def _prepare_regressions(self) -> None:
+        rows, basis = self.rows, self.basis
         known = np.flatnonzero(rows.weight)
         by_action = [known[rows.executed[known] == action] for action in range(rows.n_actions)]
         self.tries = np.array([len(each) for each in by_action])
@@ -55,7 +67,7 @@ class Dynamics:
         )
         if rows.is_exogenous is not None:
             self.shared_inverse_gram = self._inverse_gram(
-                rows.continuing, factor[basis.reads_only(rows.is_exogenous)]
+                rows.continuing, self._factor[basis.reads_only(rows.is_exogenous)]
             )
             ended = np.array([self._gram(steps[rows.terminated[steps]]) for steps in self.members])
             self.survival = np.eye(len(basis)) - self.inverse_grams @ ended

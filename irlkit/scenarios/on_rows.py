@@ -20,7 +20,7 @@ from irlkit.rows.dynamics import Dynamics, LoggedDynamics, entropy
 from irlkit.rows.inputs import action_labels
 from irlkit.rows.logs import Rows
 from irlkit.rows.reward import LinearRowReward, RowReward
-from irlkit.scenarios.outcomes import Outcomes, common_labels, numeric, with_x
+from irlkit.scenarios.outcomes import Outcomes, common_labels, jackknife_groups, numeric, with_x
 
 _ALMOST_ONE = 1 - 1e-5
 
@@ -105,10 +105,11 @@ class RowWorld:
         long_run = {"long_run": actions} if self.future else {}
         return {"shares": actions, "probabilities": steps} | long_run | common_labels(self.form)
 
-    def __call__(self, form: Form, discount: float) -> Outcomes:
+    def __call__(self, form: Form, discount: float, left_out: int | None = None) -> Outcomes:
+        """`left_out` is a jackknife group, whose steps the regressions of the dynamics then do without."""
         rows, q_values, outcomes = self.rows, self.rewards(form), {}
         if self.future:
-            dynamics, planned = copy.copy(self._plan[0]), self._plan[1]
+            dynamics, planned = _without(self._plan[0], left_out), self._plan[1]
             dynamics.discount, rewards = discount, self.future[1](form)
             w = dynamics.evaluate(planned, (planned * rewards).sum(1) + entropy(planned))
             q_values = q_values + dynamics.continuation(w)(rows.obs, rows.time)
@@ -117,7 +118,7 @@ class RowWorld:
         weights = _weights(rows)
         if self.future:
             next_policy = softmax(dynamics.rows.restricted(rewards + dynamics.ahead(w)), 1)
-            outcomes = self._long_run(policy, next_policy)
+            outcomes = self._long_run(_without(self._undiscounted, left_out), policy, next_policy)
         elif "means" in self.labels:
             outcomes["means"] = np.average(self.rewards.means(policy)[rows.state], 0, weights)
         counted = _is_first(rows) if self.future else slice(None)
@@ -146,13 +147,13 @@ class RowWorld:
         dynamics, policy = self._plan
         return Dynamics(dynamics.rows, dynamics.grown(policy[:, 1:], levels=True).basis, _ALMOST_ONE)
 
-    def _long_run(self, policy: np.ndarray, next_policy: np.ndarray) -> Outcomes:
+    def _long_run(self, dynamics: Dynamics, policy: np.ndarray, next_policy: np.ndarray) -> Outcomes:
         """Sum each action's probability and each feature over the future, and divide by the number of steps.
 
         Episodes start as those of `rows` do, under `policy`. `next_policy` is the policy in the logs of the dynamics.
         """
         assert self.future
-        rows, dynamics, actions = self.rows, self._undiscounted, policy.shape[1]
+        rows, actions = self.rows, policy.shape[1]
         first, per_step = (
             np.hstack([each, rewards.means(each)]) if "means" in self.labels else each
             for each, rewards in ((policy, self.rewards), (next_policy, self.future[1]))
@@ -169,6 +170,27 @@ class RowWorld:
         if (totals[:actions] < -1e-6).any():  # The regressions have extrapolated too far.
             totals *= np.nan
         return {"long_run": totals[:actions].clip(0, 1), "means": totals[actions:]}
+
+
+@dataclass(frozen=True, eq=False)
+class JackknifedWorld:
+    """A world that keeps its plan and its basis, and values them without one group of the logged steps."""
+
+    world: RowWorld
+    left_out: int
+
+    @property
+    def labels(self) -> dict[str, pd.Index]:
+        return self.world.labels
+
+    def __call__(self, form: Form, discount: float) -> Outcomes:
+        return self.world(form, discount, self.left_out)
+
+
+def _without(dynamics: Dynamics, group: int | None) -> Dynamics:
+    if group is None:
+        return copy.copy(dynamics)
+    return dynamics.without(jackknife_groups(dynamics.rows.episode) == group)
 
 
 def _weights(rows: Rows) -> np.ndarray:

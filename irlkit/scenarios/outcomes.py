@@ -12,6 +12,7 @@ from scipy.special import expit, logit, stdtrit
 
 from irlkit.errors import IrlkitError, listing, printable
 from irlkit.models.reward_forms import Form, LinearForm
+from irlkit.tabular.estimate import clusters
 
 MAX_MEANS = 30
 """Features' means are reported for at most this many features."""
@@ -25,6 +26,7 @@ TITLES = {
     "probabilities": "Choice probabilities",
     "welfare": "Change in welfare",
 }
+_JACKKNIFE_GROUPS = 10
 _STEP = 1e-3
 """The step of the finite differences, in standard errors."""
 
@@ -153,9 +155,10 @@ def compare(
     else:
         quantile = np.nan
         notes.append("This reward has no covariance, so the answers have no intervals.")
-    replicates = [each(form, discount) for each in jackknife]
-    for name in centre if replicates else ():
-        variance[name] += (len(replicates) - 1) * np.var([each[name] for each in replicates], 0)
+    for name, spread in _jackknife_variance(jackknife, form, discount, centre).items():
+        variance[name] += spread
+        # An answer that is lost with a tenth of the logs was found by luck.
+        centre[name] = np.where(np.isnan(spread), np.nan, centre[name])
 
     if unidentified := [name for name, flags in is_identified.items() if not flags.all()]:
         notes.append(
@@ -170,6 +173,25 @@ def compare(
             identified=is_identified[name][1:].all(0)
         )
     return WhatIf({name: tables[name] for name in TITLES if name in tables}, notes)
+
+
+def jackknife_groups(episode: np.ndarray) -> np.ndarray:
+    """Return each step's group, of at most ten."""
+    return clusters(episode) % _JACKKNIFE_GROUPS
+
+
+def _jackknife_variance(
+    jackknife: Sequence[Contrast], form: Form, discount: float, centre: Outcomes
+) -> Outcomes:
+    """Sum the replicates one at a time, since each has a probability for every logged step."""
+    if not (n := len(jackknife)):
+        return {}
+    moments = {name: np.zeros((2, *values.shape)) for name, values in centre.items()}
+    for contrast in jackknife:
+        for name, values in contrast(form, discount).items():
+            deviation = values - centre[name]
+            moments[name] += np.stack([deviation, deviation**2]) / n
+    return {name: (n - 1) * (square - mean**2).clip(0) for name, (mean, square) in moments.items()}
 
 
 def _error_directions(form: LinearForm, errors: str, discount: float) -> list[np.ndarray]:

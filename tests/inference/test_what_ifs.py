@@ -104,24 +104,42 @@ def test_logs_of_the_same_dynamics_change_nothing_whoever_is_in_them(weights, on
     assert result.welfare["change"].item() == pytest.approx(0, abs=1e-3)
 
 
-def falling_prices(shoppers, steps, sensitivity=1.0):
+def falling_prices(shoppers, steps, sensitivity=1.0, persistence=0.9, seed=0):
     """A price that no choice affects starts at 3 and reverts to 0. `value` is each decision's expected utility."""
-    rng, price, rows = np.random.default_rng(0), np.full(shoppers, 3.0), []
+    rng, price, rows = np.random.default_rng(seed), np.full(shoppers, 3.0), []
     for _ in range(steps):
         utility = 1 - sensitivity * price
         action = np.where(utility > rng.logistic(size=shoppers), "buy", "abstain")
         columns = {"price": price, "action": action, "value": np.logaddexp(0, utility)}
         rows.append(pd.DataFrame({"episode": range(shoppers)} | columns))
-        price = 0.9 * price + rng.normal(0, 0.4, shoppers)
+        price = persistence * price + rng.normal(0, 0.4, shoppers)
     return pd.concat(rows)
+
+
+def price_run(log):
+    features = "I(taste = action == 'buy') + I(cost = price * (action == 'buy'))"
+    demos = irlkit.Demos.from_dataframe(log.drop(columns="value"))
+    return irlkit.fit("maxent", demos, features=features, discount=0.9)
+
+
+def test_the_long_run_on_rows_is_no_surer_than_the_dynamics_are():
+    """Short logs of a slow price say little of where it settles. The weights' error alone covers one log of these."""
+    settled = (falling_prices(4000, 150, persistence=0.95)["action"].iloc[-200_000:] == "buy").mean()
+    runs = (price_run(falling_prices(200, 30, persistence=0.95, seed=seed)) for seed in range(6))
+    rows = [irlkit.what_if(run).long_run.loc["buy"] for run in runs]
+    assert sum(row["baseline_low"] < settled < row["baseline_high"] for row in rows) >= 5
+
+
+def test_a_long_run_that_rests_on_a_tenth_of_the_logs_is_withheld():
+    with pytest.warns(IrlkitWarning, match="do not reach far enough"):
+        result = irlkit.what_if(price_run(falling_prices(200, 30, persistence=1)))
+    assert result.long_run["baseline"].isna().all()
+    assert result.shares["baseline"].notna().all()
 
 
 def test_the_long_run_and_welfare_follow_a_column_that_no_choice_affects():
     log = falling_prices(200, 30)
-    features = "I(taste = action == 'buy') + I(cost = price * (action == 'buy'))"
-    demos = irlkit.Demos.from_dataframe(log.drop(columns="value"))
-    run = irlkit.fit("maxent", demos, features=features, discount=0.9)
-    result = irlkit.what_if(run, {"cost": "0.5 * cost"})
+    result = irlkit.what_if(price_run(log), {"cost": "0.5 * cost"})
 
     before, after = falling_prices(1000, 100), falling_prices(1000, 100, 0.5)
     settled = (before["action"].iloc[-20_000:] == "buy").mean()
