@@ -15,6 +15,7 @@ from irlkit.data.frames import concatenate_rows
 from irlkit.data.labels import action_labels, respelled
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import NO_ACTIONS
+from irlkit.data.tables.alternatives import check_for_alternatives, with_a_row_a_decision
 from irlkit.data.tables.availability import check_choices, read_masks, with_unchosen_actions
 from irlkit.data.tables.boundaries import EpisodeRows, find_episodes, split_at_jumps, usable_episodes
 from irlkit.data.tables.cameras import with_cameras
@@ -47,7 +48,10 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
     """Turn a table with a row a step into demonstrations."""
     table = with_cameras(table.with_data(), options)
     options, task = _as_exported(table, options)
+    long_format = options.stated("alternative", "available") if options.alternative else {}
+    table, options = with_a_row_a_decision(table, options) if long_format else (table, options)
     roles = assign_roles(list(table.columns), options)
+    check_for_alternatives(table, roles)
     table = without_totals(table, roles, options)
     choices = {name: (CHOICES,) for name, leaf in roles.texts.items() if isinstance(leaf, Sentences)}
     table = replace(table, keys={**table.keys, **choices})
@@ -107,7 +111,7 @@ def import_table(table: Table, options: ImportOptions) -> Demos:
         columns["available"] = masks[lists.take(steps).values]
     rewards, has_rewards = _rewards(reader, roles, steps, length)
     names = scalar_names(obs, obs_space), scalar_names(actions, action_space)
-    schema = Schema(obs_space, action_space, task, *names, _reading(reader, roles))
+    schema = Schema(obs_space, action_space, task, *names, _reading(reader, roles, long_format))
     marks = _marks(reader, roles, episodes) | {"has_final_observation": has_final, "has_rewards": has_rewards}
     demos = Demos(schema, episode_table(length, **marks), columns | rewards).validated()
     return pair_actions_with_earlier_states(demos) if options.state_after_action else demos
@@ -169,11 +173,11 @@ def _check_roles(reader: CellReader, roles: Roles) -> None:
         warn(f"Left out the column(s) {listing(unused, 30)}. To use any, list the features with --obs.")
 
 
-def _reading(reader: CellReader, roles: Roles) -> dict[str, Any]:
+def _reading(reader: CellReader, roles: Roles, long_format: dict[str, Any]) -> dict[str, Any]:
     columns = {role: names for role, names in vars(roles).items() if isinstance(names, list) and names}
     used = {name for role, names in columns.items() if role != "unused" for name in names}
     columns["unused"] = [name for name in reader.table.columns if name not in used]
-    options = reader.options.stated(
+    options = long_format | reader.options.stated(
         "missing", "not_missing", "keep_case", "action_labels", "crop", "resize", *FILE_OPTIONS
     )
     options = {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}

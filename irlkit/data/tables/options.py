@@ -31,6 +31,8 @@ class ImportOptions:
     """The column that lists the sentences among which the action chooses: as a list, or with | between them."""
     available: Sequence[str] = ()
     """A column of flags for each action, where it could be taken: named after the actions, or in their order."""
+    alternative: str | None = None
+    """For choices in long format, with a row for each alternative: the column that names the row's alternative."""
     reward: str | None = None
     """The reward column."""
     terminated: str | None = None

@@ -9,21 +9,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Dict, Discrete, Space
 
 from irlkit.data.availability import checked_masks, with_mask
-from irlkit.data.labels import action_labels
+from irlkit.data.labels import action_labels, with_action_labels
 from irlkit.data.schema import Schema
 from irlkit.data.spaces import (
     Categories,
     Leaves,
     as_batch,
     concatenate,
+    discrete_values,
     in_blocks,
     row_count,
     scalar_count,
     take,
 )
+from irlkit.data.tables.alternatives import Decisions
 from irlkit.data.tables.availability import read_masks
 from irlkit.data.tables.boundaries import find_episodes
 from irlkit.data.tables.cameras import with_cameras
@@ -46,11 +48,13 @@ class NewRows:
     def __init__(self, source: pd.DataFrame | PathLike, schema: Schema, options: ImportOptions) -> None:
         options = replace(options, obs=options.obs or _obs_columns(schema))
         if isinstance(source, pd.DataFrame):
-            table, self._index = Table.of_dataframe(source), source.index
+            table, index = Table.of_dataframe(source), source.index
         else:
             options = replace(options, pictures=options.pictures or Path(source).parent)
-            table = _load(Path(source), Reading(**schema.reading), options)
-            self._index = _ids(table, schema, options)
+            table, index = _load(Path(source), Reading(**schema.reading), options), None
+        if wide := _with_a_row_a_decision(table, schema, options):
+            table, options, index = wide, replace(options, available=()), None
+        self._index = _ids(table, schema, options) if index is None else index
         self._reader = _reader(table, schema, schema.observation_space, options)
         obs, self._complete = _values(self._reader, schema, schema.observation_space)
         masks = _masks(self._reader, schema, self._complete)
@@ -133,12 +137,41 @@ def _obs_columns(schema: Schema) -> list[str]:
 def _load(path: Path, reading: Reading, options: ImportOptions) -> Table:
     """Read a file in the layout of the imported one if it has the columns that way, and otherwise as it comes."""
     layout, table = {name: value for name, value in reading.options.items() if name in FILE_OPTIONS}, None
+    alternative = [options.alternative or reading.options.get("alternative", "")]
     with suppress(IrlkitError):
         laid_out = load_table(path, replace(options, **layout | options.stated(*FILE_OPTIONS)))
-        table = laid_out if _columns(laid_out, options.obs) else None
+        table = laid_out if _columns(laid_out, _present(laid_out, alternative) or options.obs) else None
     table = table or load_table(path, options)
     empty = table.empty_rows()
     return table.without(empty[empty == np.arange(len(table) - len(empty), len(table))])  # Those at the end.
+
+
+def _with_a_row_a_decision(table: Table, schema: Schema, options: ImportOptions) -> Table | None:
+    """Reshape a table in long format. Return None for one that has the observation's columns already."""
+    reading = Reading(**schema.reading)
+    alternative = options.alternative or reading.options.get("alternative")
+    is_wide = len(_present(table, options.obs)) == len(options.obs)
+    if not (options.alternative or (_present(table, [alternative or ""]) and not is_wide)):
+        return None
+    if not isinstance(schema.action_space, Discrete):
+        raise IrlkitError("--alternative is for a policy with one discrete action.")
+    keys = [name for key in _KEYS for name in _key_columns(table, reading, options, key)]
+    available = options.available or _present(table, reading.options.get("available", []))
+    labels = list(map(str, with_action_labels(schema, discrete_values(schema.action_space))))
+    options = replace(options, alternative=alternative, available=available)
+    decisions = Decisions.of(table.with_data(), keys, options, labels)
+    wanted = set(map(normalised, options.obs))
+    attributes = [name for name in table.columns if normalised(decisions.names_of(name)[0]) in wanted]
+    for name in filter(decisions.varies, _present(table, options.obs)):
+        raise IrlkitError(
+            f"{name!r} differs between a decision's alternatives, and in the imported table it did not."
+        )
+    return decisions.wide(attributes, decisions.rows.max(1), with_masks="available" in reading.columns)
+
+
+def _key_columns(table: Table, reading: Reading, options: ImportOptions, key: str) -> list[str]:
+    """Find the columns of the "episode" or the "time": the stated ones, or else the imported ones."""
+    return select(list(table.columns), getattr(options, key)) or _present(table, reading.columns.get(key, []))
 
 
 def _columns(table: Table, names: Sequence[str]) -> list[str]:
@@ -155,7 +188,7 @@ def _reader(table: Table, schema: Schema, space: Space, options: ImportOptions) 
     markers: dict[str, Any] = {
         n: (*getattr(options, n), *reading.options.get(n, ())) for n in ("missing", "not_missing")
     }
-    episode, time = (getattr(options, key) or _present(table, reading.columns.get(key, [])) for key in _KEYS)
+    episode, time = (_key_columns(table, reading, options, key) for key in _KEYS)
     options = replace(options, obs=names, episode=episode, time=time, keep_case=True, **markers)
     sizes: dict[str, Any] = {
         name: getattr(options, name) or reading.options.get(name, ()) for name in ("crop", "resize")
