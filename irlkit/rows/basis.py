@@ -17,6 +17,7 @@ CONSTANT, LINEAR, HINGE, EQUALS = range(4)
 MAX_DEGREE = 4
 _MAX_LEVELS, _MAX_INDICES = 200, 6
 _SHORTLIST = 48
+_SPLINE_KNOTS = 7
 _MAX_ENTRIES = 20_000_000
 _BLOCK = 16_384
 
@@ -76,6 +77,21 @@ class Basis:
                     *((HINGE, j, at, column.std()) for at in inner),
                 ]
         return cls(indices, np.array(atoms, float), np.zeros((1, MAX_DEGREE), int))
+
+    def with_splines(self, columns: np.ndarray, max_terms: int) -> Self:
+        """Add a linear spline in each numeric column of a mask, if `max_terms` leaves each at least one knot."""
+        kind, column = self.atoms[:, :2].T
+        hinges = [np.flatnonzero((kind == HINGE) & (column == j)) for j in np.flatnonzero(columns)]
+        hinges = [each for each in hinges if each.size]
+        if not hinges or (knots := min(_SPLINE_KNOTS, max_terms // len(hinges) - 1)) < 1:
+            return self
+        # The linear terms come first, since a rare action's regression takes only the first few.
+        atoms = [each[0] - 1 for each in hinges]
+        for each in hinges:
+            atoms += np.unique(each[np.arange(1, knots + 1) * len(each) // (knots + 1)]).tolist()
+        terms = np.zeros((len(atoms), MAX_DEGREE), int)
+        terms[:, -1] = atoms
+        return replace(self, terms=np.vstack([self.terms, terms]))
 
     def reads_only(self, columns: np.ndarray) -> np.ndarray:
         """Return which terms read nothing but the columns in a mask."""

@@ -251,7 +251,7 @@ class LoggedDynamics:
 
     def solve(self, rewards: np.ndarray) -> tuple[Dynamics, np.ndarray, bool]:
         """Plan for (S, A) rewards. Return the regression, the continuation's coefficients, and whether they settled."""
-        basis = self.rows.basis(np.hstack([rewards, np.log(self._logged + 1e-9)]))
+        basis = self.rows.value_basis(np.hstack([rewards, np.log(self._logged + 1e-9)]))
         dynamics = Dynamics(self.rows, basis, self.discount)
         dynamics = dynamics.fitted_to((self._logged * rewards).sum(1) + entropy(self._logged))
         for _ in range(5):

@@ -21,6 +21,7 @@ MAX_SEARCH_ROWS = 60_000
 
 _SIGNIFICANCE = 1e-3
 _MIN_OUTCOMES = 5
+_MAX_SPLINE_TERMS, _STEPS_A_SPLINE_TERM = 24, 50
 _MAX_TEST_ENTRIES = 15_000_000
 
 Behaviour = Callable[[np.ndarray], np.ndarray]
@@ -166,6 +167,17 @@ class Rows:
         return Basis.constant(
             self.x(states), np.append(self.columns.is_text, False), targets, self.is_exogenous
         )
+
+    def value_basis(self, indices_of: np.ndarray) -> Basis:
+        """Start a basis for values, with a spline in each column that the actions affect, if those are few.
+
+        A misfit that is too small to be significant in one step still adds up over the horizon.
+        """
+        is_affected = (
+            np.ones(self.x(slice(1)).shape[1], bool) if self.is_exogenous is None else ~self.is_exogenous
+        )
+        max_terms = min(_MAX_SPLINE_TERMS, int(np.count_nonzero(self.weight)) // _STEPS_A_SPLINE_TERM)
+        return self.basis(indices_of).with_splines(is_affected, max_terms)
 
     def with_twins(self, behaviour: Behaviour) -> Self:
         """Find the exogenous columns, and add the twins, whose values cancel those columns' noise."""

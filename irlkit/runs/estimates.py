@@ -104,7 +104,14 @@ def likelihood_ratio_test(one: RunContents, other: RunContents) -> pd.Series:
         raise IrlkitError(
             "A likelihood-ratio test does not hold between numbers of types. Use --types auto, or BIC."
         )
-    if fewer == more or not has_same_discount or full < restricted - 0.01:
+    # On rows, each fit has its own regressions of the dynamics, so more features can fit a little worse.
+    may_fit_worse = (
+        large.diagnostics.get("model") == "rows"
+        and large.config["discount"] > 0
+        and not large.diagnostics.get("types")
+        and set(linear_form(small).names) <= set(linear_form(large).names)
+    )
+    if fewer == more or not has_same_discount or (full < restricted - 0.01 and not may_fit_worse):
         raise IrlkitError(
             "Neither run is a special case of the other, which would have fewer parameters, the same discount "
             "and no higher a likelihood. Compare their AIC or BIC, or their log-likelihood on new demonstrations."

@@ -16,6 +16,7 @@ from scipy.special import expit, softmax
 import irlkit
 from experiments import log_worlds
 from experiments.log_worlds import FIRM_WEIGHTS, PLANT_WEIGHTS, firm_features, plant_features, tauchen
+from experiments.logs import RUST, fleet
 from experiments.worlds import sample
 from irlkit import Demos, IrlkitError, IrlkitWarning
 from irlkit.api.fit import check_fit
@@ -90,6 +91,23 @@ def test_looking_ahead_recovers_weights_that_a_logit_misses():
     assert plant_run().diagnostics["exogenous"] == [f"price_{j}" for j in range(4)]
     myopic = irlkit.fit("maxent", plant(), features=plant_features, discount=0)
     assert myopic.reward.weights["service"] > PLANT_WEIGHTS["service"] / 2
+
+
+def buses_on_rows(seed, more=""):
+    costs = "I(RC = -(action == 'replace')) + I(theta = -0.001 * state * (action == 'keep'))"
+    return irlkit.fit("maxent", fleet(seed, 37), features=costs + more, discount=0.9999, mdp="rows")
+
+
+@pytest.mark.parametrize("seed", [539, 541, 548])
+def test_a_long_horizon_does_not_magnify_a_slight_misfit_of_the_values(seed):
+    """Terms that are chosen by their significance alone give these fleets a tenth of the cost of mileage."""
+    assert_recovers(buses_on_rows(seed), RUST.to_dict(), 1)
+
+
+def test_a_likelihood_ratio_allows_for_each_fits_own_regressions():
+    small, large = buses_on_rows(523), buses_on_rows(523, " + I(odd = state % 2):action")
+    assert large.diagnostics["log_likelihood"] < small.diagnostics["log_likelihood"] - 0.1
+    assert large.likelihood_ratio_test(small)["p"] == 1
 
 
 def test_firm_entry_from_two_periods():

@@ -134,7 +134,8 @@ class Sample:
     def first_dynamics(self, discount: float) -> Dynamics:
         """Start from a basis that may use the linear indices behind the features and the behaviour."""
         log_odds = np.log(self.logged + 1e-9) - np.log(self.logged + 1e-9).mean(1, keepdims=True)
-        return Dynamics(self.rows, self.rows.basis(np.hstack([self.inputs, log_odds])), discount)
+        start = self.rows.value_basis if discount else self.rows.basis
+        return Dynamics(self.rows, start(np.hstack([self.inputs, log_odds])), discount)
 
     def q_values(self, loadings: np.ndarray, continuation: Continuation) -> np.ndarray:
         """Return Q at each observation, for the reward with these (inputs, A) loadings."""
