@@ -47,7 +47,7 @@ def evaluate(
         expert_return: The return that scores 1; by default the demonstrations' mean.
         gif: Save an animation of the first episode here.
         force: Replace the GIF if it exists.
-        quick: Only play the policy.
+        quick: Only play the policy, beside the trivial ones, and give no verdict.
         json: Print JSON.
     """
     loaded = irlkit.load_run(run)

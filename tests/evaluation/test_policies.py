@@ -3,11 +3,14 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box
 from scipy.stats import binomtest
 
 import irlkit
+from irlkit.evaluation.checks.returns import check_return
+from irlkit.evaluation.returns import Evaluation
 
 pytestmark = pytest.mark.filterwarnings("ignore::irlkit.IrlkitWarning")
 
@@ -210,3 +213,10 @@ def test_a_sweep_leads_with_success_and_holds_the_users_measures():
     assert table["success_rate"][0] < 0.5 < table["success_rate"][1]
     assert table["last"][0] < -0.1 < table["last"][1]
     assert "highest success rate" in Path("study/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("spread", "result"), [(1, "no"), (100, "partly")])
+def test_a_no_needs_an_interval_that_rules_out_a_good_return(spread, result):
+    episodes = pd.DataFrame({"return": [-spread, 0.0, spread]})
+    played = Evaluation("Env-v0", episodes, pd.DataFrame({"return": [0.0]}, ["random"]), expert_return=100)
+    assert check_return(played).result == result

@@ -28,8 +28,12 @@ def check_success(played: Evaluation) -> Answer:
     if span < POOR and interval[0] <= trivial <= interval[1]:
         return Answer.unchecked(f"The success rate is not informative here. {evidence}")
     span = span if span >= POOR else max(1 - trivial, POOR)
-    score, lowest = (rate - trivial) / span, (interval[0] - trivial) / span
-    if score >= GOOD and lowest < _SURELY_HALF:
+    return _answer(evidence, *((each - trivial) / span for each in (rate, *interval)))
+
+
+def _answer(evidence: str, score: float, lowest: float, highest: float) -> Answer:
+    """Answer by the score, unless its 95% interval is too wide for a yes or a no."""
+    if (score >= GOOD and lowest < _SURELY_HALF) or (score <= POOR and highest >= GOOD):
         return Answer("partly", evidence + _TOO_FEW)
     return Answer(result_of(score), evidence)
 
@@ -50,15 +54,13 @@ def check_return(played: Evaluation) -> Answer:
         else f"a trivial policy ({played.trivial_policy})"
     )
     evidence = f"It returns {played.mean_return:.4g}, and {name} {played.trivial_return:.4g}."
-    lowest = (played.interval or (played.mean_return,))[0]
+    lowest, highest = played.interval or (played.mean_return, played.mean_return)
     if (score := return_score(played)) is not None:
         evidence += (
             f" The expert's {played.expert_return:.4g} makes that a score of {round(score, 2) + 0:.2f}, "
             "where 0 is trivial."
         )
-        if score >= GOOD and (return_score(played, lowest) or 0) < _SURELY_HALF:
-            return Answer("partly", evidence + _TOO_FEW)
-        return Answer(result_of(score), evidence)
+        return _answer(evidence, score, *(return_score(played, each) or 0 for each in (lowest, highest)))
     if played.unlike_horizons:
         reason = f"The expert's return is not compared with it, since {played.unlike_horizons}."
     elif played.expert_return is None:
