@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, create_model
 
 from irlkit.algorithms.reinforcement import DeepRL, TabularOptions, TabularRL, TrainOptions, plan
-from irlkit.data.schema import Schema
+from irlkit.data.schema import Schema, task_difference
 from irlkit.envs.task import EnvLike, Task, as_task
 from irlkit.errors import IrlkitError
 from irlkit.files import PathLike
@@ -126,7 +126,7 @@ def _in_the_shape_of(init: object, solver: SolverSpec, options: Any) -> Any:
 
 def _demos_behind(schema: Schema, *sources: object) -> DemosRecord | None:
     """The demonstrations behind the reward or the start, where they are of this very task."""
+    runs = (run for run in sources if isinstance(run, Run))
     return next(
-        (run.manifest.demos for run in sources if isinstance(run, Run) and run.schema.task == schema.task),
-        None,
+        (run.manifest.demos for run in runs if not task_difference(run.schema.task, schema.task)), None
     )

@@ -86,8 +86,7 @@ class Schema:
                 return (
                     f"{name!r} is in {pair[0] or 'no unit'} in one and in {pair[1] or 'no unit'} in the other"
                 )
-        if self.task and other.task and self.task != other.task:
-            key = next(key for key in self.task | other.task if self.task.get(key) != other.task.get(key))
+        if self.task and other.task and (key := task_difference(self.task, other.task)):
             return f"the environment's {key} is {self.task.get(key)} in one and {other.task.get(key)} in the other"
         return None
 
@@ -124,6 +123,12 @@ def _if_they_fit(names: tuple[str, ...] | None, space: Space) -> tuple[str, ...]
 
 def _numbered(prefix: str, space: Space) -> list[str]:
     return [name for path, leaf in leaves(space).items() for name in numbered(prefix, path, leaf)]
+
+
+def task_difference(one: dict[str, Any] | None, other: dict[str, Any] | None) -> str | None:
+    """Name a field in which two described tasks differ, if any. `module:Id` and `Id` are the same environment."""
+    one, other = (each | {"id": each["id"].rpartition(":")[2]} if each else {} for each in (one, other))
+    return next((key for key in one | other if one.get(key) != other.get(key)), None)
 
 
 def _space_difference(space: Space, other_space: Space) -> str:

@@ -66,7 +66,7 @@ class Task:
         except (gym.error.Error, ImportError, TypeError, ValueError, KeyError, AssertionError) as error:
             cause = str(error).strip() or describe_with_place(error)
             if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound) and ":" not in self.id:
-                cause += f" If a package or a file of yours registers it, name that module too: module:{name}"
+                cause += f" If a package or your own file registers it, name that module too, as in your_module:{name}"
             raise IrlkitError(f"Cannot make the environment {self.id}: {cause}") from error
         refuse_running_statistics(env)
         return env

@@ -9,6 +9,7 @@ import pandas as pd
 
 from irlkit.data.comparisons import TableLike
 from irlkit.data.demos import Demos
+from irlkit.data.schema import task_difference
 from irlkit.data.store import as_demos
 from irlkit.envs.task import EnvLike, Task, choose_task
 from irlkit.errors import IrlkitError, spell_options
@@ -224,10 +225,5 @@ def _changed_world(subject: object, env: EnvLike | None) -> Task | None:
         return None
     task = choose_task(env, subject.schema)
     assert task is not None
-    described, stored = task.to_json(), subject.schema.task
-    # The user's own object, or the stored id with its module, is the stored task given again.
-    same = described is None or (
-        described | {"id": ""} == stored | {"id": ""}
-        and described["id"].rpartition(":")[2] == stored["id"].rpartition(":")[2]
-    )
-    return None if same else task
+    described = task.to_json()  # An object that has no description is the stored task given again.
+    return task if described and task_difference(described, subject.schema.task) else None

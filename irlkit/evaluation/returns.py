@@ -13,7 +13,7 @@ from scipy.special import betaincinv, stdtrit
 
 from irlkit.data.demos import Demos
 from irlkit.data.episode import Episode
-from irlkit.data.schema import Schema
+from irlkit.data.schema import Schema, task_difference
 from irlkit.data.store import as_demos
 from irlkit.envs.task import EnvLike, Task, check_fits, choose_task
 from irlkit.envs.user_code import import_object
@@ -302,9 +302,10 @@ def _beside_the_expert(
     functions: dict[str, Callable[[Episode], float]],
 ) -> Evaluation:
     source, record = (demos, DemosRecord.of(demos)) if demos else (run, run.manifest.demos if run else None)
-    # What the expert achieved in one task says nothing about another.
-    if source is None or record is None or source.schema.task not in (None, task.to_json()):
+    if source is None or record is None:
         return result
+    if source.schema.task and task_difference(source.schema.task, task.to_json()):
+        return result  # What the expert achieved in one task says nothing about another.
     if functions and demos is None:
         demos = find_demos(run, None, task)[0]
     _warn_of_other_simulators(record)

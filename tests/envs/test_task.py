@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from irlkit import IrlkitError, Recorder, Task, load_demos, record
+from irlkit import IrlkitError, Recorder, Task, evaluate, load_demos, record
 from irlkit.envs.task import as_task, choose_task, time_limit_of
 
 OWN_ENV = """
@@ -60,11 +60,19 @@ def test_the_user_can_name_their_own_module(cli):
         gym.registry.pop("Own-v0", None)
 
 
+def test_an_id_is_the_same_task_with_its_module_and_without():
+    prefixed = "gymnasium.envs:CartPole-v1"
+    demos = record("CartPole-v1", episodes=1, out="d.h5")
+    assert len(record(prefixed, episodes=1, out="d.h5", append=True)) == 2
+    for env, expert_return in ((prefixed, demos.mean_return), (Task(prefixed, time_limit=9), None)):
+        assert evaluate(lambda obs: 0, env, 2, demos=demos).expert_return == expert_return
+
+
 def test_an_environment_that_cannot_be_made_says_why(monkeypatch):
     def broken():
         raise AssertionError
 
-    with pytest.raises(IrlkitError, match="name that module too: module:FetchPush-v4"):
+    with pytest.raises(IrlkitError, match="name that module too, as in your_module:FetchPush-v4"):
         Task("FetchPush-v4").make()
     monkeypatch.setitem(gym.registry, "Broken-v0", gym.envs.registration.EnvSpec("Broken-v0", broken))
     with pytest.raises(IrlkitError, match=r"AssertionError \(test_task.py, line \d+\)"):

@@ -64,7 +64,7 @@ class Decisions:
         kept = np.flatnonzero(reader.flags(*offered)) if offered else np.arange(len(table))
         rows = np.full((decision.max() + 1, len(labels)), -1)
         rows[decision[kept], column.values[kept]] = kept
-        column.refuse((rows < 0).all(1)[decision], "is not available, nor is any other in its decision")
+        column.refuse(rows.max(1)[decision] < 0, "is not available, nor is any other in its decision")
         return cls(reader, alternative, offered, labels, rows)
 
     @property
