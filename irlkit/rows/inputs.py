@@ -87,8 +87,9 @@ class Columns:
         for path, leaf in leaves(self.schema.observation_space).items():
             names = self.names[start : (start := start + scalar_count(leaf))]
             for name in changed.keys() & set(names):
-                if (changed[name].dtype.kind == "U") != self.is_text[self.names.index(name)]:
-                    raise IrlkitError(f"A change must keep the column {name} as it is, numbers or text.")
+                if (changed[name].dtype.kind == "U") != (is_text := self.is_text[self.names.index(name)]):
+                    kind = "text" if is_text else "numbers, with 1 for yes and 0 for no"
+                    raise IrlkitError(f"The column {name} holds {kind}, and so must its new value.")
                 if isinstance(leaf, Categories):
                     result[path] = leaf.codes(changed[name])
                 else:
