@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium.spaces import Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -61,6 +62,13 @@ def test_an_alternative_that_nobody_chose_is_an_action():
     taxis = long.query("mode == 'bus'").assign(mode="taxi", chosen=0)
     demos = irlkit.import_demos(pd.concat([long, taxis]), **OPTIONS)
     assert demos.action_space.labels.tolist() == [*MODES, "taxi"]
+
+
+def test_a_given_space_numbers_the_alternatives():
+    long, wide = survey(offer=0.7)
+    demos = irlkit.import_demos(long, **OPTIONS, action_space=Discrete(3), action_labels=MODES[::-1])
+    assert demos.transitions().actions.tolist() == [2 - MODES.index(mode) for mode in wide["mode"]]
+    assert demos.available.tolist() == wide.filter(like="av_").to_numpy()[:, ::-1].tolist()
 
 
 def test_a_run_predicts_each_decision_from_either_format(tmp_path):

@@ -109,9 +109,7 @@ class Decisions:
 
 def with_a_row_a_decision(table: Table, options: ImportOptions) -> tuple[Table, ImportOptions]:
     """Reshape a table in long format, and return it with the options that read it."""
-    options.refuse(
-        "a table with a row for each alternative", "no_actions", "next_obs", "choices", "action_space"
-    )
+    options.refuse("a table with a row for each alternative", "no_actions", "next_obs", "choices")
     roles = assign_roles(
         list(table.columns), replace(options, ignore=[*options.ignore, str(options.alternative)])
     )
@@ -130,7 +128,7 @@ def with_a_row_a_decision(table: Table, options: ImportOptions) -> tuple[Table, 
         options,
         obs=[name for names in spread for name in names],
         action=[decisions.alternative],
-        action_space=decisions.space,
+        action_space=decisions.space if options.action_space in (None, "discrete") else options.action_space,
         available=(),
     )
 
