@@ -88,32 +88,39 @@ def fleets(dynamics: str, repeats: int, buses: int = 37) -> None:
     """
     warnings.simplefilter("ignore", irlkit.IrlkitWarning)
     (policy, before, old_value), (_, after, new_value) = _true_outcomes(1), _true_outcomes(0.5)
+    truth = {"baseline": before, "scenario": after, "change": after - before}
+    truth["welfare"] = (new_value - old_value) / TRUTH[0]
     options = {"mdp": model()[0] if dynamics == "given" else dynamics, "discount": DISCOUNT, "holdout": 0}
     features, rows = RUST.format(bin="state"), []
     for seed in range(size(repeats)):
         demos = simulate(policy, np.random.default_rng(seed), buses)
         run = irlkit.fit("maxent", demos, features=features, **options)
-        result = irlkit.what_if(run, {"RC": "0.5 * RC"}, money="RC")
-        rate, welfare = result.long_run.loc["replace"], result.welfare.iloc[0]
         larger = irlkit.fit("maxent", demos, features=f"{features} + I(odd = state % 2):action", **options)
-        rows.append(
-            {
-                "baseline": rate["baseline_low"] < before < rate["baseline_high"],
-                "scenario": rate["scenario_low"] < after < rate["scenario_high"],
-                "change": rate["change_low"] < after - before < rate["change_high"],
-                "welfare": welfare["change_low"]
-                < (new_value - old_value) / TRUTH[0]
-                < welfare["change_high"],
-                "wald": larger.wald_test("odd: replace")["p"] < 0.05,
-                "likelihood_ratio": larger.diagnostics["l2"] == 0
-                and larger.likelihood_ratio_test(run)["p"] < 0.05,
-                "penalised": larger.diagnostics["l2"] > 0,
-            }
-        )
-    report(
-        "inference",
-        {f"fleets, {dynamics}": {"buses": buses, "repeats": len(rows), **pd.DataFrame(rows).mean()}},
-    )
+        tests = {
+            "wald": larger.wald_test("odd: replace")["p"] < 0.05,
+            "likelihood_ratio": larger.diagnostics["l2"] == 0
+            and larger.likelihood_ratio_test(run)["p"] < 0.05,
+            "penalised": larger.diagnostics["l2"] > 0,
+        }
+        covered = _covered_at_half_price(run, truth)
+        rows.append(tests | covered | {"answered": bool(covered)})
+    results = pd.DataFrame(rows, dtype=float).mean()
+    report("inference", {f"fleets, {dynamics}": {"buses": buses, "repeats": len(rows), **results}})
+
+
+def _covered_at_half_price(run: irlkit.Run, truth: dict[str, float]) -> dict[str, bool]:
+    """Say which intervals cover the truth. Return nothing where the what-if gives no long run."""
+    try:
+        result = irlkit.what_if(run, {"RC": "0.5 * RC"}, money="RC")
+    except irlkit.IrlkitError as error:
+        if "does not converge" not in str(error):
+            raise
+        return {}
+    if (rate := result.long_run.loc["replace"]).isna().any():
+        return {}
+    ends = {name: rate[[f"{name}_low", f"{name}_high"]] for name in ("baseline", "scenario", "change")}
+    ends["welfare"] = result.welfare.iloc[0][["change_low", "change_high"]]
+    return {name: low < truth[name] < high for name, (low, high) in ends.items()}
 
 
 def _shoppers(rng: np.random.Generator, persistence: float) -> irlkit.Demos:

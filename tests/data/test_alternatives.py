@@ -67,7 +67,7 @@ def test_an_alternative_that_nobody_chose_is_an_action():
 def test_a_given_space_numbers_the_alternatives():
     long, wide = survey(offer=0.7)
     demos = irlkit.import_demos(long, **OPTIONS, action_space=Discrete(3), action_labels=MODES[::-1])
-    assert demos.transitions().actions.tolist() == [2 - MODES.index(mode) for mode in wide["mode"]]
+    assert demos.transitions().acts[""].tolist() == [2 - MODES.index(mode) for mode in wide["mode"]]
     assert demos.available.tolist() == wide.filter(like="av_").to_numpy()[:, ::-1].tolist()
 
 
