@@ -127,8 +127,10 @@ def _numbered(prefix: str, space: Space) -> list[str]:
 
 def task_difference(one: dict[str, Any] | None, other: dict[str, Any] | None) -> str | None:
     """Name a field in which two described tasks differ, if any. `module:Id` and `Id` are the same environment."""
-    one, other = (each | {"id": each["id"].rpartition(":")[2]} if each else {} for each in (one, other))
-    return next((key for key in one | other if one.get(key) != other.get(key)), None)
+    one, other = one or {}, other or {}
+    shorter, longer = sorted((str(each.get("id")) for each in (one, other)), key=len)
+    keys = [key for key in one | other if key != "id" or not longer.endswith(f":{shorter}")]
+    return next((key for key in keys if one.get(key) != other.get(key)), None)
 
 
 def _space_difference(space: Space, other_space: Space) -> str:

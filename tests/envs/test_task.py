@@ -64,6 +64,8 @@ def test_an_id_is_the_same_task_with_its_module_and_without():
     prefixed = "gymnasium.envs:CartPole-v1"
     demos = record("CartPole-v1", episodes=1, out="d.h5")
     assert len(record(prefixed, episodes=1, out="d.h5", append=True)) == 2
+    with pytest.raises(IrlkitError, match="the environment's id"):
+        record(prefixed, episodes=1) + record("gymnasium:CartPole-v1", episodes=1)
     for env, expert_return in ((prefixed, demos.mean_return), (Task(prefixed, time_limit=9), None)):
         assert evaluate(lambda obs: 0, env, 2, demos=demos).expert_return == expert_return
 
