@@ -150,7 +150,8 @@ def _with_a_row_a_decision(table: Table, schema: Schema, options: ImportOptions)
     """Reshape a table in long format. Return None for one that has the observation's columns already."""
     reading = Reading(**schema.reading)
     alternative = options.alternative or reading.options.get("alternative")
-    is_wide = len(_present(table, options.obs)) == len(options.obs)
+    shared = _present(table, options.obs)  # In long format, those that are the same for every alternative.
+    is_wide = len(shared) == len(options.obs)
     if not (options.alternative or (_present(table, [alternative or ""]) and not is_wide)):
         return None
     if not isinstance(schema.action_space, Discrete):
@@ -160,11 +161,11 @@ def _with_a_row_a_decision(table: Table, schema: Schema, options: ImportOptions)
     labels = list(map(str, with_action_labels(schema, discrete_values(schema.action_space))))
     options = replace(options, alternative=alternative, available=available)
     decisions = Decisions.of(table.with_data(), keys, options, labels)
-    wanted = set(map(normalised, options.obs))
-    attributes = [name for name in table.columns if normalised(decisions.names_of(name)[0]) in wanted]
-    for name in filter(decisions.varies, _present(table, options.obs)):
+    obs_names = set(map(normalised, options.obs))
+    attributes = [name for name in table.columns if normalised(decisions.names_of(name)[0]) in obs_names]
+    if varying := list(filter(decisions.varies, shared)):
         raise IrlkitError(
-            f"{name!r} differs between a decision's alternatives, and in the imported table it did not."
+            f"{varying[0]!r} differs between a decision's alternatives, and in the imported table it did not."
         )
     return decisions.wide(attributes, decisions.rows.max(1), with_masks="available" in reading.columns)
 
